@@ -1,0 +1,94 @@
+"""Running a `Request`: look up its route, or check it and make one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normswap import backend, flops, ops, reference, sharded
+from normswap.backend import Route
+from normswap.layout import describe
+from normswap.request import Request, specify, split_quant
+from normswap.spec import Kernel, Operands, Quant, Quantized, as_kernel
+from normswap.torch_internals import any_autocast, dispatch_mode_count, transformed
+
+_routes: dict[Any, Route] = {}
+
+
+def norm(
+    request: Request,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    quant: Quant | None,
+) -> tuple[Any, str]:
+    """What the public functions and layers return, and why Triton did not compute it."""
+    fixed_scale = None
+    if quant is not None:
+        quantizer, fixed_scale = split_quant(quant, x)
+        request = Request(*request[:4], quantizer, *request[5:])
+    results, reason = run(request, (x, weight, bias, residual, None, None, fixed_scale))
+    y = results[0] if quant is None or quant.fake else Quantized(results[0], results[3])
+    return (y if residual is None else (y, results[1])), reason
+
+
+def run(request: Request, operands: Sequence[Any]) -> tuple[Sequence[Any], str]:
+    """The `Results` of a call on `Operands`, and why Triton did not compute them."""
+    if torch.compiler.is_compiling():
+        return _plain(request, Operands(*operands)), backend.COMPILED
+    if transformed():
+        return _plain(request, Operands(*operands)), backend.TRANSFORMED
+    views = describe(operands)
+    if views is None:
+        return _run_unusual(request, Operands(*operands))
+
+    key = (request, views, any_autocast() and autocast_state(views[0][3]))
+    try:
+        spec, plan, reason = _routes[key]
+    except (KeyError, TypeError):
+        spec, plan, reason = route = _route(request, Operands(*operands), views)
+        if not isinstance(request.axis, list):
+            backend.remember(_routes, key, route)
+    assert spec is not None
+    if dispatch_mode_count():
+        flops.count(operands[0], spec.width(operands[0].shape))
+    if plan is None:
+        return reference.norm(spec, Operands(*operands)), reason
+    return ops.run(plan, operands), reason
+
+
+def autocast_state(device: torch.device) -> torch.dtype | None:
+    """The dtype that autocast computes in on this device, if it is on."""
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    return None
+
+
+def _route(request: Request, operands: Operands, views: Sequence[Any]) -> Route:
+    kernel, spec = as_kernel(request.kernel), specify(request, operands)
+    is_one_op = (
+        reference.is_native(spec, *operands[:3]) and operands.residual is None and not spec.dropout
+    )
+    return backend.choose(spec, views, kernel, is_one_op)
+
+
+def _plain(request: Request, operands: Operands) -> Sequence[Any]:
+    as_kernel(request.kernel)
+    return reference.norm(specify(request, operands), operands)
+
+
+def _run_unusual(request: Request, operands: Operands) -> tuple[Sequence[Any], str]:
+    """Tensor subclasses. DTensors that hold whole rows run on their shards."""
+    kernel, spec = as_kernel(request.kernel), specify(request, operands)
+    if kernel is not Kernel.PYTORCH and not (spec.quant or spec.dropout or spec.statistics):
+        local = sharded.to_local(operands, spec.axes)
+        if local is not None:
+            results, reason = run(request, local)
+            return [r if r is None else sharded.from_local(r, operands.x) for r in results], reason
+    if dispatch_mode_count():
+        flops.count(operands.x, spec.width(operands.x.shape))
+    return reference.norm(spec, operands), backend.NOT_PLAIN

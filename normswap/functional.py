@@ -1,0 +1,101 @@
+"""The operations as functions.
+
+The three norms share their arguments:
+
+- `axis`: one axis or a tuple of adjacent ones; the output then has the layout of `x`. `None`
+  means the last `weight.ndim` axes, or the last one, and a contiguous output, as in PyTorch.
+- `residual`: normalise `total = x + residual`, and return `(y, total)`.
+- `quant`: return `y` as `(values, scale)`; see `normswap.Quant`.
+- `dropout`: drop and rescale `x` first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_variadic
+
+from normswap import dispatch
+from normswap.elementwise import logit_, normal, normal_
+from normswap.request import Kind, Request
+from normswap.spec import Kernel, Quant
+
+__all__ = ["layer_norm", "logit_", "normal", "normal_", "rms_norm", "swish_layer_norm"]
+
+
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    kernel: Kernel | str = "auto",
+    *,
+    axis: int | tuple[int, ...] | None = None,
+    residual: Tensor | None = None,
+    quant: Quant | None = None,
+    dropout: float = 0.0,
+) -> Any:
+    """`(x - mean(x)) * rsqrt(var(x) + eps) * weight + bias`."""
+    return _norm("layer", x, weight, bias, eps, kernel, axis, residual, quant, dropout)
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float | None = 1e-5,
+    kernel: Kernel | str = "auto",
+    *,
+    axis: int | tuple[int, ...] | None = None,
+    residual: Tensor | None = None,
+    quant: Quant | None = None,
+    dropout: float = 0.0,
+) -> Any:
+    """`x * rsqrt(mean(x²) + eps) * weight + bias`. `eps=None` means what it does in PyTorch."""
+    return _norm("rms", x, weight, bias, eps, kernel, axis, residual, quant, dropout)
+
+
+def swish_layer_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    kernel: Kernel | str = "auto",
+    *,
+    axis: int | tuple[int, ...] | None = None,
+    residual: Tensor | None = None,
+    quant: Quant | None = None,
+    dropout: float = 0.0,
+) -> Any:
+    """`x * sigmoid(layer_norm(x))`, with one rounding at the end."""
+    return _norm("swish", x, weight, bias, eps, kernel, axis, residual, quant, dropout)
+
+
+_BY_KIND: dict[Kind, Callable[..., Any]] = {
+    "layer": layer_norm,
+    "rms": rms_norm,
+    "swish": swish_layer_norm,
+}
+
+
+def _norm(
+    kind: Kind,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float | None,
+    kernel: Kernel | str,
+    axis: int | tuple[int, ...] | None,
+    residual: Tensor | None,
+    quant: Quant | None,
+    dropout: float,
+) -> Any:
+    if has_torch_function_variadic(x, weight, bias, residual):
+        # This is how `torch.fx` records the call as one node.
+        options = {"axis": axis, "residual": residual, "quant": quant, "dropout": dropout}
+        tensors = (x, weight, bias, residual)
+        return handle_torch_function(_BY_KIND[kind], tensors, *tensors[:3], eps, kernel, **options)
+    request = Request(kind, eps, kernel, axis, None, dropout)
+    return dispatch.norm(request, x, weight, bias, residual, quant)[0]

@@ -1,0 +1,1 @@
+"""Triton kernels and their launch plans. Nothing here knows an `nn.Module`."""

@@ -1,0 +1,200 @@
+"""Compiling and launching a kernel, and the only file that touches Triton's internals.
+
+`kernel[grid](...)` inspects every argument on every call, which costs more than a small norm
+takes to run. Here a launch is described once, and a call only passes pointers.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from normswap.torch_internals import current_stream
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+Run = Callable[[Sequence[Tensor | None]], None]
+
+TRITON_DTYPES = {
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.bfloat16,
+    torch.float32: tl.float32,
+    torch.float64: tl.float64,
+    torch.float8_e4m3fn: tl.float8e4nv,
+    torch.int8: tl.int8,
+    torch.int64: tl.int64,
+}
+
+
+@dataclass(frozen=True)
+class Card:
+    """What a plan needs to know of a device. `target` is `None` in the interpreter."""
+
+    target: GPUTarget | None
+    processors: int
+    shared_memory: int
+    index: int = 0
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.target is None or self.target.backend != "cuda" or self.target.arch >= 89
+
+
+@functools.cache
+def card_of(device: torch.device) -> Card:
+    if INTERPRETED:
+        return Card(None, processors=2, shared_memory=2**20)
+    with torch.cuda.device(device):
+        driver = triton.runtime.driver.active
+        limits = driver.utils.get_device_properties(device.index)
+        target = driver.get_current_target()
+    return Card(target, limits["multiprocessor_count"], limits["max_shared_mem"], device.index)
+
+
+def helper(function: Any) -> Any:
+    """`triton.jit` for a function that only kernels call.
+
+    The interpreter would patch the whole language again on every such call, which takes most of
+    its time. The kernel's own patch is still in force, so it gets the bare function.
+    """
+    jitted = triton.jit(function)
+    return jitted.rewrite() if INTERPRETED and hasattr(jitted, "rewrite") else jitted
+
+
+def static(value: int) -> Any:
+    """A field of a constant that gives a shape. The compiler wants it marked, the interpreter not."""
+    return value if INTERPRETED else tl.constexpr(value)
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A tensor argument whose address is a multiple of `alignment` bytes."""
+
+    dtype: torch.dtype
+    alignment: int = 16
+
+
+@dataclass(frozen=True)
+class Integer:
+    """A run-time integer. The compiled kernel knows only its type and that divisor."""
+
+    value: int
+    multiple_of: int = 1
+    type: str = "i64"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel launch, but for the tensors' addresses.
+
+    `arguments[0]` is a tuple of `Pointer` or `None`. The others nest `Integer`s and floats,
+    which are passed at run time, and anything else, which is compiled in.
+    """
+
+    kernel: Any
+    grid: tuple[int, int]
+    arguments: tuple[Any, ...]
+    warps: int = 4
+    options: tuple[tuple[str, Any], ...] = ()
+
+    def compile(self, card: Card) -> Any:
+        """Triton's compiled kernel. This needs no GPU."""
+        constants: list[tuple[Any, Any]] = []
+        divisors: list[tuple[Any, int]] = []
+        types = _types(self.arguments, (), constants, divisors)
+        options = (("num_warps", self.warps), *self.options)
+        return _compile(self.kernel, types, tuple(constants), tuple(divisors), options, card)
+
+    def bind(self, card: Card) -> Run:
+        """A function that launches the kernel on the current stream of the current device."""
+        if card.target is None:
+            return self._interpret
+        values = _values(self.arguments[1:], lambda value: value)
+        with torch.cuda.device(card.index):
+            launch, middle = _entry_point(self.compile(card))
+        (x, y), index = self.grid, card.index
+
+        def run(tensors: Sequence[Tensor | None]) -> None:
+            pointers = [t if t is None else t.data_ptr() for t in tensors]
+            launch(x, y, 1, current_stream(index), *middle, pointers, *values)
+
+        return run
+
+    def _interpret(self, tensors: Sequence[Tensor | None]) -> None:
+        import numpy
+
+        io = _like(self.arguments[0], [t if t is None else t.detach() for t in tensors])
+        # As constants, integers can bound a loop in every version of the interpreter.
+        values = _values(self.arguments[1:], tl.constexpr)
+        with numpy.errstate(all="ignore"):
+            self.kernel[self.grid](io, *values)
+
+
+def _like(template: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+    return type(template)(*items) if hasattr(template, "_fields") else tuple(items)
+
+
+def _values(argument: Any, integer: Callable[[int], Any]) -> Any:
+    if isinstance(argument, tuple):
+        return _like(argument, [_values(item, integer) for item in argument])
+    return integer(argument.value) if isinstance(argument, Integer) else argument
+
+
+def _types(argument: Any, path: tuple[int, ...], constants: list[Any], divisors: list[Any]) -> Any:
+    if isinstance(argument, tuple):
+        items = [_types(item, (*path, i), constants, divisors) for i, item in enumerate(argument)]
+        return _like(argument, items)
+    if isinstance(argument, Pointer):
+        divisors.append((path, argument.alignment))
+        dtype = TRITON_DTYPES[argument.dtype]
+        return "*" + (f"i{dtype.int_bitwidth}" if dtype.is_int() else dtype.name)
+    if isinstance(argument, Integer):
+        divisors.append((path, argument.multiple_of))
+        return argument.type
+    if isinstance(argument, float):
+        return "fp64"
+    constants.append((path, argument))
+    return "constexpr"
+
+
+@functools.cache
+def _compile(
+    kernel: Any, types: Any, constants: Any, divisors: Any, options: Any, card: Card
+) -> Any:
+    attributes = {path: [["tt.divisibility", n]] for path, n in divisors if n > 1}
+    signature = dict(zip(kernel.arg_names, types, strict=True))
+    source = ASTSource(kernel, signature, dict(constants), attributes)
+    return triton.compile(source, target=card.target, options=dict(options))
+
+
+@functools.cache
+def _entry_point(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """The cheapest known way in, and what it takes between the stream and the arguments."""
+    launcher = compiled.run
+    common = (compiled.packed_metadata, None, None, None)
+    shape = calling_convention(type(launcher))
+    if shape == "direct" and not (launcher.global_scratch_size or launcher.profile_scratch_size):
+        flags = (launcher.launch_cooperative_grid, launcher.launch_pdl)
+        return launcher.launch, (compiled.function, *flags, None, None, *common)
+    if shape != "unknown":
+        return launcher, (compiled.function, *common)
+    return lambda x, y, z, stream, *arguments: compiled[x, y, z](*arguments, stream=stream), ()
+
+
+def calling_convention(launcher: type) -> str:
+    """Whether to call a launcher's C function ("direct"), the launcher, or neither."""
+    names = list(inspect.signature(launcher.__call__).parameters)[1:]
+    if names[:5] != ["gridX", "gridY", "gridZ", "stream", "function"]:
+        return "unknown"
+    is_known_layout = triton.__version__.startswith("3.6.") and launcher.__name__ == "CudaLauncher"
+    return "direct" if is_known_layout else "launcher"

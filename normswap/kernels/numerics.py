@@ -1,0 +1,85 @@
+"""Element-wise mathematics, and rounding that is the same on a GPU and in the interpreter."""
+
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from normswap.kernels.launcher import INTERPRETED, helper
+
+
+@helper
+def narrow(value, dtype: tl.constexpr):
+    """`value.to(dtype)`, to nearest even. The interpreter's own casts truncate or go wrong."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = value.to(tl.float32).to(tl.uint32, bitcast=True)
+        bits = tl.where(value != value, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+        result = bits.to(tl.uint16).to(dtype, bitcast=True)
+    elif INTERPRETED and dtype == tl.float8e4nv:
+        size = tl.abs(value)
+        bits = size.to(tl.int32, bitcast=True)
+        normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+        code = tl.where(size < 0.015625, round_even(size * 512).to(tl.int32), normal)
+        sign = (value.to(tl.int32, bitcast=True) >> 24) & 0x80
+        result = (tl.where(value != value, 0x7F, code) | sign).to(tl.uint8).to(dtype, bitcast=True)
+    else:
+        result = value.to(dtype)
+    return result
+
+
+@helper
+def rounded(value, dtype: tl.constexpr):
+    """`value` with only the precision of `dtype`, or unchanged if that is `None`."""
+    if dtype is None:
+        result = value
+    elif INTERPRETED and dtype == tl.float8e4nv:
+        # Adding 2²⁰ times the leading power of two leaves three bits of the fraction.
+        power = tl.maximum(tl.abs(value), 0.015625).to(tl.int32, bitcast=True) & 0x7F800000
+        shift = power.to(tl.float32, bitcast=True) * 1572864.0
+        result = (value + shift) - shift
+    else:
+        result = narrow(value, dtype).to(tl.float32 if dtype.primitive_bitwidth < 32 else dtype)
+    return result.to(value.dtype)
+
+
+@helper
+def round_even(value):
+    """The nearest integer, for fp32 values below 2²²: adding 1.5 * 2²³ drops the fraction."""
+    return (value + 12582912.0) - 12582912.0
+
+
+@helper
+def divide(a, b):
+    """A correctly rounded quotient; `/` on fp32 is approximate on a GPU."""
+    return a / b if a.dtype == tl.float64 else tl.div_rn(a, b)
+
+
+@helper
+def clamp(value, low, high):
+    """Clamps and keeps NaN."""
+    value = tl.maximum(value, low, propagate_nan=tl.PropagateNan.ALL)
+    return tl.minimum(value, high, propagate_nan=tl.PropagateNan.ALL)
+
+
+@helper
+def sigmoid(value, precise: tl.constexpr):
+    """The fast exponential is a few fp32 units off, which only a half type hides."""
+    if precise and not INTERPRETED:
+        result = divide(tl.full(value.shape, 1, value.dtype), 1 + libdevice.exp(-value))
+    else:
+        result = 1 / (1 + tl.exp(-value))
+    return result
+
+
+@helper
+def interleave4(a, b, c, d):
+    """`a[0], b[0], c[0], d[0], a[1], ...` along the last axis."""
+    return tl.interleave(tl.interleave(a, c), tl.interleave(b, d))
+
+
+@helper
+def sum_rows(terms):
+    """A GPU adds the rows as a tree. NumPy adds them in turn, and needs float64 to keep up."""
+    if INTERPRETED:
+        total = tl.sum(terms.to(tl.float64), 0, keep_dims=True).to(terms.dtype)
+    else:
+        total = tl.sum(terms, 0, keep_dims=True)
+    return total

@@ -1,0 +1,190 @@
+"""Launch plans: every decision for one spec and one set of tensor layouts, made once."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normswap.kernels import tiles
+from normswap.kernels.arguments import (
+    PARAMETERS,
+    UNSTRIDED,
+    BackwardIO,
+    Folded,
+    ForwardIO,
+    sum_launch,
+)
+from normswap.kernels.geometry import column_strides, is_flat
+from normswap.kernels.launcher import Card, Launch
+from normswap.layout import View, arrange, memory_order
+from normswap.spec import Kernel, NormSpec
+from normswap.torch_internals import current_device, empty_strided_cuda
+
+MAX_ROWS = 2**31 - 2**24
+"""Row numbers are 32-bit, with room for the last tiles to overhang. Offsets are 64-bit."""
+MAX_GROUPS = 2**16 - 1
+
+Tensors = Sequence[Tensor | None]
+
+
+class _Plan:
+    """What the two directions share: input preparation, allocation and the device."""
+
+    launches: list[Launch]
+
+    def __init__(self, spec: NormSpec, card: Card) -> None:
+        self.spec, self.card = spec, card
+        self._copied: list[int] = []
+        self._index = None if card.target is None else card.index
+
+    def _readable(self, names: Sequence[str], views: Sequence[Any]) -> list[Any]:
+        """The inputs as the kernel gets them: the rare one that does not fold is copied."""
+        result = []
+        for position, (name, raw) in enumerate(zip(names, views, strict=False)):
+            view = raw and View(*raw)
+            if name in PARAMETERS:
+                folds = not view or is_flat(view)
+            else:
+                folds = not view or name in UNSTRIDED or column_strides(self.spec, view)
+            if not folds:
+                self._copied.append(position)
+            result.append(view if folds else view.dense())
+        return result
+
+    def _writable(self, like: View, order: Sequence[int] | None, dtype: torch.dtype) -> View:
+        view = like.dense(order, dtype)
+        return view if column_strides(self.spec, view) else like.dense(None, dtype)
+
+    def _allocator(self, view: View | None) -> Callable[[], Tensor] | None:
+        if view is None:
+            return None
+        if self._index is not None:
+            return functools.partial(empty_strided_cuda, view.shape, view.strides, view.dtype)
+        return functools.partial(
+            torch.empty_strided, view.shape, view.strides, dtype=view.dtype, device=view.device
+        )
+
+    def _contiguous(self, inputs: Tensors) -> list[Tensor | None]:
+        return [
+            t.contiguous() if t is not None and i in self._copied else t
+            for i, t in enumerate(inputs)
+        ]
+
+
+class ForwardPlan(_Plan):
+    """Computes `Results` from `Operands` and a seed, all given as plain sequences."""
+
+    kernel: Kernel
+    """What the caller asked for, which decides what happens if the backward cannot be built."""
+
+    def __init__(self, spec: NormSpec, views: Sequence[Any], card: Card) -> None:
+        super().__init__(spec, card)
+        self.inputs = self._readable(ForwardIO._fields, views)
+        x, _, _, residual, _, input_bias, _, seed = self.inputs
+        self.order = memory_order(x.shape, x.strides)
+        self.backward_reads_bias = spec.gate in ("after", "self") or spec.quant is not None
+        self.backward_plans: dict[Any, BackwardPlan | None] = {}
+
+        quant = spec.quant if spec.quant and not spec.quant.fake else None
+        y = self._writable(x, spec.layout, quant.dtype if quant else spec.out_dtype)
+        self._rearrange = y.strides != x.dense(spec.layout).strides
+        dtype = torch.promote_types(x.dtype, residual.dtype) if residual else x.dtype
+        total = self._writable(x, self.order, dtype) if residual or input_bias or seed else None
+        copy = spec.copy_dtype and y._replace(dtype=spec.copy_dtype)
+
+        per_row = x._replace(shape=spec.row_shape(x.shape)).dense(None, torch.float32)
+        scale = quant and (per_row if quant.scaling == "row" else View((), (), *per_row[2:]))
+        spread = per_row._replace(dtype=torch.promote_types(dtype, torch.float32))
+        statistics = [spread if spec.centered else None, spread] if spec.statistics else [None] * 2
+        self._allocators = [self._allocator(v) for v in (y, total, copy, scale, *statistics)]
+        if scale and not scale.shape:
+            scale = per_row._replace(strides=(0,) * len(x.shape))
+
+        io = ForwardIO(*self.inputs, y, total, copy, scale, *statistics)
+        folded = Folded(spec, io, self.order)
+        if folded.rows > MAX_ROWS or spec.groups > MAX_GROUPS:
+            raise NotImplementedError(f"a launch covers {MAX_ROWS} rows of {MAX_GROUPS} groups")
+        if spec.quant and spec.quant.dtype == torch.float8_e4m3fn and not card.has_fp8:
+            raise NotImplementedError("this card has no float8_e4m3fn conversion")
+        tile = tiles.choose(folded.problem(), card)
+        self.launches = [folded.launch(tile, -(-folded.rows // tile.rows))]
+
+    def bind(self, kernel: Kernel) -> ForwardPlan:
+        """Compiles the kernel, if this is its first use."""
+        self._run, self.kernel = self.launches[0].bind(self.card), kernel
+        return self
+
+    def __call__(self, inputs: Tensors) -> list[Any]:
+        if self._index is not None and current_device() != self._index:
+            with torch.cuda.device(self._index):
+                return self(inputs)
+        if self._copied:
+            inputs = self._contiguous(inputs)
+        outputs: list[Any] = [allocate and allocate() for allocate in self._allocators]
+        self._run([*inputs, *outputs])
+        if self._rearrange:
+            outputs[0] = arrange(outputs[0], self.spec.layout).clone()
+        return outputs
+
+
+class BackwardPlan(_Plan):
+    """Computes the gradients of the first six `Operands`, as far as `needs` asks for them."""
+
+    def __init__(self, forward: ForwardPlan, views: Sequence[Any], needs: Sequence[bool]) -> None:
+        super().__init__(forward.spec, forward.card)
+        spec, card = self.spec, self.card
+        inputs = self._readable(BackwardIO._fields, views)
+        x, weight, bias, residual, gate, input_bias = [
+            view if needed else None
+            for view, needed in zip(forward.inputs, needs[:6], strict=False)
+        ]
+        if not any(inputs[:5]):
+            weight = bias = gate = None
+        # Like the add that it replaces, the kernel hands both operands the same tensor.
+        self._shares = bool(x and residual and x.dtype == residual.dtype) and (
+            spec.residual_scale == 1 and not spec.dropout
+        )
+        full = [
+            view and self._writable(view, forward.order, view.dtype)
+            for view in (x, None if self._shares else residual, gate)
+        ]
+        summed = [view and view.dense() for view in (weight, bias, input_bias)]
+        sums = [view is not None for view in summed]
+
+        h = inputs[BackwardIO._fields.index("h")]
+        wide = torch.promote_types(h.dtype, torch.float32)
+        partials = View((), (), wide, h.device) if any(sums) else None
+        folded = Folded(spec, BackwardIO(*inputs, *full, partials), forward.order)
+        tile = tiles.choose(folded.problem(sums), card)
+        limit = max(card.processors * tile.programs // spec.groups, 1)
+        count = math.ceil(folded.rows / tile.rows)
+        steps = math.ceil(count / limit)
+        programs = math.ceil(count / steps)
+        self.launches = [folded.launch(tile, programs, steps, sums)]
+        if partials:
+            partials = partials._replace(shape=(programs, 3, spec.groups * folded.width)).dense()
+            self.launches.append(sum_launch(summed, partials, limit, card))
+        self._allocators = [self._allocator(view) for view in (*full, partials, *summed)]
+
+    def bind(self) -> BackwardPlan:
+        """Compiles the kernels, if this is their first use."""
+        self._run, *rest = [launch.bind(self.card) for launch in self.launches]
+        self._sum = rest[0] if rest else None
+        return self
+
+    def __call__(self, inputs: Tensors) -> tuple[Tensor | None, ...]:
+        """Autograd has already made the tensors' device current."""
+        if self._copied:
+            inputs = self._contiguous(inputs)
+        dx, dresidual, dgate, partials, dweight, dbias, dinput_bias = [
+            allocate and allocate() for allocate in self._allocators
+        ]
+        self._run([*inputs, dx, dresidual, dgate, partials])
+        if self._sum:
+            self._sum((dweight, dbias, dinput_bias, partials))
+        return dx, dweight, dbias, dx if self._shares else dresidual, dgate, dinput_bias

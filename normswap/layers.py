@@ -1,0 +1,150 @@
+"""The three layers, for models that are built with normswap rather than patched."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import has_torch_function_variadic
+
+from normswap import dispatch, functional
+from normswap.request import Kind, Request, check_number, check_quant
+from normswap.spec import Kernel, Quant, as_kernel
+from normswap.torch_internals import may_record
+
+Shape = int | Sequence[int]
+
+
+class FusedNorm(nn.Module, metaclass=abc.ABCMeta):
+    """What the layers share. The metaclass lets a swapped norm register as one of them."""
+
+    _kind: ClassVar[Kind]
+    _function: ClassVar[Callable[..., Any]]
+    _reason: str | None = None
+    """Why the latest call did not use Triton: "" if it did, `None` before the first."""
+
+    normalized_shape: tuple[int, ...]
+    eps: Any
+    weight: Any
+    bias: Any
+
+    def _configure(self, kernel: Kernel | str, quant: Quant | None, dropout: float) -> None:
+        check_quant(quant)
+        check_number("dropout", dropout, 0, 1)
+        self.kernel, self.quant, self.dropout = as_kernel(kernel), quant, dropout
+
+    def _add_parameter(self, name: str, wanted: bool, device: Any, dtype: Any) -> None:
+        values = torch.empty(self.normalized_shape, device=device, dtype=dtype)
+        self.register_parameter(name, nn.Parameter(values) if wanted else None)
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None:
+            nn.init.ones_(self.weight)
+        if getattr(self, "bias", None) is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Any:
+        """Returns `y`, or `(y, total)` if there is a `residual`."""
+        weight, bias, shape = self.weight, self.bias, tuple(self.normalized_shape)
+        dropout = self.dropout if self.training else 0.0
+        if has_torch_function_variadic(input, weight, bias, residual):
+            axis = tuple(range(-len(shape), 0)) if weight is None and len(shape) > 1 else None
+            options = {"axis": axis, "residual": residual, "quant": self.quant, "dropout": dropout}
+            return type(self)._function(input, weight, bias, self.eps, self.kernel, **options)
+        request = Request(self._kind, self.eps, self.kernel, None, None, dropout, shape)
+        result, reason = dispatch.norm(request, input, weight, bias, residual, self.quant)
+        if may_record():
+            self.__dict__["_reason"] = reason
+        return result
+
+    def extra_repr(self) -> str:
+        parts = [str(self.normalized_shape), f"eps={self.eps}", f"kernel={self.kernel}"]
+        parts += [f"quant={self.quant}"] if self.quant else []
+        parts += [f"dropout={self.dropout}"] if self.dropout else []
+        return ", ".join(parts)
+
+
+class FusedLayerNorm(FusedNorm, nn.LayerNorm):
+    """An `nn.LayerNorm` that can also drop, add a residual and quantise, in one kernel."""
+
+    _kind = "layer"
+    _function = functional.layer_norm
+
+    def __init__(
+        self,
+        normalized_shape: Shape,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        kernel: Kernel | str = "auto",
+        quant: Quant | None = None,
+        dropout: float = 0.0,
+    ) -> None:
+        shape = _as_list(normalized_shape)
+        nn.LayerNorm.__init__(self, shape, eps, elementwise_affine, bias, device, dtype)
+        self._configure(kernel, quant, dropout)
+
+
+class FusedRMSNorm(FusedNorm, nn.RMSNorm):
+    """An `nn.RMSNorm` that can also have a bias, drop, add a residual and quantise."""
+
+    _kind = "rms"
+    _function = functional.rms_norm
+
+    def __init__(
+        self,
+        normalized_shape: Shape,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = False,
+        kernel: Kernel | str = "auto",
+        quant: Quant | None = None,
+        dropout: float = 0.0,
+    ) -> None:
+        nn.RMSNorm.__init__(
+            self, _as_list(normalized_shape), eps, elementwise_affine, device, dtype
+        )
+        self._add_parameter("bias", bias and elementwise_affine, device, dtype)
+        self.reset_parameters()
+        self._configure(kernel, quant, dropout)
+
+
+class SwishLayerNorm(FusedNorm):
+    """The activation `x * sigmoid(layer_norm(x))`."""
+
+    _kind = "swish"
+    _function = functional.swish_layer_norm
+
+    def __init__(
+        self,
+        normalized_shape: Shape,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        kernel: Kernel | str = "auto",
+        quant: Quant | None = None,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.normalized_shape, self.eps = tuple(_as_list(normalized_shape)), eps
+        self.elementwise_affine = elementwise_affine
+        self._add_parameter("weight", elementwise_affine, device, dtype)
+        self._add_parameter("bias", bias and elementwise_affine, device, dtype)
+        self.reset_parameters()
+        self._configure(kernel, quant, dropout)
+
+
+def _as_list(shape: Shape) -> list[int]:
+    return list(shape) if isinstance(shape, Sequence) else [shape]

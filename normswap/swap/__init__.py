@@ -1,0 +1,1 @@
+"""Recognising the norms of a model by what they compute, and swapping them in place."""

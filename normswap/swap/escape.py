@@ -1,0 +1,115 @@
+"""Proving that a block only does arithmetic with a residual sum.
+
+Once fused, the sum is an output of the norm. A gradient hook on it would miss the part of the
+gradient that flows through the norm, and changing it in place would spoil the norm's backward.
+So the sum must not be hooked, stored, returned, changed or handed to code that might do so.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Collection, Sequence
+
+_METADATA = {"shape", "dtype", "device", "ndim", "size", "dim"}
+_MAY_RETURN_SELF = {"to", "float", "type_as", "contiguous"}
+
+
+class Escapes(Exception):
+    """How the sum may be observed."""
+
+
+def check_sum_stays_private(
+    function: ast.FunctionDef, name: str, after: Sequence[ast.stmt], calls: Collection[ast.Call]
+) -> None:
+    """Follows the variable `name` through the statements `after` the add. `calls` may read it."""
+    _Follower(function, calls).follow(after, {name})
+
+
+class _Follower:
+    def __init__(self, function: ast.FunctionDef, calls: Collection[ast.Call]) -> None:
+        self.calls = calls
+        nodes = list(ast.walk(function))[1:]
+        # Where control can jump, a later assignment may not have replaced the sum.
+        self.jumps = any(isinstance(n, (ast.Break, ast.Continue)) for n in nodes)
+        scopes = [
+            n for n in nodes if isinstance(n, (ast.Lambda, ast.FunctionDef, ast.GeneratorExp))
+        ]
+        self.captured = {n.id for s in scopes for n in ast.walk(s) if isinstance(n, ast.Name)}
+
+    def follow(self, statements: Sequence[ast.stmt], held: set[str]) -> set[str]:
+        """Returns the names that may hold the sum afterwards."""
+        for statement in statements:
+            if held & self.captured:
+                raise Escapes("an inner function can see the sum")
+            if held:
+                held = self.step(statement, held)
+        return held
+
+    def step(self, statement: ast.stmt, held: set[str]) -> set[str]:
+        match statement:
+            case ast.If(test, body, orelse):
+                self.check(test, held)
+                return self.follow(body, held) | self.follow(orelse, held)
+            case ast.For(iter=head, body=body, orelse=orelse) | ast.While(head, body, orelse):
+                while not (found := self.follow(body, held)) <= held:
+                    held = held | found
+                self.check(head, held)
+                return held | self.follow(orelse, held)
+            case ast.With(items, body):
+                for item in items:
+                    self.check(item, held)
+                return held | self.follow(body, held)
+            case ast.Assign(targets, value) if all(map(_is_names, targets)):
+                names = {n.id for t in targets for n in ast.walk(t) if isinstance(n, ast.Name)}
+                if self.is_sum(value, held):
+                    if not all(isinstance(target, ast.Name) for target in targets):
+                        raise Escapes("the block takes the sum apart")
+                    return held | names
+                self.check(value, held)
+                return held if self.jumps else held - names
+            case ast.AugAssign(ast.Name(name)) if name in held:
+                raise Escapes("the block changes the sum in place")
+        self.check(statement, held)
+        return set() if isinstance(statement, (ast.Return, ast.Raise)) else held
+
+    def is_sum(self, node: ast.AST, held: set[str]) -> bool:
+        """Whether an expression may be the sum itself. If so, its other parts are checked."""
+        match node:
+            case ast.Name(name, ast.Load()):
+                return name in held
+            case ast.IfExp(test) if self.is_sum(node.body, held) | self.is_sum(node.orelse, held):
+                self.check(test, held)
+                self.operands([node.body, node.orelse], held)
+                return True
+            case ast.Call(ast.Attribute(value, method)) if method in _MAY_RETURN_SELF:
+                if self.is_sum(value, held):
+                    self.operands([*node.args, *node.keywords], held)
+                    return True
+        return False
+
+    def operands(self, nodes: Sequence[ast.AST], held: set[str]) -> None:
+        for node in nodes:
+            if not self.is_sum(node, held):
+                self.check(node, held)
+
+    def check(self, node: ast.AST, held: set[str]) -> None:
+        """Raises unless every use of the sum inside `node` is harmless."""
+        if self.is_sum(node, held):
+            raise Escapes("the block stores, returns or passes on the sum")
+        if isinstance(node, ast.AugAssign) and getattr(node.target, "id", "") in held:
+            raise Escapes("the block changes the sum in place")
+        children = list(ast.iter_child_nodes(node))
+        is_metadata = isinstance(node, ast.Attribute) and node.attr in _METADATA
+        if is_metadata or node in self.calls or isinstance(node, (ast.BinOp, ast.Compare)):
+            return self.operands(children, held)
+        if isinstance(node, ast.AugAssign):
+            self.check(node.target, held)
+            return self.operands([node.value], held)
+        for child in children:
+            self.check(child, held)
+
+
+def _is_names(target: ast.expr) -> bool:
+    return isinstance(target, ast.Name) or (
+        isinstance(target, ast.Tuple) and all(map(_is_names, target.elts))
+    )

@@ -1,0 +1,48 @@
+"""Which modules `exclude` covers."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Iterable
+
+from torch import nn
+
+Rule = str | type
+
+_WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
+_WRAPPER_CHILD = {"module": (nn.DataParallel, nn.parallel.DistributedDataParallel)}
+
+
+def as_rules(exclude: Rule | Iterable[Rule]) -> tuple[Rule, ...]:
+    single = isinstance(exclude, (str, type, nn.Module)) or not isinstance(exclude, Iterable)
+    rules = (exclude,) if single else tuple(exclude)  # type: ignore[arg-type]
+    for rule in rules:
+        if not isinstance(rule, (str, type)):
+            raise TypeError(f"exclude holds classes or glob patterns, got {type(rule).__name__}.")
+    return rules  # type: ignore[return-value]
+
+
+def match(model: nn.Module, rules: Iterable[Rule]) -> tuple[dict[nn.Module, Rule], set[Rule]]:
+    """Each excluded module with a rule that covers it, and all rules that matched anything."""
+    excluded: dict[nn.Module, Rule] = {}
+    used: set[Rule] = set()
+    if not rules:
+        return excluded, used
+    paths: dict[str, tuple[nn.Module, list[str]]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        parent_name, _, last = name.rpartition(".")
+        parent, parts = paths.get(parent_name, (None, []))
+        if name and last not in _WRAPPERS and not isinstance(parent, _WRAPPER_CHILD.get(last, ())):
+            parts = [*parts, last]
+        paths[name] = (module, parts)
+        tails = [name, *[".".join(parts[start:]) for start in range(len(parts))]] if name else []
+        for rule in rules:
+            if isinstance(module, rule) if isinstance(rule, type) else _matches(tails, rule):
+                used.add(rule)
+                for inner in module.modules():
+                    excluded.setdefault(inner, rule)
+    return excluded, used
+
+
+def _matches(names: list[str], pattern: str) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for name in names)

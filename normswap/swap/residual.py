@@ -1,0 +1,118 @@
+"""Blocks whose residual add runs inside the following norm's kernel."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from normswap.layers import FusedNorm
+from normswap.swap import classes
+from normswap.swap.rewrite import FUSION, Outcome, rewrite
+from normswap.swap.source import Unreadable, read_definition, with_code
+from normswap.torch_internals import has_hooks
+
+
+class Fusion:
+    """What a rewritten `forward` calls in place of `+` and of the norm. One per call."""
+
+    __slots__ = ("early",)
+
+    def __init__(self) -> None:
+        self.early: tuple[Any, Tensor, Tensor] | None = None
+
+    def add(self, a: Any, b: Any, norm: Any) -> Any:
+        """`a + b`. If nobody could tell the difference, `norm` computes it along with its output."""
+        results = None
+        if (
+            isinstance(a, Tensor)
+            and isinstance(b, Tensor)
+            and isinstance(norm, nn.Module)
+            and not has_hooks(norm)
+        ):
+            results = _add_and_normalize(norm, a, b)
+        if results is None:
+            return a + b
+        self.early = (norm, results[1], results[0])
+        return results[1]
+
+    def norm(self, norm: Any, total: Any) -> Any:
+        """`norm(total)`."""
+        early, self.early = self.early, None
+        if early is not None and early[0] is norm and early[1] is total:
+            return early[2]
+        return norm(total)
+
+
+def _add_and_normalize(norm: nn.Module, a: Tensor, b: Tensor) -> Any:
+    cls = type(norm)
+    # A class on top of ours, or its own `__call__`, may do more than the norm.
+    if cls.__call__ is not nn.Module.__call__:
+        return None
+    if "_normswap_base" in cls.__dict__:
+        binding = norm.__dict__.get("_normswap")
+        return binding and binding.run(norm, a, None, b)
+    if cls.forward is FusedNorm.forward and takes_add(norm) and _are_alike(a, b):
+        return norm.forward(a, residual=b)
+    return None
+
+
+def takes_add(layer: nn.Module) -> bool:
+    """Whether one of our own layers computes `layer(a + b)` when given a residual."""
+    return isinstance(layer, FusedNorm) and not layer.dropout
+
+
+def _are_alike(a: Tensor, b: Tensor) -> bool:
+    return (
+        type(a) is type(b) is Tensor
+        and (a.shape, a.stride(), a.device) == (b.shape, b.stride(), b.device)
+        and a.is_floating_point()
+        and b.is_floating_point()
+    )
+
+
+class Block(NamedTuple):
+    """A block's class with the rewritten `forward`, if any add could be fused, and the details."""
+
+    cls: type[nn.Module] | None
+    outcome: Outcome
+
+
+def analyze(base: type[nn.Module], norms: tuple[str, ...]) -> Block:
+    """How instances of `base` whose children `norms` are ours can be fused."""
+    return _analyze(base, base.forward, norms)
+
+
+@functools.cache
+def _analyze(base: type[nn.Module], original: Any, norms: tuple[str, ...]) -> Block:
+    code = getattr(inspect.unwrap(original), "__code__", None)
+    named = [name for name in norms if code is None or name in code.co_names]
+    if not named:
+        return Block(None, Outcome())
+    try:
+        definition = read_definition(original).editable()
+        outcome = rewrite(definition.node, norms)
+        named = sorted(outcome.fused)
+        if not named:
+            return Block(None, outcome)
+        fused = with_code(original, definition.compile())
+    except Unreadable as reason:
+        return Block(None, Outcome(refused=dict.fromkeys(named, str(reason))))
+
+    @functools.wraps(original)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # The compiler fuses the original by itself, and a replaced `forward` takes precedence.
+        if torch.compiler.is_compiling() or base.forward is not original or type(self) is base:
+            return base.forward(self, *args, **kwargs)
+        return fused(self, *args, **kwargs)
+
+    recipe = (block_class, (base, norms))
+    return Block(classes.subclass(base, forward, recipe, **{FUSION: Fusion}), outcome)
+
+
+def block_class(base: type[nn.Module], norms: tuple[str, ...]) -> type[nn.Module]:
+    """The class of an unpickled block: stock, if it can no longer be fused. Pickles name this."""
+    return analyze(base, norms).cls or base

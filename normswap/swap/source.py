@@ -1,0 +1,136 @@
+"""Reading a method's source, proving that it is what runs, and compiling a changed version."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import functools
+import inspect
+import linecache
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+class Unreadable(Exception):
+    """Why a function cannot be rewritten."""
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A function's syntax tree. `context` is the part of its file that affects how it compiles."""
+
+    code: CodeType
+    context: ast.Module
+    node: ast.FunctionDef
+
+    def editable(self) -> Definition:
+        context = copy.deepcopy(self.context)
+        return Definition(self.code, context, _find(context, self.code))
+
+    def compile(self) -> CodeType:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            module = compile(self.context, self.code.co_filename, "exec", dont_inherit=True)
+        identity = (self.code.co_name, self.code.co_firstlineno)
+        return next(c for c in _nested(module) if (c.co_name, c.co_firstlineno) == identity)
+
+
+def child_name(expression: ast.expr, function: ast.FunctionDef) -> str | None:
+    """`name`, if the expression is `self.name`."""
+    arguments = [*function.args.posonlyargs, *function.args.args]
+    match expression:
+        case ast.Attribute(ast.Name(owner), name) if arguments and owner == arguments[0].arg:
+            return name
+    return None
+
+
+def read_definition(function: Any) -> Definition:
+    """The definition beneath `function`'s decorators, if it compiles to the live code."""
+    inner = inspect.unwrap(function)
+    if not isinstance(inner, FunctionType):
+        raise Unreadable("its forward is not a Python function")
+    code = inner.__code__
+    source = "".join(linecache.getlines(code.co_filename, inner.__globals__))
+    if not source:
+        raise Unreadable("the source of its forward is not available")
+    definition = _verified(code, code.co_filename, source)
+    if definition is None:
+        raise Unreadable("its source file differs from the code that is running")
+    return definition
+
+
+def with_code(function: Any, code: CodeType) -> FunctionType:
+    """`function` around another innermost code, with its decorators made again around that."""
+    if not isinstance(function, FunctionType):
+        raise Unreadable("its forward has a decorator that cannot be rebuilt")
+    wrapped = getattr(function, "__wrapped__", None)
+    closure = function.__closure__
+    if wrapped is not None:
+        inner, cells = with_code(wrapped, code), closure or ()
+        if not any(_content(cell) is wrapped for cell in cells):
+            raise Unreadable("its forward has a decorator that cannot be rebuilt")
+        closure = tuple(CellType(inner) if _content(cell) is wrapped else cell for cell in cells)
+        code = function.__code__
+    result = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+    result.__kwdefaults__ = function.__kwdefaults__
+    functools.update_wrapper(result, function)
+    return result
+
+
+@functools.lru_cache(maxsize=256)
+def _verified(code: CodeType, filename: str, source: str) -> Definition | None:
+    try:
+        body = _parse(source).body
+        owner = [s for s in body if _first_line(s) <= code.co_firstlineno <= (s.end_lineno or 0)]
+        # A module's imports change how calls compile; a notebook compiles each statement alone.
+        for kept in ([s for s in body if s in owner or not isinstance(s, _SCOPES)], owner):
+            context = ast.Module(kept, [])
+            definition = Definition(code, context, _find(context, code))
+            if _essence(definition.compile()) == _essence(code):
+                return definition
+    except (SyntaxError, StopIteration):
+        pass
+    return None
+
+
+@functools.lru_cache(maxsize=4)
+def _parse(source: str) -> ast.Module:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(source)
+
+
+def _find(tree: ast.AST, code: CodeType) -> ast.FunctionDef:
+    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    return next(
+        f for f in functions if (f.name, _first_line(f)) == (code.co_name, code.co_firstlineno)
+    )
+
+
+def _first_line(statement: ast.stmt) -> int:
+    return min(node.lineno for node in [statement, *getattr(statement, "decorator_list", [])])
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _nested(constant)
+
+
+def _essence(code: CodeType) -> tuple[Any, ...]:
+    constants = [_essence(c) if isinstance(c, CodeType) else (type(c), c) for c in code.co_consts]
+    names = (code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars)
+    return code.co_code, constants, names, code.co_argcount, code.co_kwonlyargcount
+
+
+def _content(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
