@@ -73,6 +73,7 @@ class Constants:
     rounding: str
     fake: bool
     sums: tuple[bool, ...]
+    held_sums: Any
 
 
 class Folded:
@@ -189,6 +190,7 @@ class Folded:
             rounding=quant.rounding,
             fake=quant.fake,
             sums=tuple(sums),
+            held_sums=static(tile.held_sums),
         )
 
 

@@ -112,7 +112,7 @@ class Launch:
         constants: list[tuple[Any, Any]] = []
         divisors: list[tuple[Any, int]] = []
         types = _types(self.arguments, (), constants, divisors)
-        options = (("num_warps", self.warps), *self.options)
+        options = (("num_warps", self.warps), ("enable_fp_fusion", True), *self.options)
         return _compile(self.kernel, types, tuple(constants), tuple(divisors), options, card)
 
     def bind(self, card: Card) -> Run:

@@ -87,19 +87,27 @@ def norm_forward(io, at, sizes, given, K: tl.constexpr):
 
 
 @helper
-def accumulate(sums, terms):
-    result = ()
-    for i in tl.static_range(len(sums)):
-        result += (sums[i] + terms[i],)
-    return result
-
-
-@helper
 def store_partial(partials, kind: tl.constexpr, sums, K: tl.constexpr):
     if K.sums[kind]:
         for i in tl.static_range(K.pieces):
-            share = sum_rows(sums[i])
-            tl.store(partial_address(partials, kind, i, K), share, columns(i, K) < K.width)
+            address = partial_address(partials, kind, i, K)
+            tl.store(address, sum_rows(sums[i]), columns(i, K) < K.width)
+
+
+@helper
+def accumulate(partials, kind: tl.constexpr, sums, terms, K: tl.constexpr):
+    """Adds to a parameter's gradient, in registers if they suffice.
+
+    Otherwise the sum lives in this program's own slot, where only one thread ever adds to each
+    element. So the order is fixed, and the atomic only saves waiting for a load.
+    """
+    result = ()
+    for i in tl.static_range(K.pieces):
+        result += (sums[i] + terms[i],)
+        if K.sums[kind] and kind >= K.held_sums:
+            address, mask = partial_address(partials, kind, i, K), columns(i, K) < K.width
+            tl.atomic_add(address, sum_rows(terms[i]), mask, sem="relaxed")
+    return result
 
 
 @triton.jit
@@ -113,6 +121,9 @@ def norm_backward(io, at, sizes, given, K: tl.constexpr):
         affine += (f.load_affine(io, i, K),)
         nothing += (f.zeros(K),)
     dweight, dbias, dinput_bias = nothing, nothing, nothing
+    for kind in tl.static_range(K.held_sums, 3):
+        store_partial(io.partials, kind, nothing, K)
+        tl.debug_barrier()
 
     for step in tl.range(given.steps, num_stages=K.stages):
         rows = locate(tl.program_id(0) + step * tl.num_programs(0), sizes, K)
@@ -132,7 +143,8 @@ def norm_backward(io, at, sizes, given, K: tl.constexpr):
             products += (dz[i] * normed[i],)
             dnormed += (dz[i] * affine[i][0],)
             along += (dnormed[i] * normed[i],)
-        dweight, dbias = accumulate(dweight, products), accumulate(dbias, dz)
+        dweight = accumulate(io.partials, 0, dweight, products, K)
+        dbias = accumulate(io.partials, 1, dbias, dz, K)
         shift, stretch = f.row_mean(add_up(dnormed), K), f.row_mean(add_up(along), K)
 
         dsum = ()
@@ -143,11 +155,10 @@ def norm_backward(io, at, sizes, given, K: tl.constexpr):
                     dh, dside[i], dtotal[i], h[i], gate[i], io, at, rows, i, given, K
                 ),
             )
-        dinput_bias = accumulate(dinput_bias, dsum)
+        dinput_bias = accumulate(io.partials, 2, dinput_bias, dsum, K)
 
-    store_partial(io.partials, 0, dweight, K)
-    store_partial(io.partials, 1, dbias, K)
-    store_partial(io.partials, 2, dinput_bias, K)
+    for kind in tl.static_range(K.held_sums):
+        store_partial(io.partials, kind, (dweight, dbias, dinput_bias)[kind], K)
 
 
 @triton.jit

@@ -39,6 +39,7 @@ class Tile(NamedTuple):
     stages: int = 1
     programs: int = 1
     streamed: bool = False
+    held_sums: int = 3
 
 
 def power_of_two(n: int) -> int:

@@ -8,26 +8,30 @@ So the sum must not be hooked, stored, returned, changed or handed to code that 
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 _METADATA = {"shape", "dtype", "device", "ndim", "size", "dim"}
 _MAY_RETURN_SELF = {"to", "float", "type_as", "contiguous"}
 
 
-class Escapes(Exception):
+class _Escapes(Exception):
     """How the sum may be observed."""
 
 
-def check_sum_stays_private(
-    function: ast.FunctionDef, name: str, after: Sequence[ast.stmt], calls: Collection[ast.Call]
-) -> None:
-    """Follows the variable `name` through the statements `after` the add. `calls` may read it."""
-    _Follower(function, calls).follow(after, {name})
+def how_sum_escapes(
+    function: ast.FunctionDef, held: set[str], statements: Sequence[ast.stmt], norm: ast.Call
+) -> str:
+    """Follows the variables `held` through `statements`. Returns "" if only `norm` is given them."""
+    try:
+        _Follower(function, norm).follow(statements, held)
+    except _Escapes as reason:
+        return str(reason)
+    return ""
 
 
 class _Follower:
-    def __init__(self, function: ast.FunctionDef, calls: Collection[ast.Call]) -> None:
-        self.calls = calls
+    def __init__(self, function: ast.FunctionDef, norm: ast.Call) -> None:
+        self.norm = norm
         nodes = list(ast.walk(function))[1:]
         # Where control can jump, a later assignment may not have replaced the sum.
         self.jumps = any(isinstance(n, (ast.Break, ast.Continue)) for n in nodes)
@@ -40,7 +44,7 @@ class _Follower:
         """Returns the names that may hold the sum afterwards."""
         for statement in statements:
             if held & self.captured:
-                raise Escapes("an inner function can see the sum")
+                raise _Escapes("an inner function can see the sum")
             if held:
                 held = self.step(statement, held)
         return held
@@ -63,12 +67,12 @@ class _Follower:
                 names = {n.id for t in targets for n in ast.walk(t) if isinstance(n, ast.Name)}
                 if self.is_sum(value, held):
                     if not all(isinstance(target, ast.Name) for target in targets):
-                        raise Escapes("the block takes the sum apart")
+                        raise _Escapes("the block takes the sum apart")
                     return held | names
                 self.check(value, held)
                 return held if self.jumps else held - names
             case ast.AugAssign(ast.Name(name)) if name in held:
-                raise Escapes("the block changes the sum in place")
+                raise _Escapes("the block changes the sum in place")
         self.check(statement, held)
         return set() if isinstance(statement, (ast.Return, ast.Raise)) else held
 
@@ -95,12 +99,12 @@ class _Follower:
     def check(self, node: ast.AST, held: set[str]) -> None:
         """Raises unless every use of the sum inside `node` is harmless."""
         if self.is_sum(node, held):
-            raise Escapes("the block stores, returns or passes on the sum")
+            raise _Escapes("the block stores, returns or passes on the sum")
         if isinstance(node, ast.AugAssign) and getattr(node.target, "id", "") in held:
-            raise Escapes("the block changes the sum in place")
+            raise _Escapes("the block changes the sum in place")
         children = list(ast.iter_child_nodes(node))
         is_metadata = isinstance(node, ast.Attribute) and node.attr in _METADATA
-        if is_metadata or node in self.calls or isinstance(node, (ast.BinOp, ast.Compare)):
+        if is_metadata or node is self.norm or isinstance(node, (ast.BinOp, ast.Compare)):
             return self.operands(children, held)
         if isinstance(node, ast.AugAssign):
             self.check(node.target, held)

@@ -19,7 +19,7 @@ from normswap.swap import lookalike
 from normswap.swap.classes import original_class
 from normswap.swap.fit import Solution, solve
 from normswap.swap.standin import StandIn, Watch, argument_names, own_children, own_tensors
-from normswap.swap.trace import REDUCTIONS, Program, Refusal, Unrunnable, record
+from normswap.swap.trace import Program, Refusal, Unrunnable, record
 
 _MAX_PARAMETER = 2**22
 _ANY_WIDTH = 24
@@ -95,10 +95,11 @@ def _probe(module: nn.Module, tensors: tuple[tuple[str, tuple[int, ...]], ...]) 
     for inputs in _examples(module, dict(tensors)):
         try:
             program = _record(stand_in, inputs, training=False, grad=True)
-            is_norm |= _takes_a_root_of_a_reduction(program)
+            is_norm |= program.is_norm_like
             solution = _solve_in_every_mode(stand_in, program)
         except Refusal as refusal:
             refusals.append(refusal)
+            is_norm |= refusal.is_norm_like
             if is_norm or isinstance(refusal, Unrunnable):
                 continue
             break
@@ -136,11 +137,6 @@ def _solve_in_every_mode(stand_in: StandIn, program: Program) -> Solution:
         if _record(stand_in, inputs, training, grad).outline() != program.outline():
             raise Refusal("it computes something else in training or without gradients")
     return solution
-
-
-def _takes_a_root_of_a_reduction(program: Program) -> bool:
-    names = {step.name for step in program.steps}
-    return bool(names & REDUCTIONS and names & {"rsqrt", "sqrt", "pow", "linalg_vector_norm"})
 
 
 def _examples(module: nn.Module, tensors: dict[str, tuple[int, ...]]) -> Iterator[dict[str, View]]:

@@ -12,10 +12,11 @@ from __future__ import annotations
 
 import ast
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from normswap.swap.escape import Escapes, check_sum_stays_private
+from normswap.swap.escape import how_sum_escapes
 from normswap.swap.source import child_name
 
 FUSION = "_normswap_fusion"
@@ -41,14 +42,13 @@ def rewrite(function: ast.FunctionDef, norms: Collection[str]) -> Outcome:
 class _Rewriter:
     def __init__(self, function: ast.FunctionDef, norms: Collection[str]) -> None:
         self.function, self.norms, self.outcome = function, norms, Outcome()
-        self.adds: list[tuple[ast.BinOp, ast.expr]] = []
+        self.adds: dict[ast.expr, ast.expr] = {}
         self.calls: list[ast.Call] = []
-        self.obstacle = _obstacle(function)
 
     def run(self) -> Outcome:
-        self.search(self.function.body, [], [], self.obstacle)
+        self.search(self.function.body, [], _Context([], _obstacle(self.function)))
         if self.adds:
-            _Replace(dict(self.adds), self.calls).visit(self.function)
+            _Replace(self.adds, self.calls).visit(self.function)
             owner = [*self.function.args.posonlyargs, *self.function.args.args][0].arg
             start = ast.parse(f"{FUSION} = {owner}.{FUSION}()").body[0]
             for node in ast.walk(start):
@@ -57,102 +57,91 @@ class _Rewriter:
             ast.fix_missing_locations(self.function)
         return self.outcome
 
-    def search(
-        self, body: list[ast.stmt], then: list[ast.stmt], later: list[ast.stmt], obstacle: str
-    ) -> None:
-        """Finds the sites in `body`. `then` runs straight after it, and `later` after that."""
+    def search(self, body: list[ast.stmt], then: list[ast.stmt], context: _Context) -> None:
+        """Finds the sites in `body`. `then` runs straight after it."""
         for position, statement in enumerate(body):
             rest = body[position + 1 :] + then
             match statement:
                 case ast.If():
-                    self.search(statement.body, rest, later, obstacle)
-                    self.search(statement.orelse, rest, later, obstacle)
+                    self.search(statement.body, rest, context)
+                    self.search(statement.orelse, rest, context)
                 case ast.With():
-                    self.search(statement.body, [], rest + later, obstacle)
+                    self.search(statement.body, [], context.before(rest))
                 case ast.For() | ast.While():
-                    self.search(statement.body, [], [statement, *rest, *later], obstacle)
+                    self.search(statement.body, [], context.before([statement, *rest]))
                 case ast.Try():
-                    self.search(statement.body, [], [], "the add is inside `try`")
-                case _:
-                    self.inline_sites(statement, obstacle)
-                    self.named_site(statement, rest, later, obstacle)
-
-    def inline_sites(self, statement: ast.stmt, obstacle: str) -> None:
-        """`self.norm(a + b)`: the sum has no name, so nothing else can see it."""
-        for node in _walk_own_scope(statement):
-            if self.is_norm_call(node) and _is_add(node.args[0]):  # type: ignore[attr-defined]
-                self.accept(node.args[0], node.func, [node], obstacle)  # type: ignore[attr-defined]
-
-    def named_site(
-        self, statement: ast.stmt, rest: list[ast.stmt], later: list[ast.stmt], obstacle: str
-    ) -> None:
-        """`h = a + b`, with a norm of `h` as the next thing that computes."""
-        match statement:
-            case ast.Assign([ast.Name(name)], ast.BinOp(op=ast.Add()) as add):
-                calls: list[ast.Call] = []
-                norm = self.next_norm(rest, {name}, {name}, calls)
-                if calls:
-                    try:
-                        check_sum_stays_private(self.function, name, rest + later, calls)
-                    except Escapes as reason:
-                        obstacle = obstacle or str(reason)
-                    self.accept(add, norm, calls, obstacle)
-            case ast.AugAssign(ast.Name(name), ast.Add()):
-                calls = []
-                self.next_norm(rest, {name}, {name}, calls)
-                self.refuse(calls, "the add is in place")
+                    self.search(statement.body, [], _Context([], "the add is inside `try`"))
+                case ast.Assign([ast.Name(name)], ast.BinOp(op=ast.Add()) as add):
+                    known = len(self.calls)
+                    norm = self.next_norm(rest, {name}, {name}, context)
+                    if len(self.calls) > known:
+                        self.adds[add] = norm
+                case ast.AugAssign(ast.Name(name), ast.Add()):
+                    self.next_norm(rest, {name}, {name}, _Context([], "the add is in place"))
+            if not hasattr(statement, "body"):
+                # In `self.norm(a + b)` the sum has no name, so nothing else can see it.
+                for call in filter(self.is_norm_call, _own_calls(statement)):
+                    if _is_add(call.args[0]) and self.accept(call, context.obstacle):
+                        self.adds[call.args[0]] = copy.deepcopy(call.func)
 
     def next_norm(
-        self,
-        statements: Sequence[ast.stmt],
-        held: set[str],
-        changed: set[str],
-        calls: list[ast.Call],
+        self, statements: list[ast.stmt], held: set[str], changed: set[str], context: _Context
     ) -> ast.expr:
-        """An expression for the norm that will be called on the sum, which the names `held` hold."""
+        """An expression for the norm that next reads the sum, which the variables `held` hold.
+
+        It is `None` on the paths where something else computes first, or the sum escapes.
+        """
         for position, statement in enumerate(statements):
+            rest = statements[position + 1 :]
             match statement:
                 case ast.Assign([ast.Name(target)], ast.Name(source)):
                     held = held | {target} if source in held else held - {target}
                     changed = changed | {target}
                     continue
+                case ast.If(test, [ast.Raise()], []) if _is_simple(test, changed):
+                    continue
                 case ast.If(test, body, orelse) if _is_simple(test, changed):
-                    rest = statements[position + 1 :]
-                    arms = [
-                        self.next_norm([*arm, *rest], held, changed, calls)
-                        for arm in (body, orelse)
-                    ]
-                    return ast.IfExp(copy.deepcopy(test), *arms)
+                    return ast.IfExp(
+                        copy.deepcopy(test),
+                        self.next_norm(body + rest, held, changed, context),
+                        self.next_norm(orelse + rest, held, changed, context),
+                    )
                 case ast.Assign() | ast.AnnAssign() | ast.Return() | ast.Expr() if statement.value:
                     call = _first_call(statement.value)
                     if call and self.is_norm_call(call) and getattr(call.args[0], "id", "") in held:
-                        calls.append(call)
-                        return copy.deepcopy(call.func)
+                        after = [statement, *rest, *context.later]
+                        escape = how_sum_escapes(self.function, held, after, call)
+                        if self.accept(call, context.obstacle or escape):
+                            return copy.deepcopy(call.func)
             break
         return ast.Constant(None)
 
-    def is_norm_call(self, node: ast.AST) -> bool:
-        return (
-            isinstance(node, ast.Call)
-            and child_name(node.func, self.function) in self.norms
-            and len(node.args) == 1
-            and not node.keywords
-        )
+    def is_norm_call(self, call: ast.Call) -> bool:
+        is_ours = child_name(call.func, self.function) in self.norms
+        return is_ours and len(call.args) == 1 and not call.keywords
 
-    def accept(self, add: ast.BinOp, norm: ast.expr, calls: list[ast.Call], obstacle: str) -> None:
+    def accept(self, call: ast.Call, obstacle: str) -> bool:
+        name = child_name(call.func, self.function) or ""
         if obstacle:
-            return self.refuse(calls, obstacle)
-        self.adds.append((add, copy.deepcopy(norm)))
-        self.calls += calls
-        self.outcome.fused.update(child_name(call.func, self.function) or "" for call in calls)
+            self.outcome.refused.setdefault(name, obstacle)
+        else:
+            self.outcome.fused.add(name)
+            self.calls.append(call)
+        return not obstacle
 
-    def refuse(self, calls: list[ast.Call], reason: str) -> None:
-        for call in calls:
-            self.outcome.refused.setdefault(child_name(call.func, self.function) or "", reason)
+
+class _Context(NamedTuple):
+    """What may run after the enclosing loops and `with` blocks, and why not to fuse here."""
+
+    later: list[ast.stmt]
+    obstacle: str
+
+    def before(self, statements: list[ast.stmt]) -> _Context:
+        return _Context(statements + self.later, self.obstacle)
 
 
 class _Replace(ast.NodeTransformer):
-    def __init__(self, adds: dict[ast.BinOp, ast.expr], calls: list[ast.Call]) -> None:
+    def __init__(self, adds: dict[ast.expr, ast.expr], calls: list[ast.Call]) -> None:
         self.adds, self.calls = adds, calls
 
     def visit(self, node: ast.AST) -> ast.AST:
@@ -183,8 +172,13 @@ def _is_add(node: ast.expr) -> bool:
 
 def _is_simple(test: ast.expr, changed: set[str]) -> bool:
     """Whether `test` has no side effect and the same value before the add as after it."""
-    parts = [node for node in ast.walk(test) if isinstance(node, ast.expr)]
-    return all(isinstance(p, _SIMPLE_TEST) and getattr(p, "id", "") not in changed for p in parts)
+    return all(
+        getattr(node.func, "id", "") in ("hasattr", "isinstance")
+        if isinstance(node, ast.Call)
+        else isinstance(node, _SIMPLE_TEST) and getattr(node, "id", "") not in changed
+        for node in ast.walk(test)
+        if isinstance(node, ast.expr)
+    )
 
 
 def _first_call(expression: ast.expr) -> ast.Call | None:
@@ -203,7 +197,7 @@ def _opens_scope(node: ast.AST) -> bool:
     )
 
 
-def _walk_own_scope(node: ast.AST) -> list[ast.AST]:
-    if _opens_scope(node):
-        return []
-    return [node, *[n for child in ast.iter_child_nodes(node) for n in _walk_own_scope(child)]]
+def _own_calls(node: ast.AST) -> list[ast.Call]:
+    inner = [] if _opens_scope(node) else list(ast.iter_child_nodes(node))
+    own = [node] if isinstance(node, ast.Call) else []
+    return own + [call for child in inner for call in _own_calls(child)]

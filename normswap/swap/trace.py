@@ -24,6 +24,7 @@ NATIVE = {"native_layer_norm", "_fused_rms_norm"}
 REDUCTIONS = {"mean", "sum", "var", "var_mean", "std", "std_mean", "linalg_vector_norm"} | NATIVE
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "neg", "reciprocal", "addcmul"}
 _ARITHMETIC |= {"pow", "sqrt", "rsqrt", "silu", "sigmoid"}
+_ROOTS = {"rsqrt", "sqrt", "pow", "std", "std_mean", "linalg_vector_norm"}
 _RESHAPES = {"view", "_unsafe_view", "_reshape_alias"}
 _KEEP_ORDER = {"_to_copy", "clone", "alias", "detach", "squeeze", "unsqueeze"} | _RESHAPES
 _MOVES = {"permute", "transpose", "t", "expand"} | _KEEP_ORDER
@@ -31,6 +32,7 @@ _SMOOTH = REDUCTIONS | _ARITHMETIC | _MOVES
 
 _SIZE_READS = {"shape", "size", "numel", "nelement", "__len__", "nbytes"}
 _SIZE_READS |= {"stride", "is_contiguous", "storage_offset"}
+_WRITES = "it writes to its input, a parameter or a buffer"
 _FORBIDDEN = {
     **dict.fromkeys(("detach", "detach_", "data"), "detaches a value from the gradient"),
     **dict.fromkeys(("register_hook", "retain_grad"), "hooks a gradient"),
@@ -44,6 +46,8 @@ _FORBIDDEN = {
 
 class Refusal(Exception):
     """Why a module, or one call of it, must stay as it is."""
+
+    is_norm_like = False
 
 
 class Unrunnable(Refusal):
@@ -99,6 +103,13 @@ class Program:
     def computing_steps(self) -> list[Step]:
         return [step for step in self.steps if step.name not in _MOVES]
 
+    @property
+    def is_norm_like(self) -> bool:
+        """Whether it scales by the root of a reduction."""
+        names = [step.name for step in self.steps]
+        after = names[min([names.index(n) for n in REDUCTIONS if n in names], default=len(names)) :]
+        return bool(NATIVE & set(names) or (_ROOTS & set(after) and {"mul", "div"} & set(after)))
+
     def replay(self, inputs: Mapping[str, Tensor]) -> Tensor:
         """The same operators on float64 CPU tensors, without any rounding."""
         known = dict(enumerate(inputs[name] for name in self.inputs))
@@ -144,11 +155,14 @@ def record(forward: Callable[[dict[str, Tensor]], Any], inputs: dict[str, View])
         except Exception as error:
             if recorder.refusal or isinstance(error, Refusal):
                 raise recorder.refusal or error from None
+            # Autograd stops a write to one of our leaves before it becomes an operator.
+            if "leaf Variable" in str(error):
+                raise Refusal(_WRITES) from None
             raise Unrunnable(f"{type(error).__name__}: {error}") from None
     if recorder.refusal:
-        raise recorder.refusal
+        raise recorder.refuse("")
     if not isinstance(output, Tensor):
-        raise Refusal(f"it returns a {type(output).__name__}, not one tensor")
+        raise recorder.refuse(f"it returns a {type(output).__name__}, not one tensor")
     if output.shape != tensors["x"].shape or id(output) not in recorder.values:
         raise Refusal("its output does not have the shape of its input")
     _check_backward(output)
@@ -196,15 +210,25 @@ class _Recorder(TorchDispatchMode):
     def refuse(self, reason: str) -> Refusal:
         """Remembered as well as raised, in case the forward catches it."""
         self.refusal = self.refusal or Refusal(reason)
+        self.refusal.is_norm_like = self.program.is_norm_like
         return self.refusal
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
         if name.endswith("_") and any(_shares_memory(args[0], t) for t in self.inputs):
-            raise self.refuse("it writes to its input, a parameter or a buffer")
+            raise self.refuse(_WRITES)
         name = name.removesuffix("_")
         if name not in _SMOOTH or kwargs.get("rounding_mode") or "out" in kwargs:
-            raise self.refuse(f"it uses the operator `{name}`, which is no part of a plain norm")
+            refusal = self.refuse(
+                f"it uses the operator `{name}`, which is no part of a plain norm"
+            )
+            # Going on past a cheap operator shows whether this is worth reporting as a norm.
+            if not (op.is_view or torch.Tag.pointwise in op.tags):
+                raise refusal
+            result = op(*args, **kwargs)
+            for tensor in result if isinstance(result, (tuple, list)) else (result,):
+                self._add(tensor, frozenset())
+            return result
         if name == "_fused_rms_norm" and (len(args) < 4 or args[3] is None):
             args = (*(*args, None)[:3], default_rms_eps(args[0].dtype))
         step = Step(name, op, tuple(map(self._symbol, args)), {}, [])
@@ -252,9 +276,11 @@ class _Watcher(TorchFunctionMode):
         if name in ("__get__", "__set__"):
             name = getattr(func.__self__, "__name__", "")
         if name in _FORBIDDEN:
-            raise self.recorder.refuse(f"it {_FORBIDDEN[name]}")
+            refusal = self.recorder.refuse(f"it {_FORBIDDEN[name]}")
+            if name not in ("detach", "data"):
+                raise refusal
         if torch.is_grad_enabled() != self.grad_enabled:
-            raise self.recorder.refuse("it computes under no_grad or has a hand-written backward")
+            self.recorder.refuse("it computes under no_grad or has a hand-written backward")
         if name in _SIZE_READS:
             value = self.recorder.values.get(id(args[0] if args else None))
             self.recorder.program.reads_sizes |= not value or bool(value.sources & {"x", "gate"})

@@ -1,4 +1,5 @@
 import copy
+import re
 
 import pytest
 import torch
@@ -89,7 +90,7 @@ def test_a_swapped_norm_follows_its_original_for_each_pair_of_dtypes(
         with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
             stock(x)
     except RuntimeError as error:
-        with pytest.raises(RuntimeError, match=str(error)[:20]):
+        with pytest.raises(RuntimeError, match=re.escape(str(error))):
             check_module(norm, stock, x, autocast=autocast)
     else:
         check_module(norm, stock, x, autocast=autocast)

@@ -144,7 +144,9 @@ def test_a_branch_that_the_probe_did_not_take_still_runs(name):
     for x in inputs:
         for autocast in (False, True):
             with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
-                torch.testing.assert_close(module(x), stock(x))
+                # In bf16 the original rounds at every step; a wrong branch is off by far more.
+                slack = 1e-5 if x.dtype == torch.float32 else 0.05
+                torch.testing.assert_close(module(x), stock(x), rtol=0, atol=slack)
 
 
 def test_further_arguments_go_to_the_original():

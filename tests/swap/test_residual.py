@@ -82,6 +82,7 @@ def assert_same(patched, stock, inputs=None, tolerance=1e-10, **options):
 
 
 def count_adds(module, *inputs):
+    module(*inputs)
     with (
         torch.no_grad(),
         torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,

@@ -1,0 +1,105 @@
+"""GPU time of one norm, forward plus backward, beside its peers and its copy floor."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks import cases, parallel, store
+from benchmarks.cases import Case
+
+ROUNDS = 5
+
+
+def gpu_microseconds(steps: dict[str, Callable[[], Any]], rounds: int = ROUNDS) -> dict[str, float]:
+    """The median over interleaved rounds of each step's summed kernel times."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for step in [*steps.values()] * (1 + rounds):
+            step()
+            torch.cuda._sleep(1)  # This kernel marks the end of a step in the trace.
+        torch.cuda.synchronize()
+    events = profile.profiler.kineto_results.events()
+    sums = [0.0]
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        if event.device_type() == torch.autograd.DeviceType.CUDA:
+            if "spin_kernel" in event.name():
+                sums.append(0.0)
+            else:
+                sums[-1] += event.duration_ns() / 1e3
+    timed = sums[-1 - rounds * len(steps) : -1]
+    return {name: statistics.median(timed[i :: len(steps)]) for i, name in enumerate(steps)}
+
+
+def floor(case: Case, inputs: list[Tensor], gradients: list[Tensor]) -> list[Callable[[], Any]]:
+    """Element-wise passes that read and write as many bytes as this case must."""
+    x, other, dy, dtotal = inputs[0].detach(), inputs[-1].detach(), gradients[0], gradients[-1]
+    if case.quant:
+        return [x.neg, lambda: other > 0]
+    if case.variant == "residual":
+        return [x.neg, other.neg, lambda: torch.addcmul(dy, dtotal, x)]
+    if case.variant == "gate":
+        return [lambda: x + other, dy.neg, lambda: x + other]
+    return [x.neg, lambda: x + dy]
+
+
+def prepare(case: Case) -> Callable[[], dict[str, Any]]:
+    parameters = case.parameters()
+    plain = cases.eager_rms if case.kind == "rms" else cases.aten_norm
+    functions = {
+        "ours": cases.ours(case, parameters),
+        "aten": cases.composed(case, cases.aten_norm, parameters),
+        "compiled": torch.compile(cases.composed(case, plain, parameters), dynamic=False),
+        "liger": cases.composed(case, cases.liger_norm, parameters),
+    }
+    if case.kind == "rms" and case.variant == "plain":
+        functions["eager"] = cases.composed(case, cases.eager_rms, parameters)
+
+    def steps(count: int) -> dict[str, Callable[[], Any]]:
+        def tensors(two: bool) -> list[list[Tensor]]:
+            return [[case.tensor() for _ in range(1 + two)] for _ in range(count)]
+
+        inputs = [
+            [t.requires_grad_(not case.quant) for t in ts] for ts in tensors(case.has_second_input)
+        ]
+        gradients = tensors(case.variant == "residual")
+
+        def step(function: Any) -> Any:
+            # All forwards come first, as in a model, so no backward finds its input in the cache.
+            with torch.set_grad_enabled(not case.quant):
+                outputs = [function(*xs) for xs in inputs]
+            return case.quant or [
+                torch.autograd.grad(out, [*xs, *parameters], dys)
+                for out, xs, dys in zip(outputs, inputs, gradients, strict=True)
+            ]
+
+        def floor_step() -> Any:
+            passes = [floor(case, xs, dys) for xs, dys in zip(inputs, gradients, strict=True)]
+            return [run() for column in zip(*passes, strict=True) for run in column]
+
+        return {"floor": floor_step, **{n: lambda f=f: step(f) for n, f in functions.items()}}
+
+    for step in steps(1).values():
+        step()
+
+    def measure() -> dict[str, Any]:
+        count = case.rotation()
+        times = {name: round(us / count, 2) for name, us in gpu_microseconds(steps(count)).items()}
+        scores = {name: round(100 * times["floor"] / us) for name, us in times.items()}
+        print(*case, times["floor"], {n: s for n, s in scores.items() if n != "floor"}, flush=True)
+        return {**case._asdict(), "microseconds": times}
+
+    return measure
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    store.save("norm", parallel.run(prepare, cases.CASES))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""The `normswap` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0, or 1 if `--verify` found a mismatch, or 2 for bad input."""
+    options = _parser().parse_args(argv)
+    import torch
+
+    if getattr(options, "verify", False) and not torch.cuda.is_available():
+        # Triton reads this when it is imported, which transformers does too.
+        os.environ["TRITON_INTERPRET"] = "1"
+    from normswap.cli import bench, inspection
+    from normswap.cli.models import UsageError
+
+    try:
+        return {"inspect": inspection.run, "bench": bench.run}[options.command](options)
+    except UsageError as error:
+        print(f"normswap: {error}", file=sys.stderr)
+        return 2
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    common = argparse.ArgumentParser(add_help=False)
+    common.add_argument(
+        "model", help="a Hugging Face hub name or a folder; only its config is read"
+    )
+    common.add_argument("--json", action="store_true", help="print JSON for scripts")
+    common.add_argument("--trust-remote-code", action="store_true", help="run the model's own code")
+
+    parser = argparse.ArgumentParser(prog="normswap", description="Fused norms for any model.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    inspect = commands.add_parser("inspect", parents=[common], help="show what would be swapped")
+    inspect.add_argument(
+        "--verify", action="store_true", help="run each distinct norm against its original"
+    )
+    bench = commands.add_parser("bench", parents=[common], help="time a step, stock and patched")
+    bench.add_argument("--batch-size", type=_positive, default=4)
+    bench.add_argument("--length", type=_positive, default=512, help="tokens per sequence")
+    bench.add_argument(
+        "--precision", choices=["bf16-mixed", "bf16-true", "32-true"], default="bf16-mixed"
+    )
+    bench.add_argument("--rounds", type=_positive, default=10)
+    bench.add_argument("--compile", action="store_true", help="compile each block, in all variants")
+    return parser

@@ -1,0 +1,73 @@
+"""Building a model from a hub name or a folder."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+
+class UsageError(Exception):
+    """Something that the user can fix, shown as one short message."""
+
+
+def load_config(name: str, trust_remote_code: bool) -> Any:
+    import transformers
+
+    try:
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise _explain(f"cannot read a config from {name!r}", error) from None
+
+
+def model_factory(config: Any, trust_remote_code: bool = False) -> Any:
+    """The class that the config was saved from, or else the most fitting `Auto` class."""
+    import transformers
+
+    remote = [name for name in getattr(config, "auto_map", {}) if name.startswith("AutoModel")]
+    if trust_remote_code and remote:
+        return getattr(transformers, remote[-1])
+    for name in getattr(config, "architectures", None) or ():
+        if hasattr(transformers, name):
+            return getattr(transformers, name)
+    for auto in (transformers.AutoModel, transformers.AutoModelForCausalLM):
+        if type(config) in auto._model_mapping:
+            return auto
+    # The parts of a composite model have a config but no `Auto` entry.
+    package = __import__(type(config).__module__.rpartition(".")[0], fromlist=["_"])
+    for name in sorted(dir(package), key=len):
+        if "Config" not in name and "PreTrained" not in name and "Proc" not in name:
+            if getattr(getattr(package, name), "config_class", None) is type(config):
+                return getattr(package, name)
+    return transformers.AutoModel
+
+
+def build(config: Any, trust_remote_code: bool = False) -> nn.Module:
+    """The model with random weights, on the default device."""
+    factory = model_factory(config, trust_remote_code)
+    if hasattr(factory, "from_config"):
+        return factory.from_config(config, trust_remote_code=trust_remote_code)
+    return factory(config)
+
+
+def build_on_meta(config: Any, trust_remote_code: bool = False) -> nn.Module:
+    with torch.device("meta"):
+        return build(config, trust_remote_code)
+
+
+def load(name: str, trust_remote_code: bool, device: str) -> nn.Module:
+    """The named model's architecture, with random weights. Only its config is read."""
+    config = load_config(name, trust_remote_code)
+    try:
+        with torch.device(device):
+            return build(config, trust_remote_code)
+    except Exception as error:
+        raise _explain(f"cannot build a model from the config of {name!r}", error) from None
+
+
+def _explain(what: str, error: Exception) -> UsageError:
+    if "trust_remote_code" in str(error):
+        return UsageError(f"{what}: it needs its own code. Pass --trust-remote-code to run that.")
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return UsageError(f"{what}: {' '.join(lines[:2])[:300] or type(error).__name__}")

@@ -1,0 +1,86 @@
+"""Timing variants of one model against each other, for `normswap bench` and the benchmarks."""
+
+from __future__ import annotations
+
+import copy
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from importlib import metadata
+from typing import Any
+
+import torch
+from torch import nn
+
+from normswap.swap import classes
+from normswap.swap.survey import survey
+
+Step = Callable[[], Any]
+
+
+def environment() -> dict[str, str]:
+    """The card and the versions that a figure was measured with."""
+    found = {"card": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"}
+    for name in ("torch", "triton", "transformers"):
+        found.update({name: d.version for d in metadata.distributions(name=name)})
+    return found
+
+
+def seconds(step: Step, repeats: int = 1) -> float:
+    """Wall time per call, from an idle device to an idle device."""
+    synchronize = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    synchronize()
+    return (time.perf_counter() - start) / repeats
+
+
+def interleaved(
+    steps: Mapping[str, Step], rounds: int, repeats: int = 1, tick: Step = lambda: None
+) -> dict[str, float]:
+    """Each step's median time. They run in turn, round after round, so drift hits all alike."""
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    names = list(steps)
+    for turn in range(rounds):
+        # The order rotates, because a card's clocks depend on what ran just before.
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            times[name].append(seconds(steps[name], repeats))
+            tick()
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def peak_bytes(step: Step) -> int:
+    """The most GPU memory that is allocated during `step`."""
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    return torch.cuda.max_memory_allocated()
+
+
+def twin(model: nn.Module) -> nn.Module:
+    """A copy of the modules that shares the parameters, so that a variant costs no memory."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
+def without_norms(model: nn.Module) -> nn.Module:
+    """Makes each norm the identity, in place. A step of this model is the ceiling."""
+    for norm, finding in survey(model).items():
+        if not finding.reason:
+            classes.set_class(norm, classes.original_class(norm))
+            norm.forward = lambda *args, **kwargs: [*args, *kwargs.values()][0]  # type: ignore[method-assign]
+    return model
+
+
+def blocks(model: nn.Module) -> list[nn.Module]:
+    """The repeated layers: the outermost members of lists that hold norms and linear maps."""
+    members = [m for owner in model.modules() if isinstance(owner, nn.ModuleList) for m in owner]
+    found = [m for m in members if any(p.ndim > 1 for p in m.parameters()) and survey(m)]
+    inner = {m for outer in found for m in outer.modules() if m is not outer}
+    return [m for m in found if m not in inner]
+
+
+def compile_blocks(model: nn.Module) -> nn.Module:
+    for block in blocks(model):
+        block.compile()
+    return model
