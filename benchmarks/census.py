@@ -44,15 +44,19 @@ from benchmarks.store import RESULTS, save
 from normswap.cli.models import build_on_meta
 from normswap.cli.verify import verify_norm
 from normswap.swap import residual
-from normswap.swap.classes import original_class
 from normswap.swap.recognize import is_leaf_like, recognize
 from normswap.swap.survey import survey
 
 MEMORY_CAP = 8 * 2**30
 SECONDS_PER_MODEL = 60
 NORM_NAME = re.compile(r"Norm(?!al|ed)")
-OTHER_FAMILY = re.compile(r"BatchNorm|GroupNorm|InstanceNorm")
+OTHER_FAMILY = re.compile(r"BatchNorm|GroupNorm|InstanceNorm|WeightNorm")
 WIDTH = 32
+
+
+def is_named_like_a_norm(cls: type) -> bool:
+    name = cls.__name__.replace("PreLayerNorm", "")
+    return bool(NORM_NAME.search(name) and not OTHER_FAMILY.search(name))
 
 
 def modeling_files() -> Iterator[tuple[str, ast.Module]]:
@@ -76,8 +80,18 @@ def classes_of(entry: tuple[str, ast.Module]) -> Iterator[tuple[type[nn.Module],
 def instances(cls: type[nn.Module]) -> Iterator[nn.Module]:
     """The class built from guessed arguments, also with each of its switches flipped."""
     parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
-    config = SimpleNamespace(hidden_size=WIDTH, d_model=WIDTH, eps=1e-6, rms_norm_eps=1e-6)
+    sizes = (
+        "hidden_size",
+        "d_model",
+        "head_dim",
+        "input_size",
+        "num_experts",
+        "num_key_value_heads",
+    )
+    config = SimpleNamespace(**dict.fromkeys(sizes, WIDTH), eps=1e-6, rms_norm_eps=1e-6)
     guesses = {"config": config, "eps": 1e-6, "group_size": 8, "n_groups": 4}
+    if cls.__name__ == "ChameleonLayerNorm":
+        guesses["hidden_size"] = (4, WIDTH)
     required = {
         p.name: guesses.get(p.name, 1e-6 if "eps" in p.name else WIDTH)
         for p in parameters
@@ -85,7 +99,7 @@ def instances(cls: type[nn.Module]) -> Iterator[nn.Module]:
     }
     variants: list[dict[str, Any]] = [{}]
     for p in parameters:
-        if isinstance(p.default, bool):
+        if isinstance(p.default, bool) and p.name not in ("bias", "elementwise_affine"):
             variants.append({p.name: not p.default})
         elif p.name == "data_format":
             variants.append({p.name: "channels_first"})
@@ -105,7 +119,7 @@ def norm_classes() -> Iterator[tuple[type[nn.Module], list[nn.Module]]]:
     for entry in modeling_files():
         if any(NORM_NAME.search(getattr(node, "name", "")) for node in entry[1].body):
             for cls, _ in classes_of(entry):
-                if NORM_NAME.search(cls.__name__) and not OTHER_FAMILY.search(cls.__name__):
+                if is_named_like_a_norm(cls):
                     yield cls, list(instances(cls))
 
 
@@ -140,8 +154,7 @@ def judge_model(model_type: str) -> tuple[str, dict[str, Any]]:
     silent = {
         type(module).__name__: recognize(module).reason
         for name, module in model.named_modules()
-        if NORM_NAME.search(original_class(module).__name__)
-        and not OTHER_FAMILY.search(type(module).__name__)
+        if is_named_like_a_norm(type(module))
         and name not in swapped
         and is_leaf_like(module)
         and not survey(module)

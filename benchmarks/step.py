@@ -44,14 +44,14 @@ class Step:
 
 
 def build_steps(
-    name: str, precision: str, variants: list[str], **overrides: Any
+    name: str, precision: str, variants: list[str], warmups: int, **overrides: Any
 ) -> dict[str, Step]:
     mixed = precision == "bf16-mixed"
     dtype = torch.float32 if mixed else torch.bfloat16
     model, inputs, dy = MODELS[name].build(dtype, **overrides), MODELS[name].inputs(dtype), {}
     models = {label: variant(model, label) for label in variants}
     steps = {label: Step(m, inputs, mixed, dy) for label, m in models.items() if m is not None}
-    for step in [*steps.values()] * 2:
+    for step in [*steps.values()] * warmups:
         step()
     return steps
 
@@ -65,10 +65,10 @@ def prepare(job: tuple[str, str], options: argparse.Namespace) -> Callable[[], d
     if options.no_compile or "small" in name:
         variants = [label for label in variants if "compiled" not in label]
     # Two layers compile all that the whole model needs, in a fraction of the memory.
-    build_steps(name, precision, variants, num_hidden_layers=2, depths=[1] * 4, vocab_size=30000)
+    build_steps(name, precision, variants, 4, num_hidden_layers=2, depths=[1] * 4, vocab_size=30000)
 
     def measure() -> dict[str, Any]:
-        steps = build_steps(name, precision, variants)
+        steps = build_steps(name, precision, variants, 2)
         # Steps that wait on the host are short and noisy.
         times = timing.interleaved(steps, options.rounds * (5 if "small" in name else 1))
         held = {label: step.held_gib() for label, step in steps.items()}

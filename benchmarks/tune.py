@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 import json
 import random
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -100,13 +101,10 @@ def prepare(job: tuple[Case, bool, int]) -> Callable[[], dict[str, Any]]:
     ]
     if backward:
         options += [options[0]._replace(stages=stages) for stages in (1, 2, 4)]
-    if backward and problem.width > 8192:
-        options += [
-            Tile(1, c, w, 3, 1, False, h)
-            for c, w in ((2048, 16), (4096, 32), (16384, 16), (16384, 8))
-            for h in (0, 1, 3)
-        ]
-        options += [Tile(rows, 4096 // rows, 8, 2, 2, True) for rows in (1, 4)]
+    if problem.width > 8192:
+        options += [tile._replace(reloads_weight=True) for tile in options]
+    if problem.transposed:
+        options += [tile._replace(vector=n) for tile in options for n in (2, 4)]
 
     plans = {}
     for option in options:
@@ -148,12 +146,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="a JSON file for every timing")
     parser.add_argument("--candidates", type=int, default=16, help="at most, per case")
+    parser.add_argument("--only", default="", help="a pattern for the cases, such as 'gate|768'")
     options = parser.parse_args()
     jobs = [
         (case, backward, options.candidates if backward else options.candidates * 3 // 4)
         for backward in (True, False)
         for case in [*cases.CASES, *EXTRA]
-        if not (backward and case.quant) and case.variant != "fp8"
+        if not (backward and case.quant)
+        and case.variant != "fp8"
+        and re.search(options.only, str(case))
     ]
     options.output.write_text(json.dumps(parallel.run(prepare, jobs)))
 

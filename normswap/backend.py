@@ -25,6 +25,7 @@ SMALL = 2**22
 CACHE_LIMIT = 4096
 """Plans kept per cache. Each shape has its own, and making one again compiles nothing."""
 
+TOO_SMALL = "PyTorch's own kernel is faster on an input this small"
 NOT_PLAIN = "the input is not a plain dense tensor"
 TRANSFORMED = "a tracer or a torch.func transform needs the plain formula"
 COMPILED = "torch.compile traces the plain formula and fuses it with its neighbours"
@@ -112,7 +113,7 @@ def choose(spec: NormSpec, views: Sequence[Any], kernel: Kernel, is_one_op: bool
     if not reason and lacks_data(views):
         reason = "a tensor holds no data"
     if not reason and kernel is Kernel.AUTO and is_one_op and math.prod(x.shape) < SMALL:
-        reason = "PyTorch's own kernel is faster on an input this small"
+        reason = TOO_SMALL
     if reason:
         return Route(spec, None, reason)
 

@@ -48,9 +48,14 @@ class FusedNorm(nn.Module, metaclass=abc.ABCMeta):
 
     def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Any:
         """Returns `y`, or `(y, total)` if there is a `residual`."""
-        weight, bias, shape = self.weight, self.bias, tuple(self.normalized_shape)
-        dropout = self.dropout if self.training else 0.0
+        try:
+            # Several microseconds faster than `self.weight`.
+            weight, bias = self._parameters["weight"], self._parameters["bias"]
+        except KeyError:
+            weight, bias = self.weight, self.bias
+        shape, dropout = tuple(self.normalized_shape), self.dropout if self.training else 0.0
         if has_torch_function_variadic(input, weight, bias, residual):
+            weight, bias = self.weight, self.bias
             axis = tuple(range(-len(shape), 0)) if weight is None and len(shape) > 1 else None
             options = {"axis": axis, "residual": residual, "quant": self.quant, "dropout": dropout}
             return type(self)._function(input, weight, bias, self.eps, self.kernel, **options)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from normswap import backend, reference
-from normswap.layout import describe
+from normswap.layout import describe, matcher
 from normswap.spec import Operands
 from normswap.torch_internals import direct_apply
 
@@ -29,45 +29,56 @@ def draw_seed(device: torch.device, generator: torch.Generator | None = None) ->
 class _Norm(torch.autograd.Function):
     """Takes a plan and the `Operands`, and returns the `Results`.
 
+    Both are cut after their last tensor, because autograd spends a microsecond on each `None`.
     If the plan writes a low-precision copy, its readers may leave their gradients in the node's
     `copy_gradients`, for the kernel to add.
     """
 
     @staticmethod
-    def forward(ctx: Any, plan: ForwardPlan, *operands: Any) -> tuple[Any, ...]:
-        x, weight, bias, _, gate, _, fixed_scale = operands
+    def forward(
+        ctx: Any,
+        plan: ForwardPlan,
+        x: Tensor,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        residual: Tensor | None = None,
+        gate: Tensor | None = None,
+        input_bias: Tensor | None = None,
+        fixed_scale: Tensor | None = None,
+    ) -> Any:
+        ctx.plan = plan
+        if plan.is_plain:
+            ctx.save_for_backward(x, weight)
+            return plan((x, weight, bias, None, None, None, None, None))[0]
+
         spec = plan.spec
         seed = draw_seed(x.device) if spec.dropout else None
-        results = y, total, *extras = plan((*operands, seed))
-        ctx.plan = plan
-        ctx.copy_gradients = [] if spec.copy_dtype else None
-        ctx.save_for_backward(
-            x if total is None else total,
-            weight,
-            bias if plan.backward_reads_bias else None,
-            gate,
-            fixed_scale,
-            seed,
-        )
+        results = plan((x, weight, bias, residual, gate, input_bias, fixed_scale, seed))
+        h = x if results[1] is None else results[1]
+        reads_bias = spec.gate in ("after", "self") or spec.quant
+        ctx.save_for_backward(h, weight, bias if reads_bias else None, gate, fixed_scale, seed)
+        ctx.copy_gradients = []
         ctx.set_materialize_grads(False)
-        if spec.copy_dtype or spec.quant or spec.statistics:
-            if spec.quant and not spec.quant.fake:
-                extras.append(y)
-            ctx.mark_non_differentiable(*[t for t in extras if t is not None])
-        return tuple(results)
+        if plan.result_count > 2:
+            constant = results[2:] + (results[:1] if spec.quant and not spec.quant.fake else [])
+            ctx.mark_non_differentiable(*[t for t in constant if t is not None])
+        return tuple(results[: plan.result_count])
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, dtotal: Tensor | None, *_: Any) -> tuple[Any, ...]:
-        copies = _take(ctx.copy_gradients) if ctx.copy_gradients else _NO_COPIES
-        inputs = (dy, *copies, dtotal, *ctx.saved_tensors)
-        # Saved-tensor hooks may have moved the saved tensors, so they are described again.
-        key = (describe(inputs), ctx.needs_input_grad)
-        try:
-            plan = ctx.plan.backward_plans[key]
-        except KeyError:
-            plan = ctx.plan.backward_plans[key] = _plan_backward(ctx.plan, key[0], key[1][1:])
+    def backward(ctx: Any, dy: Tensor | None, dtotal: Tensor | None = None, *_: Any) -> Any:
+        forward, needs = ctx.plan, ctx.needs_input_grad
+        if forward.is_plain:
+            h, weight = ctx.saved_tensors
+            inputs = (dy, None, None, None, None, None, h, weight, None, None, None, None)
+        else:
+            copies = _take(ctx.copy_gradients) if ctx.copy_gradients else _NO_COPIES
+            inputs = (dy, *copies, dtotal, *ctx.saved_tensors)
+        # Saved-tensor hooks may have moved the saved tensors, so they are looked at again.
+        plan, latest_needs, matches = forward.latest_backward
+        if needs != latest_needs or not matches(inputs):
+            plan = _find_backward(forward, inputs, needs)
         if plan is None or torch.is_grad_enabled():
-            return None, *_differentiable_backward(ctx.plan, inputs, key[1][1:]), None
+            return None, *_differentiable_backward(forward, inputs, _padded(needs)), None
         return None, *plan(inputs), None
 
 
@@ -76,9 +87,17 @@ _apply = direct_apply(_Norm)
 
 def run(plan: ForwardPlan, operands: Sequence[Tensor | None]) -> Sequence[Any]:
     """The `Results` of a planned call on `Operands`."""
-    if torch.is_grad_enabled():
-        return _apply(plan, *operands)
-    return plan((*operands, draw_seed(plan.inputs[0].device) if plan.spec.dropout else None))
+    if not torch.is_grad_enabled():
+        return plan((*operands, draw_seed(plan.inputs[0].device) if plan.spec.dropout else None))
+    results = _apply(plan, *operands[: plan.operand_count])
+    if plan.is_plain:
+        return results, None, None, None, None, None
+    return results + (None,) * (6 - plan.result_count)
+
+
+def _padded(needs_input_grad: Sequence[bool]) -> list[bool]:
+    """Whether each of the six differentiable `Operands` needs a gradient."""
+    return [*needs_input_grad[1:], *[False] * 6][:6]
 
 
 def _take(gradients: list[Tensor]) -> Sequence[Tensor | None]:
@@ -87,6 +106,15 @@ def _take(gradients: list[Tensor]) -> Sequence[Tensor | None]:
     taken = (*gradients, *_NO_COPIES)[:COPY_SLOTS]
     gradients.clear()
     return taken
+
+
+def _find_backward(forward: ForwardPlan, inputs: Any, needs: tuple[bool, ...]) -> Any:
+    key = (describe(inputs), needs)
+    if key not in forward.backward_plans:
+        plan = _plan_backward(forward, key[0], _padded(needs))
+        forward.backward_plans[key] = (plan, needs, matcher(inputs if plan else ()))
+    found = forward.latest_backward = forward.backward_plans[key]
+    return found[0]
 
 
 def _plan_backward(forward: ForwardPlan, views: Any, needs: Sequence[bool]) -> BackwardPlan | None:

@@ -36,6 +36,7 @@ current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream
 )
+tensor_guards = _find("_C._dynamo.guards.TensorGuards", None)
 any_autocast = _find("_C._is_any_autocast_enabled", lambda: True)
 assert_async = _find("_assert_async", lambda ok, message: torch._check(bool(ok), lambda: message))
 dispatch_mode_count = _find("_C._len_torch_dispatch_stack", lambda: 0)

@@ -17,6 +17,9 @@ ROOT = Path(__file__).parent.parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 
+ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+"""The environment of a child process that runs the kernels in the interpreter."""
+
 KINDS = ("layer", "rms", "swish")
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 OURS = {

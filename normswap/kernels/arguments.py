@@ -73,7 +73,7 @@ class Constants:
     rounding: str
     fake: bool
     sums: tuple[bool, ...]
-    held_sums: Any
+    reloads_weight: bool
 
 
 class Folded:
@@ -121,14 +121,23 @@ class Folded:
         if self.source.dtype == torch.float64:
             live *= 2
         loaded = sum(view.dtype.itemsize for view in read)
+        parameters = [self.io.weight, self.io.bias if spec.gate != "none" or spec.quant else None]
         return tiles.Problem(
-            self.width, self.backward, self.vector, loaded, live, bool(self.transposed)
+            width=self.width,
+            backward=self.backward,
+            vector=self.vector,
+            loaded=loaded,
+            live=live,
+            transposed=bool(self.transposed),
+            centered=spec.centered,
+            parameter_bytes=sum(view.dtype.itemsize for view in parameters if view),
         )
 
     def launch(
         self, tile: tiles.Tile, programs: int, steps: int = 1, sums: Sequence[bool] = ()
     ) -> Launch:
         spec, io = self.spec, self.io
+        self.vector = min(self.vector, tile.vector)
         if self.backward:
             kernel = streamed_backward if tile.streamed else norm_backward
         else:
@@ -190,7 +199,7 @@ class Folded:
             rounding=quant.rounding,
             fake=quant.fake,
             sums=tuple(sums),
-            held_sums=static(tile.held_sums),
+            reloads_weight=tile.reloads_weight,
         )
 
 

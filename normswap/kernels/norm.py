@@ -57,12 +57,11 @@ def normalize(h, gate, rows, given, K: tl.constexpr):
 @triton.jit
 def norm_forward(io, at, sizes, given, K: tl.constexpr):
     rows = locate(tl.program_id(0), sizes, K)
-    h, gate, affine, y = (), (), (), ()
+    h, gate, y = (), (), ()
     for i in tl.static_range(K.pieces):
         h += (f.add_inputs(io, at, rows, i, given, K),)
         gate += (f.load_gate(io, at, rows, i, K),)
-    for i in tl.static_range(K.pieces):
-        affine += (f.load_affine(io, i, K),)
+    affine = load_affine(io, K)
 
     normed, mean, variance, inverse = normalize(h, gate, rows, given, K)
     for i in tl.static_range(K.pieces):
@@ -95,19 +94,19 @@ def store_partial(partials, kind: tl.constexpr, sums, K: tl.constexpr):
 
 
 @helper
-def accumulate(partials, kind: tl.constexpr, sums, terms, K: tl.constexpr):
-    """Adds to a parameter's gradient, in registers if they suffice.
-
-    Otherwise the sum lives in this program's own slot, where only one thread ever adds to each
-    element. So the order is fixed, and the atomic only saves waiting for a load.
-    """
+def accumulate(sums, terms):
     result = ()
-    for i in tl.static_range(K.pieces):
+    for i in tl.static_range(len(sums)):
         result += (sums[i] + terms[i],)
-        if K.sums[kind] and kind >= K.held_sums:
-            address, mask = partial_address(partials, kind, i, K), columns(i, K) < K.width
-            tl.atomic_add(address, sum_rows(terms[i]), mask, sem="relaxed")
     return result
+
+
+@helper
+def load_affine(io, K: tl.constexpr):
+    affine = ()
+    for i in tl.static_range(K.pieces):
+        affine += (f.load_affine(io, i, K),)
+    return affine
 
 
 @triton.jit
@@ -116,14 +115,10 @@ def norm_backward(io, at, sizes, given, K: tl.constexpr):
 
     The statistics are computed again from the input, which is loaded anyway.
     """
-    affine, nothing = (), ()
+    held, nothing = load_affine(io, K), ()
     for i in tl.static_range(K.pieces):
-        affine += (f.load_affine(io, i, K),)
         nothing += (f.zeros(K),)
     dweight, dbias, dinput_bias = nothing, nothing, nothing
-    for kind in tl.static_range(K.held_sums, 3):
-        store_partial(io.partials, kind, nothing, K)
-        tl.debug_barrier()
 
     for step in tl.range(given.steps, num_stages=K.stages):
         rows = locate(tl.program_id(0) + step * tl.num_programs(0), sizes, K)
@@ -134,6 +129,7 @@ def norm_backward(io, at, sizes, given, K: tl.constexpr):
             dy += (f.load_upstream(io, at, rows, i, K),)
             dtotal += (f.load_dtotal(io, at, rows, i, K),)
         normed, _, _, inverse = normalize(h, gate, rows, given, K)
+        affine = load_affine(io, K) if K.reloads_weight else held
 
         dz, dside, dnormed, along, products = (), (), (), (), ()
         for i in tl.static_range(K.pieces):
@@ -143,8 +139,7 @@ def norm_backward(io, at, sizes, given, K: tl.constexpr):
             products += (dz[i] * normed[i],)
             dnormed += (dz[i] * affine[i][0],)
             along += (dnormed[i] * normed[i],)
-        dweight = accumulate(io.partials, 0, dweight, products, K)
-        dbias = accumulate(io.partials, 1, dbias, dz, K)
+        dweight, dbias = accumulate(dweight, products), accumulate(dbias, dz)
         shift, stretch = f.row_mean(add_up(dnormed), K), f.row_mean(add_up(along), K)
 
         dsum = ()
@@ -155,9 +150,9 @@ def norm_backward(io, at, sizes, given, K: tl.constexpr):
                     dh, dside[i], dtotal[i], h[i], gate[i], io, at, rows, i, given, K
                 ),
             )
-        dinput_bias = accumulate(io.partials, 2, dinput_bias, dsum, K)
+        dinput_bias = accumulate(dinput_bias, dsum)
 
-    for kind in tl.static_range(K.held_sums):
+    for kind in tl.static_range(3):
         store_partial(io.partials, kind, (dweight, dbias, dinput_bias)[kind], K)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,11 @@ MAX_ROWS = 2**31 - 2**24
 MAX_GROUPS = 2**16 - 1
 
 Tensors = Sequence[Tensor | None]
+
+
+def _used(slots: Sequence[Any]) -> int:
+    """How many slots there are up to the last one that is filled."""
+    return max(position for position, slot in enumerate(slots) if slot) + 1
 
 
 class _Plan:
@@ -60,7 +65,7 @@ class _Plan:
         view = like.dense(order, dtype)
         return view if column_strides(self.spec, view) else like.dense(None, dtype)
 
-    def _allocator(self, view: View | None) -> Callable[[], Tensor] | None:
+    def _allocator(self, view: View | None) -> Any:
         if view is None:
             return None
         if self._index is not None:
@@ -87,8 +92,8 @@ class ForwardPlan(_Plan):
         self.inputs = self._readable(ForwardIO._fields, views)
         x, _, _, residual, _, input_bias, _, seed = self.inputs
         self.order = memory_order(x.shape, x.strides)
-        self.backward_reads_bias = spec.gate in ("after", "self") or spec.quant is not None
-        self.backward_plans: dict[Any, BackwardPlan | None] = {}
+        self.backward_plans: dict[Any, Any] = {}
+        self.latest_backward: tuple[Any, Any, Any] = (None, None, None)
 
         quant = spec.quant if spec.quant and not spec.quant.fake else None
         y = self._writable(x, spec.layout, quant.dtype if quant else spec.out_dtype)
@@ -102,6 +107,8 @@ class ForwardPlan(_Plan):
         spread = per_row._replace(dtype=torch.promote_types(dtype, torch.float32))
         statistics = [spread if spec.centered else None, spread] if spec.statistics else [None] * 2
         self._allocators = [self._allocator(v) for v in (y, total, copy, scale, *statistics)]
+        self.operand_count, self.result_count = _used(self.inputs[:-1]), _used(self._allocators)
+        self.is_plain = self.result_count == 1 and spec.gate == "none" and spec.quant is None
         if scale and not scale.shape:
             scale = per_row._replace(strides=(0,) * len(x.shape))
 
@@ -125,7 +132,10 @@ class ForwardPlan(_Plan):
                 return self(inputs)
         if self._copied:
             inputs = self._contiguous(inputs)
-        outputs: list[Any] = [allocate and allocate() for allocate in self._allocators]
+        if self.is_plain:
+            outputs: list[Any] = [self._allocators[0](), None, None, None, None, None]
+        else:
+            outputs = [allocate and allocate() for allocate in self._allocators]
         self._run([*inputs, *outputs])
         if self._rearrange:
             outputs[0] = arrange(outputs[0], self.spec.layout).clone()
@@ -140,8 +150,7 @@ class BackwardPlan(_Plan):
         spec, card = self.spec, self.card
         inputs = self._readable(BackwardIO._fields, views)
         x, weight, bias, residual, gate, input_bias = [
-            view if needed else None
-            for view, needed in zip(forward.inputs, needs[:6], strict=False)
+            view if needed else None for view, needed in zip(forward.inputs, needs, strict=False)
         ]
         if not any(inputs[:5]):
             weight = bias = gate = None

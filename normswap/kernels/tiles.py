@@ -19,6 +19,7 @@ class Problem(NamedTuple):
         vector: elements per memory access.
         loaded: bytes read per element.
         live: fp32 values that a thread holds per element.
+        parameter_bytes: the size of one element of the weight, and of the bias if it is read.
         transposed: rows, not columns, are adjacent in memory.
     """
 
@@ -28,10 +29,20 @@ class Problem(NamedTuple):
     loaded: int
     live: int
     transposed: bool
+    centered: bool
+    parameter_bytes: int
 
 
 class Tile(NamedTuple):
-    """`rows` rows, each in pieces of `columns`. `programs` per processor run the backward."""
+    """`rows` rows, each in pieces of `columns`.
+
+    Attributes:
+        stages: how deep the backward's loop is pipelined. One stage is up to 30% slower.
+        programs: how many programs per processor run the backward.
+        streamed: the row does not fit in registers, and is read once per pass.
+        reloads_weight: the backward reads the weight for each tile, to free its registers.
+        vector: at most this many elements per memory access.
+    """
 
     rows: int
     columns: int
@@ -39,29 +50,87 @@ class Tile(NamedTuple):
     stages: int = 1
     programs: int = 1
     streamed: bool = False
-    held_sums: int = 3
+    reloads_weight: bool = False
+    vector: int = 8
+
+
+REGISTERS = 65536
+"""Per processor, on every NVIDIA card since Kepler. AMD's have at least as many."""
+IN_FLIGHT = 36 * 1024
+"""Bytes that each processor should be loading per stage of the backward to saturate memory."""
 
 
 def power_of_two(n: int) -> int:
+    """The smallest one that is at least `n`."""
     return 1 << max(n - 1, 0).bit_length()
 
 
 @functools.cache
 def choose(problem: Problem, card: Card) -> Tile:
-    width = problem.width
-    padded = max(power_of_two(width), 4)
-    if padded * problem.live > 65536:
-        return Tile(
-            8 if problem.transposed else 1, 512 if problem.transposed else 4096, 8, 1, 2, True
-        )
-    columns = padded
-    while columns > 128 and -(-width // columns) * columns > 1.15 * width:
+    """The rules are fitted to `python -m benchmarks.tune`."""
+    columns = _columns(problem)
+    covered = -(-problem.width // columns) * columns
+    # A transposed tile needs eight rows to read whole memory sectors.
+    fewest_rows = 8 if problem.transposed else 1
+    if fewest_rows * covered * (problem.live - problem.backward) > REGISTERS:
+        rows = 16 if problem.transposed else 1
+        tile = Tile(rows, min(4096 // rows, columns), 8, stages=2, programs=2, streamed=True)
+    elif card.target is None:
+        # The interpreter's time goes by the tile, so it gets large ones.
+        tile = Tile(power_of_two(4096 // covered), columns, 1, reloads_weight=covered > 8192)
+    elif problem.backward:
+        tile = _backward(problem, columns, covered, card)
+    else:
+        tile = _forward(problem, columns, covered)
+    if card.target is not None and card.target.warp_size > 32:
+        tile = tile._replace(warps=max(tile.warps * 32 // card.target.warp_size, 1))
+    return tile
+
+
+def _columns(problem: Problem) -> int:
+    """The widest piece that wastes little. Each piece costs the backward a barrier, too."""
+    width, columns = problem.width, max(power_of_two(problem.width), 4)
+    is_cheap_to_pad = problem.backward and not problem.transposed and 640 < width <= 4096
+    waste = 1.34 if is_cheap_to_pad else 1.15
+    while columns > 32 and -(-width // columns) * columns > waste * width:
         columns //= 2
-    covered = -(-width // columns) * columns
-    if card.target is None:
-        return Tile(power_of_two(4096 // covered), columns, 1)
-    per_thread = 32 if not problem.backward or problem.live <= 5 else 16
-    warps = min(max(power_of_two(covered // (32 * per_thread)), 4), 16)
-    rows = max(power_of_two(warps * 32 * 16 // covered), 1)
-    stages = 3 if 2 * rows * covered * problem.loaded < card.shared_memory - 8192 else 1
-    return Tile(rows, columns, warps, stages, 2 if warps <= 4 else 1)
+    return columns
+
+
+def _forward(problem: Problem, columns: int, covered: int) -> Tile:
+    if problem.transposed:
+        rows = _clamp(_fitting(2 * 16384 // problem.live, covered), 8, 32)
+        return Tile(rows, columns, _clamp(power_of_two(rows * covered // 2048), 4, 16))
+    is_heavy = covered * problem.live > 16384
+    warps = _clamp(power_of_two(covered // 512), 4, 16 if is_heavy else 8)
+    # With one such row per program, LayerNorm's two reductions leave memory idle.
+    is_doubled = problem.centered and covered * problem.live == REGISTERS // 2 and covered > 8192
+    return Tile(2 if is_doubled else power_of_two(2048 // covered), columns, warps)
+
+
+def _backward(problem: Problem, columns: int, covered: int, card: Card) -> Tile:
+    per_warp = 32 * (32 if problem.live <= 6 else 16)
+    if problem.transposed:
+        rows = _clamp(_fitting(4 * per_warp, covered), 8, 32)
+        warps = _clamp(power_of_two(-(-rows * covered // per_warp)), 4, 16)
+    else:
+        # Few warps keep the reductions short; two rows share their barriers and the weight.
+        wanted = 2 * covered if 2048 <= covered <= 4096 else covered
+        warps = _clamp(
+            power_of_two(-(-wanted // per_warp)), 2, 16 if covered * problem.live > 40960 else 8
+        )
+        rows = _fitting(warps * per_warp, covered)
+    reloads_weight = rows * covered * problem.live > 0.75 * REGISTERS
+    tile_bytes = rows * covered * (problem.loaded + reloads_weight * problem.parameter_bytes)
+    buffers = (card.shared_memory - 20 * 1024) // tile_bytes
+    programs = _clamp(min(round(IN_FLIGHT / tile_bytes), buffers // 2), 1, 8)
+    return Tile(rows, columns, warps, _clamp(1 + buffers, 1, 3), programs, False, reloads_weight)
+
+
+def _fitting(elements: int, covered: int) -> int:
+    """The most rows, as a power of two, that have at most this many elements; at least one."""
+    return power_of_two(max(elements // covered, 1) + 1) // 2
+
+
+def _clamp(value: int, low: int, high: int) -> int:
+    return max(low, min(value, high))

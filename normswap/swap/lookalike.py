@@ -6,8 +6,10 @@ no norm at all, also where the module cannot be run without knowing its other ar
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
+import itertools
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -45,7 +47,7 @@ def _vocabulary(cls: type[nn.Module]) -> frozenset[str]:
             continue
         seen.add(function.__code__)
         names = _names(function.__code__)
-        words |= names
+        words |= names - _own_attributes(function.__code__)
         for name in names:
             pending += [vars(owner).get(name) for owner in cls.__mro__ if owner is not nn.Module]
             target = function.__globals__.get(name)
@@ -58,3 +60,12 @@ def _vocabulary(cls: type[nn.Module]) -> frozenset[str]:
 def _names(code: CodeType) -> set[str]:
     nested = [_names(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
     return set(code.co_names).union(*nested)
+
+
+def _own_attributes(code: CodeType) -> set[str]:
+    """The names in `self.layer_norm` and the like, which are no operators."""
+    if not _CALLS.union(_OTHER_FAMILIES).intersection(code.co_names):
+        return set()
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    reads = [(a.argval == "self", b.argval) for a, b in pairs if b.opcode in dis.hasname]
+    return {name for own, name in reads if own} - {name for own, name in reads if not own}

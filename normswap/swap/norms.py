@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,13 +13,13 @@ from torch import Tensor, nn
 from normswap import backend, flops, ops, sharded
 from normswap.dispatch import autocast_state
 from normswap.layers import FusedLayerNorm, FusedRMSNorm, SwishLayerNorm
-from normswap.layout import describe
+from normswap.layout import describe, matcher
 from normswap.request import Kind
 from normswap.spec import Kernel, Operands
 from normswap.swap import classes, sharing
 from normswap.swap.inplace import InputGuard
 from normswap.swap.recognize import Form, recognize
-from normswap.swap.routing import make_route
+from normswap.swap.routing import SwapRoute, make_route
 from normswap.swap.standin import argument_names
 from normswap.torch_internals import any_autocast, dispatch_mode_count, may_record, transformed
 
@@ -31,6 +32,7 @@ class Binding:
     Attributes:
         reason: why the latest call did not use Triton; "" if it did, `None` before the first.
         readers: the linear layers that may share a low-precision copy of the output.
+        stock_below: inputs with fewer elements go straight to the original, which is one operator.
     """
 
     def __init__(self, kernel: Kernel, readers: sharing.Readers | None, guard: InputGuard) -> None:
@@ -38,15 +40,25 @@ class Binding:
         self.form: Form | None = None
         self.reason: str | None = None
         self.unread_copies = 0
+        self.stock_below = 0
+        self._latest: tuple[SwapRoute, Any, Callable[..., bool]] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Binding, (self.kernel, self.readers, self.guard)
+
+    def prefers_original(self, x: Any) -> bool:
+        """The way out for small inputs. It needs no checks: the original is always right."""
+        if self.stock_below and type(x) is Tensor and x.numel() < self.stock_below and x.is_cuda:
+            self.reason = backend.TOO_SMALL
+            return True
+        return False
 
     def run(self, module: nn.Module, x: Any, gate: Any = None, residual: Any = None) -> Any:
         """The call's `Results`, or `None` if the original `forward` must take it."""
         form = self.form
         if form is None or not form.watch.holds(module):
             form = self.form = recognize(module)
+            self._latest = None
         weight, bias, stored = form.weight, form.bias, module._parameters
         try:
             weight, bias = weight and stored[weight], bias and stored[bias]  # type: ignore[assignment]
@@ -58,19 +70,20 @@ class Binding:
         if transformed():
             self.reason = backend.TRANSFORMED
             return None
-        views = describe(operands)
-        if views is None or views[0] is None:
-            return self._run_on_shards(module, form, Operands(*operands))
-
-        autocast = any_autocast() and autocast_state(views[0][3])
-        copy_dtype = autocast if autocast and sharing.wants_copy(self, operands[0]) else None
-        key = (views, self.kernel, autocast, copy_dtype)
-        route = form.routes.get(key)
-        if route is None:
-            route = make_route(module, form, views, self.kernel, copy_dtype)
-            backend.remember(form.routes, key, route)
-        plan, self.reason, frees_input = route
+        latest = self._latest
+        if (
+            latest is None
+            or not latest[2](operands)
+            or latest[1] != (any_autocast() and self._autocast(operands[0]))
+        ):
+            views = describe(operands)
+            if views is None or views[0] is None:
+                return self._run_on_shards(module, form, Operands(*operands))
+            latest = self._latest = self._find_route(module, form, operands, views)
+        plan, self.reason, frees_input = latest[0]
         if plan is None:
+            if self.reason is backend.TOO_SMALL:
+                self.stock_below = backend.SMALL
             return None
 
         if dispatch_mode_count():
@@ -82,6 +95,21 @@ class Binding:
         if results[2] is not None:
             sharing.offer(self, results[0], results[2])
         return results
+
+    def _autocast(self, x: Tensor) -> tuple[torch.dtype | None, bool]:
+        """Autocast's dtype, and whether to write a copy of the output in it."""
+        dtype = autocast_state(x.device)
+        return dtype, dtype is not None and sharing.wants_copy(self, x)
+
+    def _find_route(self, module: nn.Module, form: Form, operands: Any, views: Any) -> Any:
+        autocast = any_autocast() and self._autocast(operands[0])
+        key = (views, self.kernel, autocast)
+        found = form.routes.get(key)
+        if found is None:
+            copy_dtype = autocast[0] if autocast and autocast[1] else None
+            route = make_route(module, form, views, self.kernel, copy_dtype)
+            found = backend.remember(form.routes, key, (route, autocast, matcher(operands)))
+        return found
 
     def _run_on_shards(self, module: nn.Module, form: Form, operands: Operands) -> Any:
         x, self.reason = operands.x, form.reason or backend.NOT_PLAIN
@@ -132,7 +160,9 @@ def norm_class(base: type[nn.Module], kind: Kind) -> type[nn.Module]:
             inputs = args if len(args) == 1 and not kwargs else inputs_of(args, kwargs)
             if inputs is None:
                 binding.reason = "this call passes more than an input and a gate"
-            elif results := binding.run(self, *inputs):
+            elif not binding.prefers_original(inputs[0]) and (
+                results := binding.run(self, *inputs)
+            ):
                 return results[0]
         return base.forward(self, *args, **kwargs)
 

@@ -26,14 +26,7 @@ class Fusion:
 
     def add(self, a: Any, b: Any, norm: Any) -> Any:
         """`a + b`. If nobody could tell the difference, `norm` computes it along with its output."""
-        results = None
-        if (
-            isinstance(a, Tensor)
-            and isinstance(b, Tensor)
-            and isinstance(norm, nn.Module)
-            and not has_hooks(norm)
-        ):
-            results = _add_and_normalize(norm, a, b)
+        results = _add_and_normalize(norm, a, b)
         if results is None:
             return a + b
         self.early = (norm, results[1], results[0])
@@ -47,17 +40,22 @@ class Fusion:
         return norm(total)
 
 
-def _add_and_normalize(norm: nn.Module, a: Tensor, b: Tensor) -> Any:
+def _add_and_normalize(norm: Any, a: Any, b: Any) -> Any:
     cls = type(norm)
-    # A class on top of ours, or its own `__call__`, may do more than the norm.
-    if cls.__call__ is not nn.Module.__call__:
-        return None
     if "_normswap_base" in cls.__dict__:
         binding = norm.__dict__.get("_normswap")
-        return binding and binding.run(norm, a, None, b)
-    if cls.forward is FusedNorm.forward and takes_add(norm) and _are_alike(a, b):
-        return norm.forward(a, residual=b)
+        if binding and not binding.prefers_original(a) and _runs_only_forward(norm, a, b):
+            return binding.run(norm, a, None, b)
+    elif getattr(cls, "forward", None) is FusedNorm.forward and takes_add(norm):
+        if _runs_only_forward(norm, a, b) and _are_alike(a, b):
+            return norm.forward(a, residual=b)
     return None
+
+
+def _runs_only_forward(norm: nn.Module, a: Any, b: Any) -> bool:
+    """Whether `norm(a + b)` would add two tensors and call nothing but `forward`."""
+    is_plain_call = type(norm).__call__ is nn.Module.__call__ and not has_hooks(norm)
+    return is_plain_call and isinstance(a, Tensor) and isinstance(b, Tensor)
 
 
 def takes_add(layer: nn.Module) -> bool:
@@ -105,7 +103,7 @@ def _analyze(base: type[nn.Module], original: Any, norms: tuple[str, ...]) -> Bl
     @functools.wraps(original)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # The compiler fuses the original by itself, and a replaced `forward` takes precedence.
-        if torch.compiler.is_compiling() or base.forward is not original or type(self) is base:
+        if torch.compiler.is_compiling() or base.forward is not original:
             return base.forward(self, *args, **kwargs)
         return fused(self, *args, **kwargs)
 

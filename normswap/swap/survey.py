@@ -32,7 +32,8 @@ def survey(model: nn.Module) -> dict[nn.Module, Finding]:
     """The model's LayerNorm- and RMSNorm-like modules, in order. Changes nothing."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
-    modules = list(model.named_modules())
+    # A parametrisation, such as weight norm, transforms a weight and never sees an activation.
+    modules = [(n, m) for n, m in model.named_modules() if "parametrizations" not in n.split(".")]
     found: dict[nn.Module, Finding] = {}
     # Children first: a module that contains a norm is not itself reported.
     for name, module in reversed(modules):

@@ -40,19 +40,25 @@ def launches(card, shape, centered, dtype=BF16, residual=None, input_bias=False,
     forward = ForwardPlan(spec, [x, parameter, bias, dtotal, gate, extra, None, seed], card)
     upstream = [None, x, x, x, None] if spec.copy_dtype else [total, None, None, None, None]
     saved = [total, parameter, bias, gate, None, seed]
-    return forward.launches + BackwardPlan(forward, [*upstream, dtotal, *saved], [True] * 7).launches
+    return (
+        forward.launches + BackwardPlan(forward, [*upstream, dtotal, *saved], [True] * 7).launches
+    )
 
 
 def every_feature(card):
     int8 = Quantizer(torch.int8, "multiply", 2.0, -127, 127, "away")
     yield from launches(card, (99, 768), True, residual=FP32, copy_dtype=BF16)
-    yield from launches(card, (99, 1), False, FP16, weight_offset=1.0, round_weight=FP16, round_normed=FP16)
+    yield from launches(
+        card, (99, 1), False, FP16, weight_offset=1.0, round_weight=FP16, round_normed=FP16
+    )
     yield from launches(card, (99, 512), False, gate="before", groups=4)
     yield from launches(card, (99, 50), True, FP32, gate="after", activation="sigmoid")
     yield from launches(card, (8, 96, 56), True, FP64, gate="self")
     paddle = {"residual": BF16, "input_bias": True, "residual_scale": 0.5, "statistics": True}
     yield from launches(card, (99, 64), True, dropout=0.1, quant=int8, **paddle)
-    yield from launches(card, (99, 100_000), True, dropout=0.1, quant=int8._replace(scaling="row"), **paddle)
+    yield from launches(
+        card, (99, 100_000), True, dropout=0.1, quant=int8._replace(scaling="row"), **paddle
+    )
     if card.has_fp8:
         for scaling, fake in (("row", False), ("divide", True)):
             fp8 = Quantizer(torch.float8_e4m3fn, scaling, 1.0, -448, 448, fake=fake)
@@ -60,7 +66,9 @@ def every_feature(card):
     seed = view((), torch.int64)
     for dtype in (BF16, FP32, FP64):
         x = view((64, 48), dtype)
-        yield elementwise.plan("normal", [x, x._replace(strides=(0, 1)), None, seed], (0.0, 1.0), card)
+        yield elementwise.plan(
+            "normal", [x, x._replace(strides=(0, 1)), None, seed], (0.0, 1.0), card
+        )
         yield elementwise.plan("logit", [x], (0.1,), card)
 
 

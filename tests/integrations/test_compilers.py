@@ -1,0 +1,139 @@
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import normswap
+from normswap import Quant, functional, timing
+from normswap.compat.paddle import fused_rms_norm
+from tests.support import DEVICE, needs_gpu, randn, randomize
+from tests.swap.models import assert_same_step, backends, batch, build, pair, step
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("family", ["qwen3", "bert"])
+def test_a_whole_model_compiles_to_one_graph_for_every_length(family):
+    counts = []
+    model, stock = pair(family, use_cache=False)
+    step(normswap.patch(model, kernel="triton"), batch(family), autocast=True)
+    counter = CompileCounterWithBackend("aot_eager")
+    model.compile(fullgraph=True, dynamic=True, backend=counter)
+    for length in (8, 11, 5):
+        assert_same_step(model, stock, batch(family, length=length))
+        counts.append(counter.frame_count)
+    assert counts == [1, 1, 1]
+    assert {entry.reason[:13] for entry in normswap.report(model).swapped} == {"torch.compile"}
+
+
+def test_blocks_share_one_compilation_with_inductor():
+    model, stock = pair("llama", use_cache=False)
+    counter = CompileCounterWithBackend("inductor")
+    for block in timing.blocks(normswap.patch(model)):
+        block.compile(fullgraph=True, backend=counter)
+    assert_same_step(model, stock, batch("llama"))
+    assert counter.frame_count == 1
+    assert backends(model.model.layers) == {"pytorch"}
+
+
+def test_compiling_a_checkpointed_model():
+    model, stock = pair("llama", use_cache=False)
+    normswap.patch(model, kernel="triton").train().gradient_checkpointing_enable(
+        {"use_reentrant": False}
+    )
+    model.compile(fullgraph=True, backend="aot_eager")
+    assert_same_step(model, stock, batch("llama"))
+
+
+@needs_gpu
+def test_cuda_graphs():
+    model, stock = pair("llama", use_cache=False)
+    normswap.patch(model).compile(fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        assert_same_step(model, stock, batch("llama"))
+
+
+class Everything(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = normswap.FusedLayerNorm(16, kernel="triton")
+        self.rms = normswap.FusedRMSNorm(16, bias=True, kernel="triton")
+        self.swish = normswap.SwishLayerNorm(16, kernel="triton")
+
+    def forward(self, x):
+        y, total = self.rms(self.layer(x), residual=x)
+        return functional.rms_norm(self.swish(y) + total, axis=1, kernel="triton")
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_layers_and_functions_compile_without_a_break(dynamic):
+    module, x = randomize(Everything()).to(DEVICE), randn(3, 5, 16).requires_grad_()
+
+    def function(x):
+        y = fused_rms_norm(module(x), module.rms.weight, None, 1e-5, 2, residual=x)[0]
+        y = functional.rms_norm(y, quant=Quant(torch.int8, 0.05, fake=True), kernel="triton")
+        return y + functional.logit_(x.sigmoid(), 1e-3) + functional.normal(x.detach(), 0.0)
+
+    compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    results = [(y := f(x), torch.autograd.grad(y, x, x.detach())) for f in (compiled, function)]
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(strict):
+    model, stock = pair("llama", use_cache=False)
+    first, second = [batch("llama")["input_ids"] for _ in range(2)]
+    exported = torch.export.export(normswap.patch(model, kernel="triton"), (first,), strict=strict)
+    torch.testing.assert_close(exported.module()(second).logits, stock(second).logits)
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "tract"])
+@pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.filterwarnings("ignore")
+def test_onnx(runtime, dynamo, tmp_path):
+    tract = pytest.importorskip("tract") if runtime == "tract" else None
+    parts = [Everything(), nn.Linear(16, 64), build("llama").model.norm, nn.LayerNorm(64)]
+    model = normswap.patch(randomize(nn.Sequential(*parts)).to(DEVICE).eval(), kernel="triton")
+    example, x = randn(2, 3, 5, 16)
+    path = str(tmp_path / "model.onnx")
+    torch.onnx.export(
+        model,
+        (example,),
+        path,
+        dynamo=dynamo,
+        input_names=["x"],
+        external_data=False,
+        verbose=False,
+    )
+    if tract:
+        y = (
+            tract.onnx()
+            .load(path)
+            .into_model()
+            .into_runnable()
+            .run([x.cpu().numpy()])[0]
+            .to_numpy()
+        )
+    else:
+        y = onnxruntime.InferenceSession(path).run(None, {"x": x.cpu().numpy()})[0]
+    torch.testing.assert_close(torch.tensor(y), model(x).cpu(), rtol=1e-4, atol=1e-5)
+
+
+def test_per_sample_gradients_and_double_backward_of_a_patched_model():
+    model, stock = pair("vit", attn_implementation="eager")
+    pixels, results = batch("vit")["pixel_values"].requires_grad_(), []
+    for m in (normswap.patch(model, kernel="triton"), stock):
+
+        def loss(parameters, image, m=m):
+            return torch.func.functional_call(m, parameters, (image[None],)).logits.square().sum()
+
+        per_sample = torch.vmap(torch.func.grad(loss), (None, 0))(
+            dict(m.named_parameters()), pixels
+        )
+        (dx,) = torch.autograd.grad(m(pixels).logits.sum(), pixels, create_graph=True)
+        results.append((per_sample, torch.autograd.grad(dx.square().sum(), m.vit.layernorm.weight)))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
