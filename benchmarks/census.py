@@ -258,10 +258,12 @@ def write_page(census: dict[str, Any]) -> None:
         "| what | count |\n|---|---|\n"
         "| LayerNorm- and RMSNorm-like classes swapped, each checked against its original in "
         f"bf16 | {share(status['swapped'], norm_like)} |\n"
-        f"| model types with such norms that have none skipped | {share(len(complete), len(with_norms))} |\n"
+        "| model types with such norms that have none skipped | "
+        f"{share(len(complete), len(with_norms))} |\n"
         f"| model types without such norms | {len(built) - len(with_norms)} |\n"
-        f"| model types that do not build from their default config | {len(models) - len(built)} |\n"
-        f"| block classes that add and then normalise, with an add fused | {share(fused, len(blocks))} |",
+        f"| model types that do not build from a default config | {len(models) - len(built)} |\n"
+        "| block classes that add and then normalise, with an add fused | "
+        f"{share(fused, len(blocks))} |",
         "## Classes that are not swapped",
         "| class | status | why |\n|---|---|---|\n"
         + "\n".join(

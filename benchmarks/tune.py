@@ -86,7 +86,7 @@ def prepare(job: tuple[Case, bool, int]) -> Callable[[], dict[str, Any]]:
     def plan() -> Any:
         forward = ForwardPlan(spec, views[0], card)
         return (
-            BackwardPlan(forward, views[1], [True] * 7).bind()
+            BackwardPlan(forward, views[1], [True] * 6).bind()
             if backward
             else forward.bind(Kernel.TRITON)
         )

@@ -28,7 +28,7 @@ def normal(
 ) -> Tensor:
     """Draws from normal distributions. At least one argument is a tensor; two broadcast."""
     if has_torch_function_variadic(mean, std):
-        options = {"generator": generator, "kernel": kernel}
+        options: Any = {"generator": generator, "kernel": kernel}
         return handle_torch_function(normal, (mean, std), mean, std, **options)
     tensors = [moment for moment in (mean, std) if isinstance(moment, Tensor)]
     if not tensors:
@@ -38,7 +38,7 @@ def normal(
         raise ValueError(f"mean is on device {first.device}, but std is on {last.device}.")
     _check_moments(mean, std)
     shape = torch.broadcast_shapes(first.shape, last.shape)
-    out = first.new_empty(shape, dtype=torch.result_type(first, last))
+    out = first.new_empty(shape, dtype=torch.promote_types(first.dtype, last.dtype))
     return _fill_normal(out, mean, std, generator, as_kernel(kernel))
 
 

@@ -213,7 +213,7 @@ def _extend(match: _Match) -> None:
 
 
 def _cast_target(node: Any) -> Any:
-    """The float dtype that a cast gives, or the node that stands for one; `None` for other nodes."""
+    """The float dtype that a cast gives, or the node that stands for it; else `None`."""
     name = _operation(node)
     if name in _CAST_METHODS:
         return _CAST_METHODS[name]

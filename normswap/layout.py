@@ -11,7 +11,7 @@ from torch import Tensor
 
 from normswap.torch_internals import tensor_guards
 
-_PLAIN = {Tensor: True, torch.nn.Parameter: True}
+_PLAIN: dict[Any, bool] = {Tensor: True, torch.nn.Parameter: True}
 
 
 class View(NamedTuple):

@@ -69,7 +69,7 @@ class _Norm(torch.autograd.Function):
         forward, needs = ctx.plan, ctx.needs_input_grad
         if forward.is_plain:
             h, weight = ctx.saved_tensors
-            inputs = (dy, None, None, None, None, None, h, weight, None, None, None, None)
+            inputs: Any = (dy, None, None, None, None, None, h, weight, None, None, None, None)
         else:
             copies = _take(ctx.copy_gradients) if ctx.copy_gradients else _NO_COPIES
             inputs = (dy, *copies, dtotal, *ctx.saved_tensors)
@@ -139,9 +139,9 @@ def _differentiable_backward(
             if bias is None and views.bias is not None:
                 bias = h.new_zeros(views.bias.shape, dtype=views.bias.dtype)
             sources = [t if t is None else _alias(t) for t in (h, weight, bias, gate)]
-            operands = Operands(*sources[:3], gate=sources[3], fixed_scale=fixed_scale)
+            operands = Operands._make([*sources[:3], None, sources[3], None, fixed_scale])
             y = reference.norm(dataclasses.replace(spec, dropout=0.0), operands).y
-        dy = sum(gradient.to(y.dtype) for gradient in upstream)
+        dy: Any = sum(gradient.to(y.dtype) for gradient in upstream)
         present = [t for t in sources if t is not None]
         found = iter(torch.autograd.grad(y, present, dy, create_graph=create_graph))
         dh, dweight, dbias, dgate = [t if t is None else next(found) for t in sources]

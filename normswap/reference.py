@@ -20,7 +20,8 @@ def norm(spec: NormSpec, operands: Operands) -> Results:
     x, weight, bias, residual, gate, input_bias, fixed_scale = operands
     h = add(spec, x, residual, input_bias)
     total = h if residual is not None or input_bias is not None else None
-    if is_native(spec, h, weight, bias):
+    # ATen's RMSNorm writes in place to a partial sum, which a DTensor split along a row refuses.
+    if is_native(spec, h, weight, bias) and (spec.centered or not hasattr(h, "placements")):
         return Results(arrange(_native(spec, h, weight, bias), spec.layout), total)
 
     y, mean, spread = _normalize(spec, h, weight, bias, gate)

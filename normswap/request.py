@@ -15,6 +15,8 @@ from normswap.reference import default_rms_eps
 from normswap.spec import FLOAT_DTYPES, QUANT_BOUNDS, NormSpec, Operands, Quant, Quantizer
 
 Kind = Literal["layer", "rms", "swish"]
+_REAL: Any = (int, float, numbers.Real)
+_INTEGRAL: Any = (int, numbers.Integral)
 
 
 class Request(NamedTuple):
@@ -55,7 +57,7 @@ def check_quant(quant: object) -> None:
 
 
 def check_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> None:
-    if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
+    if isinstance(value, bool) or not isinstance(value, _REAL):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}.")
     if not low <= value <= high:
         allowed = f"at least {low:g}" if high == math.inf else f"in [{low:g}, {high:g}]"
@@ -115,7 +117,7 @@ def _axes(request: Request, operands: Operands) -> tuple[int, ...]:
         axis = tuple(range(-count, 0))
     given = tuple(axis) if isinstance(axis, (tuple, list)) else (axis,)
     for one in given:
-        if isinstance(one, bool) or not isinstance(one, (int, numbers.Integral)):
+        if isinstance(one, bool) or not isinstance(one, _INTEGRAL):
             raise TypeError(f"axis must be an integer or a tuple of them, got {axis!r}.")
         if not -x.ndim <= one < x.ndim:
             raise ValueError(f"axis {one} is out of range [{-x.ndim}, {x.ndim - 1}].")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import statistics
 import time
@@ -22,7 +23,8 @@ def environment() -> dict[str, str]:
     """The card and the versions that a figure was measured with."""
     found = {"card": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"}
     for name in ("torch", "triton", "transformers"):
-        found.update({name: d.version for d in metadata.distributions(name=name)})
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
     return found
 
 

@@ -96,9 +96,8 @@ def main() -> None:
         project = functools.partial(matmul, weight=weight, scale=scale)
         variants[name] = functools.partial(block, project, normswap.Quant(dtype))
 
-    print(
-        f"layer {options.layer}, {len(x)} tokens, on {torch.cuda.get_device_name() if gpu else 'a CPU'}"
-    )
+    place = torch.cuda.get_device_name() if gpu else "a CPU"
+    print(f"layer {options.layer}, {len(x)} tokens, on {place}")
     for name, run in variants.items():
         error = (run() - exact).norm() / exact.norm()
         seconds = Timer("run()", globals={"run": run}).timeit(20 if gpu else 1).mean

@@ -159,9 +159,8 @@ def main() -> None:
         trainer.fit(model, batches)
         scores = trainer.predict(model, DataLoader(features[test], 4096))
         backend = normswap.report(model).swapped[0].backend
-        print(
-            f"kernel={kernel} ran on {backend}: AUC {roc_auc_score(clicks[test], torch.cat(scores)):.4f}"
-        )
+        auc = roc_auc_score(clicks[test], torch.cat(scores))
+        print(f"kernel={kernel} ran on {backend}: AUC {auc:.4f}")
 
 
 if __name__ == "__main__":

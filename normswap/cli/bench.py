@@ -97,7 +97,7 @@ def measure(model: nn.Module, options: argparse.Namespace) -> dict[str, Any]:
 
 
 def example_inputs(model: Any, batch_size: int, length: int) -> dict[str, Tensor]:
-    """Random inputs of the kind that the model names as its main one, with labels if it takes any."""
+    """Random values for the model's main input, and labels if it predicts tokens."""
     config, like = model.config, next(model.parameters())
     accepted = inspect.signature(model.forward).parameters
     text = config.get_text_config()

@@ -72,7 +72,7 @@ def helper(function: Any) -> Any:
 
 
 def static(value: int) -> Any:
-    """A field of a constant that gives a shape. The compiler wants it marked, the interpreter not."""
+    """A shape inside a constant. The compiler wants it marked, the interpreter does not."""
     return value if INTERPRETED else tl.constexpr(value)
 
 
@@ -123,9 +123,12 @@ class Launch:
         with torch.cuda.device(card.index):
             launch, middle = _entry_point(self.compile(card))
         (x, y), index = self.grid, card.index
+        present = [position for position, pointer in enumerate(self.arguments[0]) if pointer]
 
         def run(tensors: Sequence[Tensor | None]) -> None:
-            pointers = [t if t is None else t.data_ptr() for t in tensors]
+            pointers: list[Any] = [*tensors]
+            for position in present:
+                pointers[position] = pointers[position].data_ptr()
             launch(x, y, 1, current_stream(index), *middle, pointers, *values)
 
         return run

@@ -116,7 +116,7 @@ def norm_backward(io, at, sizes, given, K: tl.constexpr):
     The statistics are computed again from the input, which is loaded anyway.
     """
     held, nothing = load_affine(io, K), ()
-    for i in tl.static_range(K.pieces):
+    for _i in tl.static_range(K.pieces):
         nothing += (f.zeros(K),)
     dweight, dbias, dinput_bias = nothing, nothing, nothing
 

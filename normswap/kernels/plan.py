@@ -53,7 +53,7 @@ class _Plan:
         for position, (name, raw) in enumerate(zip(names, views, strict=False)):
             view = raw and View(*raw)
             if name in PARAMETERS:
-                folds = not view or is_flat(view)
+                folds: Any = not view or is_flat(view)
             else:
                 folds = not view or name in UNSTRIDED or column_strides(self.spec, view)
             if not folds:
@@ -65,9 +65,10 @@ class _Plan:
         view = like.dense(order, dtype)
         return view if column_strides(self.spec, view) else like.dense(None, dtype)
 
-    def _allocator(self, view: View | None) -> Any:
-        if view is None:
-            return None
+    def _allocate(self, outputs: Sequence[View | None]) -> None:
+        self._allocators = [(i, self._allocator(view)) for i, view in enumerate(outputs) if view]
+
+    def _allocator(self, view: View) -> Any:
         if self._index is not None:
             return functools.partial(empty_strided_cuda, view.shape, view.strides, view.dtype)
         return functools.partial(
@@ -100,19 +101,20 @@ class ForwardPlan(_Plan):
         self._rearrange = y.strides != x.dense(spec.layout).strides
         dtype = torch.promote_types(x.dtype, residual.dtype) if residual else x.dtype
         total = self._writable(x, self.order, dtype) if residual or input_bias or seed else None
-        copy = spec.copy_dtype and y._replace(dtype=spec.copy_dtype)
+        copy = y._replace(dtype=spec.copy_dtype) if spec.copy_dtype else None
 
         per_row = x._replace(shape=spec.row_shape(x.shape)).dense(None, torch.float32)
         scale = quant and (per_row if quant.scaling == "row" else View((), (), *per_row[2:]))
         spread = per_row._replace(dtype=torch.promote_types(dtype, torch.float32))
         statistics = [spread if spec.centered else None, spread] if spec.statistics else [None] * 2
-        self._allocators = [self._allocator(v) for v in (y, total, copy, scale, *statistics)]
-        self.operand_count, self.result_count = _used(self.inputs[:-1]), _used(self._allocators)
+        results = (y, total, copy, scale, *statistics)
+        self._allocate(results)
+        self.operand_count, self.result_count = _used(self.inputs[:-1]), _used(results)
         self.is_plain = self.result_count == 1 and spec.gate == "none" and spec.quant is None
         if scale and not scale.shape:
             scale = per_row._replace(strides=(0,) * len(x.shape))
 
-        io = ForwardIO(*self.inputs, y, total, copy, scale, *statistics)
+        io = ForwardIO._make([*self.inputs, y, total, copy, scale, *statistics])
         folded = Folded(spec, io, self.order)
         if folded.rows > MAX_ROWS or spec.groups > MAX_GROUPS:
             raise NotImplementedError(f"a launch covers {MAX_ROWS} rows of {MAX_GROUPS} groups")
@@ -132,11 +134,10 @@ class ForwardPlan(_Plan):
                 return self(inputs)
         if self._copied:
             inputs = self._contiguous(inputs)
-        if self.is_plain:
-            outputs: list[Any] = [self._allocators[0](), None, None, None, None, None]
-        else:
-            outputs = [allocate and allocate() for allocate in self._allocators]
-        self._run([*inputs, *outputs])
+        outputs: list[Any] = [None] * 6
+        for position, allocate in self._allocators:
+            outputs[position] = allocate()
+        self._run((*inputs, *outputs))
         if self._rearrange:
             outputs[0] = arrange(outputs[0], self.spec.layout).clone()
         return outputs
@@ -168,7 +169,7 @@ class BackwardPlan(_Plan):
         h = inputs[BackwardIO._fields.index("h")]
         wide = torch.promote_types(h.dtype, torch.float32)
         partials = View((), (), wide, h.device) if any(sums) else None
-        folded = Folded(spec, BackwardIO(*inputs, *full, partials), forward.order)
+        folded = Folded(spec, BackwardIO._make([*inputs, *full, partials]), forward.order)
         tile = tiles.choose(folded.problem(sums), card)
         limit = max(card.processors * tile.programs // spec.groups, 1)
         count = math.ceil(folded.rows / tile.rows)
@@ -178,7 +179,7 @@ class BackwardPlan(_Plan):
         if partials:
             partials = partials._replace(shape=(programs, 3, spec.groups * folded.width)).dense()
             self.launches.append(sum_launch(summed, partials, limit, card))
-        self._allocators = [self._allocator(view) for view in (*full, partials, *summed)]
+        self._allocate((*full, partials, *summed))
 
     def bind(self) -> BackwardPlan:
         """Compiles the kernels, if this is their first use."""
@@ -190,10 +191,11 @@ class BackwardPlan(_Plan):
         """Autograd has already made the tensors' device current."""
         if self._copied:
             inputs = self._contiguous(inputs)
-        dx, dresidual, dgate, partials, dweight, dbias, dinput_bias = [
-            allocate and allocate() for allocate in self._allocators
-        ]
-        self._run([*inputs, dx, dresidual, dgate, partials])
+        outputs: list[Any] = [None] * 7
+        for position, allocate in self._allocators:
+            outputs[position] = allocate()
+        dx, dresidual, dgate, partials, dweight, dbias, dinput_bias = outputs
+        self._run((*inputs, dx, dresidual, dgate, partials))
         if self._sum:
             self._sum((dweight, dbias, dinput_bias, partials))
         return dx, dweight, dbias, dx if self._shares else dresidual, dgate, dinput_bias

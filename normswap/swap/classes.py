@@ -14,15 +14,12 @@ from typing import Any, ClassVar
 from torch import nn
 
 
-class Quiet:
-    """A first base that keeps a generated class out of its other base's subclass registry."""
+class Swapped:
+    """The mixin of every generated class. `_normswap_recipe` is the call that made it.
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        pass
-
-
-class Swapped(Quiet):
-    """The mixin of every generated class. `_normswap_recipe` is the call that made it."""
+    The base's `__init_subclass__` must run: transformers wraps each subclass's `forward` there,
+    and without that wrapper a block silently stops checkpointing.
+    """
 
     _normswap_base: ClassVar[type[nn.Module]]
     _normswap_recipe: ClassVar[tuple[Callable[..., type], tuple[Any, ...]]]
@@ -45,7 +42,11 @@ def subclass(base: type[nn.Module], forward: Any, recipe: Any, **members: Any) -
     forward.__code__ = forward.__code__.replace()
     names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     members.update(names, forward=forward, _normswap_base=base, _normswap_recipe=recipe)
-    return type(base)(base.__name__, (Swapped, base), members)
+    return derive(base, Swapped, members)
+
+
+def derive(base: type, mixin: type, members: dict[str, Any]) -> Any:
+    return type(base)(base.__name__, (mixin, base), members)
 
 
 def core_class(module: nn.Module) -> type[nn.Module]:
@@ -104,7 +105,7 @@ def _is_wrapper(cls: type) -> bool:
         len(cls.__bases__) == 2
         and mixin.__module__.startswith("torch.distributed.")
         and not issubclass(mixin, nn.Module)
-        and "forward" not in vars(cls)
+        and cls.__name__.endswith(cls.__bases__[1].__name__)
     )
 
 
@@ -113,7 +114,9 @@ def _rebase(cls: type, old: type, new: type) -> Any:
     if cls is old:
         return new
     bases = (*cls.__bases__[:-1], _rebase(cls.__bases__[-1], old, new))
-    members = {k: v for k, v in vars(cls).items() if k not in ("__dict__", "__weakref__")}
+    # A `forward` here came from the old core's `__init_subclass__`, and the new one makes its own.
+    stale = ("__dict__", "__weakref__", "forward")
+    members = {name: value for name, value in vars(cls).items() if name not in stale}
     before = members.pop("_normswap_before", None)
     if before and before.__bases__ == bases and set(members) <= set(vars(before)):
         return before

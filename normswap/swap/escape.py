@@ -21,7 +21,7 @@ class _Escapes(Exception):
 def how_sum_escapes(
     function: ast.FunctionDef, held: set[str], statements: Sequence[ast.stmt], norm: ast.Call
 ) -> str:
-    """Follows the variables `held` through `statements`. Returns "" if only `norm` is given them."""
+    """Follows the variables `held` through `statements`. Returns "" if only `norm` gets them."""
     try:
         _Follower(function, norm).follow(statements, held)
     except _Escapes as reason:

@@ -20,12 +20,12 @@ _MOMENTS = {"mean", "var", "var_mean"}
 _OTHER_FAMILIES = {"batch_norm", "group_norm", "instance_norm"}
 
 
-def is_other_family(cls: type[nn.Module]) -> bool:
+def is_other_family(cls: Any) -> bool:
     """BatchNorm, GroupNorm and InstanceNorm, which are out of scope."""
     return bool(_vocabulary(cls) & _OTHER_FAMILIES)
 
 
-def names_a_norm(cls: type[nn.Module], is_leaf: bool) -> bool:
+def names_a_norm(cls: Any, is_leaf: bool) -> bool:
     words = _vocabulary(cls)
     if words & _CALLS or ("rsqrt" in words and words & _MOMENTS):
         return True
@@ -36,7 +36,7 @@ def names_a_norm(cls: type[nn.Module], is_leaf: bool) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _vocabulary(cls: type[nn.Module]) -> frozenset[str]:
+def _vocabulary(cls: Any) -> frozenset[str]:
     """The names used by `forward` and by the methods and functions that it calls by name."""
     words: set[str] = set()
     seen: set[CodeType] = set()

@@ -53,8 +53,13 @@ class Binding:
             return True
         return False
 
-    def run(self, module: nn.Module, x: Any, gate: Any = None, residual: Any = None) -> Any:
-        """The call's `Results`, or `None` if the original `forward` must take it."""
+    def run(
+        self, module: nn.Module, x: Any, gate: Any = None, residual: Any = None, shards: Any = None
+    ) -> Any:
+        """The call's `Results`, or `None` if the original `forward` must take it.
+
+        `shards` are the local `Operands` of a call on DTensors.
+        """
         form = self.form
         if form is None or not form.watch.holds(module):
             form = self.form = recognize(module)
@@ -64,9 +69,7 @@ class Binding:
             weight, bias = weight and stored[weight], bias and stored[bias]  # type: ignore[assignment]
         except KeyError:
             weight, bias = [name and getattr(module, name) for name in (form.weight, form.bias)]
-        return self._run(module, form, (x, weight, bias, residual, gate, None, None))
-
-    def _run(self, module: nn.Module, form: Form, operands: Any) -> Any:
+        operands: Any = shards or (x, weight, bias, residual, gate, None, None)
         if transformed():
             self.reason = backend.TRANSFORMED
             return None
@@ -120,7 +123,7 @@ class Binding:
         if local is None:
             self.reason = reason or self.reason
             return None
-        results = self._run(module, form, local)
+        results = self.run(module, x, shards=local)
         return results and [r if r is None else sharded.from_local(r, x) for r in results[:2]]
 
 
@@ -160,10 +163,9 @@ def norm_class(base: type[nn.Module], kind: Kind) -> type[nn.Module]:
             inputs = args if len(args) == 1 and not kwargs else inputs_of(args, kwargs)
             if inputs is None:
                 binding.reason = "this call passes more than an input and a gate"
-            elif not binding.prefers_original(inputs[0]) and (
-                results := binding.run(self, *inputs)
-            ):
-                return results[0]
+            elif not (binding.stock_below and binding.prefers_original(inputs[0])):
+                if results := binding.run(self, *inputs):
+                    return results[0]
         return base.forward(self, *args, **kwargs)
 
     cls = classes.subclass(base, forward, (norm_class, (base, kind)))

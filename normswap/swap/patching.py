@@ -137,7 +137,7 @@ def _plan_norms(
     changes: dict[nn.Module, _Change],
 ) -> None:
     spoiled: dict[type, set[str]] = {}
-    needs_copy = set()
+    needs_copy: set[nn.Module | None] = set()
     for parent in model.modules():
         if any(child in norms for child in parent.children()):
             base = classes.original_class(parent)
@@ -152,7 +152,8 @@ def _plan_norms(
             binding.form = finding.form
             if before and before.kernel is kernel:
                 binding.reason = before.reason
-            changes[module].cls = norm_class(classes.original_class(module), kind_of(finding.form))
+            original: Any = classes.original_class(module)
+            changes[module].cls = norm_class(original, kind_of(finding.form))
             changes[module].state["_normswap"] = binding
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -70,7 +71,9 @@ class Report:
         for entry in self.skipped:
             rows[_pattern(entry.name), entry.type, entry.computes, "skipped", entry.reason] += 1
 
-        table = [("layers", "count", "class", "computes", "runs on", "note")] if rows else []
+        table: list[Any] = (
+            [("layers", "count", "class", "computes", "runs on", "note")] if rows else []
+        )
         table += [(row[0], str(count), *row[1:]) for row, count in rows.items()]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from normswap.backend import TOO_SMALL
 from normswap.layers import FusedNorm
 from normswap.swap import classes
 from normswap.swap.rewrite import FUSION, Outcome, rewrite
@@ -25,7 +26,7 @@ class Fusion:
         self.early: tuple[Any, Tensor, Tensor] | None = None
 
     def add(self, a: Any, b: Any, norm: Any) -> Any:
-        """`a + b`. If nobody could tell the difference, `norm` computes it along with its output."""
+        """`a + b`. If nobody could tell, `norm` computes it along with its own output."""
         results = _add_and_normalize(norm, a, b)
         if results is None:
             return a + b
@@ -46,9 +47,8 @@ def _add_and_normalize(norm: Any, a: Any, b: Any) -> Any:
         binding = norm.__dict__.get("_normswap")
         if binding and not binding.prefers_original(a) and _runs_only_forward(norm, a, b):
             return binding.run(norm, a, None, b)
-    elif getattr(cls, "forward", None) is FusedNorm.forward and takes_add(norm):
-        if _runs_only_forward(norm, a, b) and _are_alike(a, b):
-            return norm.forward(a, residual=b)
+    elif takes_add(norm) and _runs_only_forward(norm, a, b) and _are_alike(a, b):
+        return norm.forward(a, residual=b)
     return None
 
 
@@ -60,7 +60,7 @@ def _runs_only_forward(norm: nn.Module, a: Any, b: Any) -> bool:
 
 def takes_add(layer: nn.Module) -> bool:
     """Whether one of our own layers computes `layer(a + b)` when given a residual."""
-    return isinstance(layer, FusedNorm) and not layer.dropout
+    return getattr(type(layer), "forward", None) is FusedNorm.forward and not layer.dropout
 
 
 def _are_alike(a: Tensor, b: Tensor) -> bool:
@@ -79,7 +79,7 @@ class Block(NamedTuple):
     outcome: Outcome
 
 
-def analyze(base: type[nn.Module], norms: tuple[str, ...]) -> Block:
+def analyze(base: Any, norms: tuple[str, ...]) -> Block:
     """How instances of `base` whose children `norms` are ours can be fused."""
     return _analyze(base, base.forward, norms)
 
@@ -105,10 +105,18 @@ def _analyze(base: type[nn.Module], original: Any, norms: tuple[str, ...]) -> Bl
         # The compiler fuses the original by itself, and a replaced `forward` takes precedence.
         if torch.compiler.is_compiling() or base.forward is not original:
             return base.forward(self, *args, **kwargs)
+        binding = getattr(self._modules.get(named[0]), "_normswap", None)
+        if binding is not None and binding.reason is TOO_SMALL:
+            # The step waits on the host, and the rewritten code would only add to that.
+            return original(self, *args, **kwargs)
         return fused(self, *args, **kwargs)
 
     recipe = (block_class, (base, norms))
-    return Block(classes.subclass(base, forward, recipe, **{FUSION: Fusion}), outcome)
+    try:
+        return Block(classes.subclass(base, forward, recipe, **{FUSION: Fusion}), outcome)
+    except Exception as error:
+        failure = f"its class cannot be subclassed ({error})"
+        return Block(None, Outcome(refused=dict.fromkeys(named, failure)))
 
 
 def block_class(base: type[nn.Module], norms: tuple[str, ...]) -> type[nn.Module]:

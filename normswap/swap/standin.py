@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from normswap.swap.classes import Quiet, original_class
+from normswap.swap.classes import derive, original_class
 from normswap.swap.trace import Refusal
 from normswap.torch_internals import has_hooks
 
@@ -32,6 +32,13 @@ def own_children(module: nn.Module) -> list[nn.Module]:
     return [child for name, child in module.named_children() if name != "parametrizations"]
 
 
+class _Quiet:
+    """A first base that keeps a throwaway class out of its other base's subclass registry."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        pass
+
+
 class StandIn:
     """Calls the original class's `forward` on copies of a module, and notes what it reads."""
 
@@ -44,7 +51,7 @@ class StandIn:
             reads.add(name)
             return base.__getattribute__(instance, name)
 
-        self._class = type(base)(base.__name__, (Quiet, base), {"__getattribute__": note})
+        self._class = derive(base, _Quiet, {"__getattribute__": note})
 
     def forward(self, training: bool) -> Callable[[dict[str, Tensor]], Any]:
         """A function of `x`, maybe `gate`, and stand-ins for the module's tensors by ".name"."""
@@ -78,7 +85,7 @@ def argument_names(cls: type[nn.Module]) -> list[str]:
 
 def _twin(module: nn.Module, cls: type, training: bool) -> nn.Module:
     """A copy without hooks, whose containers are its own."""
-    twin = object.__new__(cls)
+    twin: nn.Module = object.__new__(cls)
     nn.Module.__init__(twin)
     for name, value in vars(module).items():
         if name not in _MACHINERY and name != "forward":

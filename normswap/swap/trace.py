@@ -114,7 +114,7 @@ class Program:
         """The same operators on float64 CPU tensors, without any rounding."""
         known = dict(enumerate(inputs[name] for name in self.inputs))
         for step in self.steps:
-            args = [known[a.index] if isinstance(a, Value) else a for a in step.args]
+            args: list[Any] = [known[a.index] if isinstance(a, Value) else a for a in step.args]
             kwargs = {key: a for key, a in step.kwargs.items() if key != "dtype"}
             if step.name == "_to_copy":
                 result = args[0].clone()

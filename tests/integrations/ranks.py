@@ -42,6 +42,11 @@ def fsdp2(model):
     return model
 
 
+def fsdp2_with_checkpointing(model):
+    model.train().gradient_checkpointing_enable()
+    return fsdp2(model)
+
+
 def fsdp(model, **options):
     policy = ModuleWrapPolicy({type(model.model.layers[0])})
     return FullyShardedDataParallel(
@@ -85,9 +90,11 @@ def compare(wrap, step):
 
 
 def plain_step(model, inputs):
-    loss = model(**inputs).loss
-    loss.backward()
-    return [loss, *[full(p.grad) for p in model.parameters() if p.grad is not None]]
+    calls, mlp = [], next(m for name, m in model.named_modules() if name.endswith("mlp"))
+    with mlp.register_forward_pre_hook(lambda *_: calls.append(None)):
+        loss = model(**inputs).loss
+        loss.backward()
+    return [loss, len(calls), *[full(p.grad) for p in model.parameters() if p.grad is not None]]
 
 
 def sequence_parallel():
@@ -166,7 +173,14 @@ if __name__ == "__main__":
     if sys.argv[1] == "zero3":
         zero3()
     else:
-        for wrap in (ddp, fsdp2, fsdp, fsdp_with_original_parameters, tensor_parallel):
+        for wrap in (
+            ddp,
+            fsdp2,
+            fsdp2_with_checkpointing,
+            fsdp,
+            fsdp_with_original_parameters,
+            tensor_parallel,
+        ):
             compare(wrap, plain_step)
         sequence_parallel()
         sharded_checkpoint(Path(sys.argv[1]))

@@ -41,7 +41,7 @@ def launches(card, shape, centered, dtype=BF16, residual=None, input_bias=False,
     upstream = [None, x, x, x, None] if spec.copy_dtype else [total, None, None, None, None]
     saved = [total, parameter, bias, gate, None, seed]
     return (
-        forward.launches + BackwardPlan(forward, [*upstream, dtotal, *saved], [True] * 7).launches
+        forward.launches + BackwardPlan(forward, [*upstream, dtotal, *saved], [True] * 6).launches
     )
 
 

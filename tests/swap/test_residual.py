@@ -335,11 +335,14 @@ def test_gradient_checkpointing_changes_nothing(family, reentrant, autocast):
         batch(family),
         [],
     )
+    calls, linear = [], [m for m in model.modules() if isinstance(m, nn.Linear)][2]
+    linear.register_forward_pre_hook(lambda *_: calls.append(None))
     for _ in range(2):
         torch.manual_seed(1)
         results.append(step(model, inputs, autocast))
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     torch.testing.assert_close(*results, rtol=0, atol=1e-3 if autocast else 1e-6)
+    assert len(calls) == 1 + 2
 
 
 @pytest.mark.parametrize("family", ["llama", "bert"])
