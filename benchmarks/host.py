@@ -14,7 +14,7 @@ import normswap
 from benchmarks import cases, store
 from normswap import timing
 
-CHAIN, SHAPE, ROUNDS = 50, (64, 1024), 101
+CHAIN, SHAPE, ROUNDS = 50, (64, 1024), 84
 
 
 class Wrapped(nn.Module):
@@ -58,9 +58,7 @@ def measure(kind: str, compiled: bool) -> dict[str, Any]:
     times = {
         name: round(1e6 * t / CHAIN, 1) for name, t in timing.interleaved(steps, ROUNDS).items()
     }
-    forwards = timing.interleaved({n: functools.partial(c, x) for n, c in chains.items()}, ROUNDS)
     row = {"kind": kind, "microseconds": times}
-    row["forward_microseconds"] = {name: round(1e6 * t / CHAIN, 1) for name, t in forwards.items()}
     print(row, flush=True)
     return row
 

@@ -26,7 +26,7 @@ def run(prepare: Prepare, jobs: Sequence[Any], workers: int = 16) -> list[dict[s
         process.start()
     rows = dict(results.get() for _ in jobs)
     for process in processes:
-        process.terminate()
+        process.join()
     return [rows[index] for index in sorted(rows) if rows[index]]
 
 

@@ -70,7 +70,7 @@ def prepare(job: tuple[str, str], options: argparse.Namespace) -> Callable[[], d
     def measure() -> dict[str, Any]:
         steps = build_steps(name, precision, variants, 2)
         # Steps that wait on the host are short and noisy.
-        times = timing.interleaved(steps, options.rounds * (5 if "small" in name else 1))
+        times = timing.interleaved(steps, options.rounds * (4 if "small" in name else 1))
         held = {label: step.held_gib() for label, step in steps.items()}
         speeds = {label: round(times["stock"] / value, 3) for label, value in times.items()}
         print(name, precision, f"{1e3 * times['stock']:.1f} ms", speeds, held, flush=True)

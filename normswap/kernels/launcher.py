@@ -120,8 +120,11 @@ class Launch:
         if card.target is None:
             return self._interpret
         values = _values(self.arguments[1:], lambda value: value)
+        compiled = self.compile(card)
+        if compiled.metadata.shared > card.shared_memory:
+            raise NotImplementedError("the kernel needs more shared memory than this card has")
         with torch.cuda.device(card.index):
-            launch, middle = _entry_point(self.compile(card))
+            launch, middle = _entry_point(compiled)
         (x, y), index = self.grid, card.index
         present = [position for position, pointer in enumerate(self.arguments[0]) if pointer]
 

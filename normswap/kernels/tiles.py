@@ -100,11 +100,11 @@ def _columns(problem: Problem) -> int:
 def _forward(problem: Problem, columns: int, covered: int) -> Tile:
     if problem.transposed:
         rows = _clamp(_fitting(2 * 16384 // problem.live, covered), 8, 32)
-        return Tile(rows, columns, _clamp(power_of_two(rows * covered // 2048), 4, 16))
+        return Tile(rows, columns, _clamp(power_of_two(rows * covered // 2048), 4, 16), vector=4)
     is_heavy = covered * problem.live > 16384
     warps = _clamp(power_of_two(covered // 512), 4, 16 if is_heavy else 8)
     # With one such row per program, LayerNorm's two reductions leave memory idle.
-    is_doubled = problem.centered and covered * problem.live == REGISTERS // 2 and covered > 8192
+    is_doubled = problem.centered and covered > 8192 and 2 * covered * problem.live <= REGISTERS
     return Tile(2 if is_doubled else power_of_two(2048 // covered), columns, warps)
 
 
@@ -116,15 +116,21 @@ def _backward(problem: Problem, columns: int, covered: int, card: Card) -> Tile:
     else:
         # Few warps keep the reductions short; two rows share their barriers and the weight.
         wanted = 2 * covered if 2048 <= covered <= 4096 else covered
-        warps = _clamp(
-            power_of_two(-(-wanted // per_warp)), 2, 16 if covered * problem.live > 40960 else 8
-        )
+        # A row that overflows the registers anyway spills least with the fewest threads.
+        most = 16 if 40960 < covered * problem.live <= REGISTERS else 8
+        warps = _clamp(power_of_two(-(-wanted // per_warp)), 2, most)
         rows = _fitting(warps * per_warp, covered)
     reloads_weight = rows * covered * problem.live > 0.75 * REGISTERS
     tile_bytes = rows * covered * (problem.loaded + reloads_weight * problem.parameter_bytes)
+    # The reductions need some shared memory too.
     buffers = (card.shared_memory - 20 * 1024) // tile_bytes
     programs = _clamp(min(round(IN_FLIGHT / tile_bytes), buffers // 2), 1, 8)
-    return Tile(rows, columns, warps, _clamp(1 + buffers, 1, 3), programs, False, reloads_weight)
+    tile = Tile(rows, columns, warps, _clamp(1 + buffers, 1, 3), programs, False, reloads_weight)
+    if problem.transposed:
+        # Each row of a thread has its own statistics, so short vectors save registers and shuffles.
+        stages = tile.stages if rows * covered < 4 * per_warp else 1
+        return tile._replace(vector=4, programs=min(programs, 2), stages=stages)
+    return tile
 
 
 def _fitting(elements: int, covered: int) -> int:

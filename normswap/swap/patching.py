@@ -89,11 +89,8 @@ def apply(
     skipped = [finding for finding in findings.values() if finding.reason]
     norms = {module: f for module, f in findings.items() if not f.reason}
 
-    complaints = [
-        f"normswap: exclude {rule!r} matches no module."
-        for rule in new_rules
-        if rule not in exclusions.match(model, new_rules)[1]
-    ]
+    used = exclusions.match(model, new_rules)[1]
+    complaints = [f"normswap: exclude {r!r} matches no module." for r in new_rules if r not in used]
     if strict and skipped:
         lines = [f"  {finding.name}: {finding.reason}" for finding in skipped[:10]]
         raise ValueError("\n".join([f"strict=True, but {len(skipped)} norms are skipped:", *lines]))
