@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -97,8 +98,11 @@ def prepare(case: Case) -> Callable[[], dict[str, Any]]:
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    store.save("norm", parallel.run(prepare, cases.CASES))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="a pattern for the cases, such as 'gate|768'")
+    pattern = parser.parse_args().only
+    for row in parallel.run(prepare, [c for c in cases.CASES if re.search(pattern, str(c))]):
+        store.update("norm", row, Case._fields)
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def first_step() -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as cache:
 
         def in_a_new_process(which: str) -> float:
-            command = [sys.executable, "-m", __spec__.name, "--first-step", which]
+            command = [sys.executable, "-m", "benchmarks.overheads", "--first-step", which]
             output = subprocess.check_output(command, env={**os.environ, "TRITON_CACHE_DIR": cache})
             return round(float(output.splitlines()[-1]), 2)
 
@@ -135,8 +135,8 @@ def main() -> None:
     if options.first_step:
         return print(first_step_here(options.first_step == "ours"))
     for name in options.only:
-        print(name, row := parts[name](), flush=True)
-        store.save(name, [row])
+        store.save(name, [row := parts[name]()])
+        print(name, row, flush=True)
 
 
 if __name__ == "__main__":

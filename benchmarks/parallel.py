@@ -6,7 +6,7 @@ import gc
 import multiprocessing
 import os
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ import torch
 Prepare = Callable[[Any], Callable[[], dict[str, Any]]]
 
 
-def run(prepare: Prepare, jobs: Sequence[Any], workers: int = 16) -> list[dict[str, Any]]:
+def run(prepare: Prepare, jobs: Sequence[Any], workers: int = 16) -> Iterator[dict[str, Any]]:
     """`prepare(job)` compiles and returns a measurement, which later has the GPU to itself."""
     workers = min(workers, len(jobs), os.cpu_count() or 1)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
@@ -24,10 +24,9 @@ def run(prepare: Prepare, jobs: Sequence[Any], workers: int = 16) -> list[dict[s
     processes = [context.Process(target=_work, args=shared) for _ in range(workers)]
     for process in processes:
         process.start()
-    rows = dict(results.get() for _ in jobs)
+    yield from filter(None, (results.get() for _ in jobs))
     for process in processes:
-        process.join()
-    return [rows[index] for index in sorted(rows) if rows[index]]
+        process.terminate()
 
 
 def _work(
@@ -35,17 +34,19 @@ def _work(
 ) -> None:
     torch.set_num_threads(1)
     torch._dynamo.config.recompile_limit = 256
-    ready = {}
+    # Collecting garbage between jobs need not walk all that was imported.
+    gc.freeze()
+    ready = []
     while True:
         with taken.get_lock():
             index, taken.value = taken.value, taken.value + 1
         if index >= len(jobs):
             break
-        ready[index] = _attempt(prepare, jobs[index])
+        ready.append(_attempt(prepare, jobs[index]))
     barrier.wait()
     with turn:
-        for index, measure in ready.items():
-            results.put((index, measure and _attempt(measure)))
+        for measure in ready:
+            results.put(measure and _attempt(measure))
     # Tearing down a CUDA context would disturb whoever is timing.
     barrier.wait()
 

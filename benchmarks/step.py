@@ -89,7 +89,8 @@ def main() -> None:
     options = parser.parse_args()
     names = sorted(options.models, key=lambda name: name not in COMPILED_BLOCKS)
     jobs = [(name, precision) for name in names for precision in ("bf16-true", "bf16-mixed")]
-    store.save("step", parallel.run(functools.partial(prepare, options=options), jobs, workers=14))
+    for row in parallel.run(functools.partial(prepare, options=options), jobs, workers=14):
+        store.update("step", row, ("model", "precision"))
 
 
 if __name__ == "__main__":

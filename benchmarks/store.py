@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from importlib import metadata
 from pathlib import Path
@@ -12,10 +13,27 @@ from normswap.timing import environment
 RESULTS = Path(__file__).parent / "results"
 
 
-def save(name: str, rows: list[dict[str, Any]]) -> None:
+def update(name: str, row: dict[str, Any], keys: tuple[str, ...]) -> None:
+    """Replaces the row with the same `keys`. Rows from another card or other versions go."""
+    row, rows = json.loads(json.dumps(row)), []
+    if (RESULTS / f"{name}.json").exists() and load(name)["environment"] == _versions():
+        rows = load(name)["rows"]
+    same = [i for i, old in enumerate(rows) if all(old[key] == row[key] for key in keys)]
+    position = same[0] if same else len(rows)
+    rows[position : position + 1] = [row]
+    save(name, rows)
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
     versions = environment()
     for distribution in metadata.distributions(name="liger-kernel"):
         versions["liger-kernel"] = distribution.version
+    return versions
+
+
+def save(name: str, rows: list[dict[str, Any]]) -> None:
+    versions = _versions()
     lines = ",\n".join(f"  {json.dumps(row)}" for row in rows)
     text = f'{{"environment": {json.dumps(versions)},\n "rows": [\n{lines}\n]}}\n'
     (RESULTS / f"{name}.json").write_text(text)

@@ -156,7 +156,7 @@ def main() -> None:
         and case.variant != "fp8"
         and re.search(options.only, str(case))
     ]
-    options.output.write_text(json.dumps(parallel.run(prepare, jobs)))
+    options.output.write_text(json.dumps(list(parallel.run(prepare, jobs))))
 
 
 if __name__ == "__main__":

@@ -58,7 +58,8 @@ def main() -> None:
     if options.part == "bench":
         store.save("whole_step", [whole_step(name) for name in HEADS])
     else:
-        store.save("recipe", [recipe(options.model, flags) for flags in ([], ["--stock"])])
+        for flags in ([], ["--stock"]):
+            store.update("recipe", recipe(options.model, flags), ("variant",))
 
 
 if __name__ == "__main__":
