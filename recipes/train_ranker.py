@@ -91,6 +91,9 @@ def encode(table: pd.DataFrame, label: str) -> tuple[torch.Tensor, torch.Tensor]
         is_number = numbers.notna() | values.isin(["", "na", "n/a", "nan", "null", "-"])
         if is_number.all() and numbers.nunique() > BUCKETS and not re.search(r"(\b|_)id$", name):
             values = pd.qcut(numbers, BUCKETS, labels=False, duplicates="drop")
+        elif not is_number.all() and values[values.str.match(r"[-+$€£]?\d")].nunique() > BUCKETS:
+            line = values.index[~is_number][0]
+            print(f"note: {name} is read as categories; line {line} has {values[line]!r}")
         columns.append(pd.factorize(values, use_na_sentinel=False)[0])
     return torch.from_numpy(np.stack(columns, 1)), torch.tensor(clicks.to_numpy(np.float32))
 

@@ -115,3 +115,9 @@ def test_a_bad_csv_is_named(content, message, tmp_path):
     (path := tmp_path / "clicks.csv").write_bytes(content)
     with pytest.raises(SystemExit, match=message):
         train_ranker.encode(train_ranker.read_csv(path, "clicked"), "clicked")
+
+
+def test_numbers_that_cannot_be_read_are_pointed_out(tmp_path, capsys):
+    (path := tmp_path / "clicks.csv").write_bytes(saved(";").replace(b"19.5", b"1,219.5"))
+    train_ranker.encode(train_ranker.read_csv(path, "clicked"), "clicked")
+    assert "price is read as categories; line 21 has '1,219.5'" in capsys.readouterr().out

@@ -40,7 +40,8 @@ def _vocabulary(cls: Any) -> frozenset[str]:
     """The names used by `forward` and by the methods and functions that it calls by name."""
     words: set[str] = set()
     seen: set[CodeType] = set()
-    pending: list[Any] = [cls.forward]
+    # The class of a scripted module has no `forward` to read.
+    pending: list[Any] = [getattr(cls, "forward", None)]
     while pending:
         function = inspect.unwrap(pending.pop())
         if not isinstance(function, FunctionType) or function.__code__ in seen:

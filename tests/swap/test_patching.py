@@ -278,3 +278,11 @@ def test_the_report_groups_layers_and_says_what_ran(caplog):
         "model.layers.*.post_attention_layernorm 2 LlamaRMSNorm add + RMSNorm pytorch "
         "the input is on cpu, not on a CUDA device"
     )
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_scripted_and_lazy_neighbours_are_left_alone():
+    scripted = torch.jit.script(nn.Sequential(nn.Linear(8, 8), nn.GELU()))
+    model = normswap.patch(nn.Sequential(nn.LazyLinear(8), scripted, nn.LayerNorm(8)))
+    assert names(normswap.report(model).swapped) == ["2"]
+    assert normswap.unpatch(model)(torch.ones(2, 3)).shape == (2, 8)
