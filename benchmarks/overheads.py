@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import normswap
 from benchmarks import store
@@ -25,23 +26,32 @@ from normswap import functional, timing
 BF16 = torch.bfloat16
 
 
-def first_step_here(patched: bool) -> float:
+def first_step_here(patched: bool) -> None:
     """Patching and one step of Qwen3-0.6B, in a process that has run nothing yet."""
     model = MODELS["Qwen3-0.6B"].build(BF16)
     step = Step(model, MODELS["Qwen3-0.6B"].inputs(BF16), False, {})
-    return timing.seconds(lambda: (patched and normswap.patch(model), step()))
+    print("ready", flush=True)
+    os.environ["TRITON_CACHE_DIR"] = input()
+    print(timing.seconds(lambda: (patched and normswap.patch(model), step())), flush=True)
 
 
 def first_step() -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as cache:
-
-        def in_a_new_process(which: str) -> float:
-            command = [sys.executable, "-m", "benchmarks.overheads", "--first-step", which]
-            output = subprocess.check_output(command, env={**os.environ, "TRITON_CACHE_DIR": cache})
-            return round(float(output.splitlines()[-1]), 2)
-
-        order = {"stock": "stock", "ours, cold cache": "ours", "ours, warm cache": "ours"}
-        return {"seconds": {name: in_a_new_process(which) for name, which in order.items()}}
+    """The processes start together, and then take their step one at a time."""
+    variants = {"stock": "stock", "ours, cold cache": "ours", "ours, warm cache": "ours"}
+    command = [sys.executable, "-m", "benchmarks.overheads", "--first-step"]
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    rounds = [
+        {name: subprocess.Popen([*command, which], **pipes) for name, which in variants.items()}
+        for _ in range(3)
+    ]
+    for process in [process for processes in rounds for process in processes.values()]:
+        process.stdout.readline()
+    seconds: dict[str, list[float]] = {name: [] for name in variants}
+    for processes in rounds:
+        with tempfile.TemporaryDirectory() as cache:
+            for name, process in processes.items():
+                seconds[name].append(round(float(process.communicate(cache)[0]), 2))
+    return {"seconds": seconds}
 
 
 def generate() -> dict[str, Any]:
@@ -56,7 +66,7 @@ def generate() -> dict[str, Any]:
         steps = {n: functools.partial(m.generate, prompt, **options) for n, m in variants.items()}
         timing.interleaved(steps, 1)
         row[name] = {
-            n: round(1e3 * t / tokens, 2) for n, t in timing.interleaved(steps, 11).items()
+            n: round(1e3 * t / tokens, 2) for n, t in timing.interleaved(steps, 25).items()
         }
     return row
 
@@ -88,7 +98,8 @@ def soak() -> dict[str, Any]:
     lengths, samples = random.Random(0), {}
     for step in range(1, 2001):
         ids = torch.randint(1000, (4, lengths.randint(16, 2048)), device="cuda")
-        with torch.autocast("cuda", BF16):
+        # cuDNN's attention makes a new plan for each length, which takes far longer than a step.
+        with torch.autocast("cuda", BF16), sdpa_kernel(SDPBackend.FLASH_ATTENTION):
             model(ids).last_hidden_state.square().mean().backward()
         del ids
         if step in (100, 2000):
@@ -133,7 +144,7 @@ def main() -> None:
     parser.add_argument("--first-step", choices=["stock", "ours"], help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.first_step:
-        return print(first_step_here(options.first_step == "ours"))
+        return first_step_here(options.first_step == "ours")
     for name in options.only:
         store.save(name, [row := parts[name]()])
         print(name, row, flush=True)

@@ -18,7 +18,7 @@ import torch
 from benchmarks import cases, parallel
 from benchmarks.cases import Case
 from normswap.kernels import tiles
-from normswap.kernels.launcher import card_of
+from normswap.kernels.launcher import card_of, load
 from normswap.kernels.plan import BackwardPlan, ForwardPlan
 from normswap.kernels.tiles import Problem, Tile
 from normswap.layout import describe
@@ -121,11 +121,9 @@ def prepare(job: tuple[Case, bool, int]) -> Callable[[], dict[str, Any]]:
         inputs = [tensors()[backward] for _ in range(case.rotation())]
         timed = []
         for tile, run in plans.items():
-            compiled = run.launches[0].compile(card)
+            registers = load(run.launches[0].compile(card), card.index)[1:]
             microseconds = min(_time(run, inputs) for _ in range(3))
-            timed.append(
-                [round(microseconds, 1), *map(int, tile), compiled.n_regs, compiled.n_spills]
-            )
+            timed.append([round(microseconds, 1), *map(int, tile), *registers])
         print(*case, "backward" if backward else "forward", "chosen", timed[0], "best", min(timed))
         return {**case._asdict(), "problem": problem._asdict(), "tiles": timed}
 

@@ -22,9 +22,6 @@ T = TypeVar("T")
 SMALL = 2**22
 """Below this many elements a call waits on the host, where one ATen operator is cheapest."""
 
-CACHE_LIMIT = 4096
-"""Plans kept per cache. Each shape has its own, and making one again compiles nothing."""
-
 TOO_SMALL = "PyTorch's own kernel is faster on an input this small"
 NOT_PLAIN = "the input is not a plain dense tensor"
 TRANSFORMED = "a tracer or a torch.func transform needs the plain formula"
@@ -37,13 +34,6 @@ class Route(NamedTuple):
     spec: NormSpec | None
     plan: ForwardPlan | None
     reason: str
-
-
-def remember(cache: dict[Any, T], key: Any, value: T) -> T:
-    if len(cache) >= CACHE_LIMIT:
-        cache.clear()
-    cache[key] = value
-    return value
 
 
 def why_not_triton(kernel: Kernel, device: torch.device) -> str:

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from normswap import backend, flops, ops, reference, sharded
 from normswap.backend import Route
+from normswap.cache import LayoutCache, remember
 from normswap.layout import describe
 from normswap.request import Request, specify, split_quant
 from normswap.spec import Kernel, Operands, Quant, Quantized, as_kernel
 from normswap.torch_internals import any_autocast, dispatch_mode_count, transformed
 
-_routes: dict[Any, Route] = {}
+_routes: dict[Request, LayoutCache[Route]] = {}
 
 
 def norm(
@@ -36,35 +37,43 @@ def norm(
     return (y if residual is None else (y, results[1])), reason
 
 
-def run(request: Request, operands: Sequence[Any]) -> tuple[Sequence[Any], str]:
+def run(request: Request, operands: tuple[Any, ...]) -> tuple[Sequence[Any], str]:
     """The `Results` of a call on `Operands`, and why Triton did not compute them."""
     if torch.compiler.is_compiling():
         return _plain(request, Operands(*operands)), backend.COMPILED
     if transformed():
         return _plain(request, Operands(*operands)), backend.TRANSFORMED
-    views = describe(operands)
-    if views is None:
-        return _run_unusual(request, Operands(*operands))
-
-    key = (request, views, any_autocast() and autocast_state(views[0][3]))
     try:
-        spec, plan, reason = _routes[key]
+        routes = _routes[request]
     except (KeyError, TypeError):
-        spec, plan, reason = route = _route(request, Operands(*operands), views)
+        routes = LayoutCache()
+    x = operands[0]
+    autocast = any_autocast() and isinstance(x, Tensor) and autocast_state(device_type(x))
+    route = routes.get(operands, autocast)
+    if route is None:
+        if (views := describe(operands)) is None:
+            return _run_unusual(request, Operands(*operands))
+        route = routes.put(operands, views, autocast, _route(request, Operands(*operands), views))
         if not isinstance(request.axis, list):
-            backend.remember(_routes, key, route)
+            remember(_routes, request, routes)
+    spec, plan, reason = route
     assert spec is not None
     if dispatch_mode_count():
-        flops.count(operands[0], spec.width(operands[0].shape))
+        flops.count(x, spec.width(x.shape))
     if plan is None:
         return reference.norm(spec, Operands(*operands)), reason
     return ops.run(plan, operands), reason
 
 
-def autocast_state(device: torch.device) -> torch.dtype | None:
-    """The dtype that autocast computes in on this device, if it is on."""
-    if device.type != "meta" and torch.is_autocast_enabled(device.type):
-        return torch.get_autocast_dtype(device.type)
+def device_type(x: Tensor) -> str:
+    """`x.device.type`, which takes a microsecond to build."""
+    return "cuda" if x.is_cuda else x.device.type
+
+
+def autocast_state(device_type: str) -> torch.dtype | None:
+    """The dtype that autocast computes in on this kind of device, if it is on."""
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
     return None
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from normswap import backend
+from normswap.cache import remember
 from normswap.layout import describe
 from normswap.ops import draw_seed
 from normswap.request import check_float, check_number
@@ -152,7 +153,7 @@ def _launch(name: str, tensors: Sequence[Any], given: tuple[float, ...], kernel:
         built = backend.build(
             kernel, device, lambda card: plan(name, views, given, card).bind(card)
         )
-        backend.remember(_launches, key, built[0])
+        remember(_launches, key, built[0])
     run = _launches.get(key)
     if run is None:
         return False

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from operator import itemgetter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-
-from normswap.torch_internals import tensor_guards
 
 _PLAIN: dict[Any, bool] = {Tensor: True, torch.nn.Parameter: True}
 
@@ -51,33 +48,6 @@ def describe(tensors: Sequence[Any]) -> tuple[Any, ...] | None:
         )
     except (KeyError, RuntimeError):
         return None
-
-
-def matcher(tensors: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
-    """A test that implies `describe(others) == describe(tensors)`, in under half the time."""
-    present = [i for i, t in enumerate(tensors) if t is not None]
-    absent = [i for i, t in enumerate(tensors) if t is None]
-    views = describe(tensors)
-    if not (tensor_guards and absent and views) or any(view and view[-1] for view in views):
-        return lambda others: False
-    # With two positions or more, `itemgetter` always returns a tuple.
-    pick, rest = [
-        itemgetter(*(found * 2 if len(found) == 1 else found)) for found in (present, absent)
-    ]
-    nones = rest(tensors)
-    check = tensor_guards(*pick(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-
-    def matches(others: Sequence[Any]) -> bool:
-        picked = pick(others)
-        if not check(*picked) or rest(others) != nones:
-            return False
-        for tensor in picked:
-            address = tensor.data_ptr()
-            if address & 15 or not address:
-                return False
-        return True
-
-    return matches
 
 
 def memory_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from normswap import backend, reference
-from normswap.layout import describe, matcher
+from normswap.layout import describe
 from normswap.spec import Operands
 from normswap.torch_internals import direct_apply
 
 if TYPE_CHECKING:
-    from normswap.kernels.plan import BackwardPlan, ForwardPlan
+    from normswap.kernels.plan import ForwardPlan
 
 COPY_SLOTS = 4
 _NO_COPIES = (None,) * COPY_SLOTS
@@ -60,9 +60,9 @@ class _Norm(torch.autograd.Function):
         ctx.copy_gradients = []
         ctx.set_materialize_grads(False)
         if plan.result_count > 2:
-            constant = results[2:] + (results[:1] if spec.quant and not spec.quant.fake else [])
+            constant = results[2:] + (results[:1] if spec.quant and not spec.quant.fake else ())
             ctx.mark_non_differentiable(*[t for t in constant if t is not None])
-        return tuple(results[: plan.result_count])
+        return results[: plan.result_count]
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, dtotal: Tensor | None = None, *_: Any) -> Any:
@@ -74,12 +74,11 @@ class _Norm(torch.autograd.Function):
             copies = _take(ctx.copy_gradients) if ctx.copy_gradients else _NO_COPIES
             inputs = (dy, *copies, dtotal, *ctx.saved_tensors)
         # Saved-tensor hooks may have moved the saved tensors, so they are looked at again.
-        plan, latest_needs, matches = forward.latest_backward
-        if needs != latest_needs or not matches(inputs):
-            plan = _find_backward(forward, inputs, needs)
-        if plan is None or torch.is_grad_enabled():
+        if (plan := forward.backward_plans.get(inputs, needs)) is None:
+            plan = _plan_backward(forward, inputs, needs)
+        if not plan or torch.is_grad_enabled():
             return None, *_differentiable_backward(forward, inputs, _padded(needs)), None
-        return None, *plan(inputs), None
+        return plan(inputs)
 
 
 _apply = direct_apply(_Norm)
@@ -108,22 +107,16 @@ def _take(gradients: list[Tensor]) -> Sequence[Tensor | None]:
     return taken
 
 
-def _find_backward(forward: ForwardPlan, inputs: Any, needs: tuple[bool, ...]) -> Any:
-    key = (describe(inputs), needs)
-    if key not in forward.backward_plans:
-        plan = _plan_backward(forward, key[0], _padded(needs))
-        forward.backward_plans[key] = (plan, needs, matcher(inputs if plan else ()))
-    found = forward.latest_backward = forward.backward_plans[key]
-    return found[0]
-
-
-def _plan_backward(forward: ForwardPlan, views: Any, needs: Sequence[bool]) -> BackwardPlan | None:
+def _plan_backward(forward: ForwardPlan, inputs: Any, needs: Any) -> Any:
+    """A `BackwardPlan`, or `False` if PyTorch must compute the gradients."""
+    views = describe(inputs)
     if views is None or backend.lacks_data(views) or not any(views[: COPY_SLOTS + 2]):
-        return None
+        return False
     from normswap.kernels.plan import BackwardPlan
 
-    kernel, device = forward.kernel, forward.inputs[0].device
-    return backend.build(kernel, device, lambda _: BackwardPlan(forward, views, needs).bind())[0]
+    kernel, device, wanted = forward.kernel, forward.inputs[0].device, _padded(needs)
+    plan = backend.build(kernel, device, lambda _: BackwardPlan(forward, views, wanted).bind())[0]
+    return forward.backward_plans.put(inputs, views, needs, plan or False)
 
 
 def _differentiable_backward(

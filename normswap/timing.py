@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -44,10 +45,10 @@ def interleaved(
 ) -> dict[str, float]:
     """Each step's median time. They run in turn, round after round, so drift hits all alike."""
     times: dict[str, list[float]] = {name: [] for name in steps}
-    names = list(steps)
-    for turn in range(rounds):
-        # The order rotates, because a card's clocks depend on what ran just before.
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+    order = random.Random(0)
+    for _ in range(rounds):
+        # The card's clocks and the CPU's caches depend on what ran just before.
+        for name in order.sample(list(steps), len(steps)):
             times[name].append(seconds(steps[name], repeats))
             tick()
     return {name: statistics.median(values) for name, values in times.items()}

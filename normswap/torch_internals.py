@@ -58,7 +58,9 @@ def transformed() -> bool:
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without the Python wrapper, which only serves `torch.func`."""
+    """`function.apply` without PyTorch's Python wrappers, which serve `torch.func` and `vjp`."""
+    if node := getattr(function, "_backward_cls", None):
+        node.apply = function.backward
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 

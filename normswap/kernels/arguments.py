@@ -56,6 +56,7 @@ class Constants:
     grouped: bool
     transposed: bool
     rows: Any
+    adjacent_rows: Any
     columns: Any
     pieces: Any
     stages: int
@@ -182,6 +183,7 @@ class Folded:
             grouped=spec.groups > 1,
             transposed=bool(self.transposed),
             rows=static(tile.rows),
+            adjacent_rows=static(min(self.vector, tile.rows) if self.transposed else 1),
             columns=static(tile.columns),
             pieces=static(-(-self.width // tile.columns)),
             stages=tile.stages,

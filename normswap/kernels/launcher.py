@@ -7,7 +7,8 @@ takes to run. Here a launch is described once, and a call only passes pointers.
 from __future__ import annotations
 
 import functools
-import inspect
+import re
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,8 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from normswap.cache import picker
+from normswap.kernels import cuda
 from normswap.torch_internals import current_stream
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -34,6 +37,9 @@ TRITON_DTYPES = {
     torch.int8: tl.int8,
     torch.int64: tl.int64,
 }
+_PARAMETER = re.compile(r"\.param \.[a-z](\d+)")
+_EXTRAS = ("global_scratch_size", "profile_scratch_size", "instrumentation_mode")
+"""A kernel with one of these in its metadata needs Triton's own launcher."""
 
 
 @dataclass(frozen=True)
@@ -115,26 +121,42 @@ class Launch:
         options = (("num_warps", self.warps), ("enable_fp_fusion", True), *self.options)
         return _compile(self.kernel, types, tuple(constants), tuple(divisors), options, card)
 
-    def bind(self, card: Card) -> Run:
-        """A function that launches the kernel on the current stream of the current device."""
+    def bind(self, card: Card, slots: Sequence[int] | None = None) -> Run:
+        """A function that launches the kernel on the current stream of the current device.
+
+        `slots` says where each of `arguments[0]` lies in the sequence that it is given.
+        """
+        slots = slots or range(len(self.arguments[0]))
+        pick = picker(slots)
         if card.target is None:
-            return self._interpret
-        values = _values(self.arguments[1:], lambda value: value)
+            return lambda tensors: self._interpret(pick(tensors))
         compiled = self.compile(card)
         if compiled.metadata.shared > card.shared_memory:
             raise NotImplementedError("the kernel needs more shared memory than this card has")
+        scalars = self.scalars(compiled)
+        if scalars is not None and cuda.driver():
+            used = [slot for slot, given in zip(slots, self.arguments[0], strict=True) if given]
+            threads = compiled.metadata.num_warps * card.target.warp_size
+            function = load(compiled, card.index)[0]
+            kernel = cuda.Function(function, card.index, threads, compiled.metadata.shared)
+            return cuda.bind(kernel, self.grid, used, scalars)
+
+        values = _values(self.arguments[1:], lambda value: value)
         with torch.cuda.device(card.index):
-            launch, middle = _entry_point(compiled)
-        (x, y), index = self.grid, card.index
-        present = [position for position, pointer in enumerate(self.arguments[0]) if pointer]
+            launch = compiled[(*self.grid, 1)]
+        return lambda tensors: launch(pick(tensors), *values, stream=current_stream(card.index))
 
-        def run(tensors: Sequence[Tensor | None]) -> None:
-            pointers: list[Any] = [*tensors]
-            for position in present:
-                pointers[position] = pointers[position].data_ptr()
-            launch(x, y, 1, current_stream(index), *middle, pointers, *values)
-
-        return run
+    def scalars(self, compiled: Any) -> list[cuda.Scalar] | None:
+        """What the kernel takes after its tensors, if its PTX confirms that nothing else is due."""
+        if "ptx" not in compiled.asm or any(getattr(compiled.metadata, n, 0) for n in _EXTRAS):
+            return None
+        scalars = _scalars(self.arguments[1:])
+        declared = _PARAMETER.findall(compiled.asm["ptx"].partition(".entry")[2].partition(")")[0])
+        pointers = len([pointer for pointer in self.arguments[0] if pointer])
+        # Triton appends pointers to its scratch memory, of which these kernels have none.
+        scalars += [("Q", 0)] * min(len(declared) - pointers - len(scalars), 2)
+        bits = [64] * pointers + [8 * struct.calcsize(code) for code, _ in scalars]
+        return scalars if bits == [*map(int, declared)] else None
 
     def _interpret(self, tensors: Sequence[Tensor | None]) -> None:
         import numpy
@@ -154,6 +176,14 @@ def _values(argument: Any, integer: Callable[[int], Any]) -> Any:
     if isinstance(argument, tuple):
         return _like(argument, [_values(item, integer) for item in argument])
     return integer(argument.value) if isinstance(argument, Integer) else argument
+
+
+def _scalars(argument: Any) -> list[cuda.Scalar]:
+    if isinstance(argument, tuple):
+        return [scalar for item in argument for scalar in _scalars(item)]
+    if isinstance(argument, Integer):
+        return [({"i32": "i", "i64": "q"}[argument.type], argument.value)]
+    return [("d", argument)] if isinstance(argument, float) else []
 
 
 def _types(argument: Any, path: tuple[int, ...], constants: list[Any], divisors: list[Any]) -> Any:
@@ -184,23 +214,8 @@ def _compile(
 
 
 @functools.cache
-def _entry_point(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """The cheapest known way in, and what it takes between the stream and the arguments."""
-    launcher = compiled.run
-    common = (compiled.packed_metadata, None, None, None)
-    shape = calling_convention(type(launcher))
-    if shape == "direct" and not (launcher.global_scratch_size or launcher.profile_scratch_size):
-        flags = (launcher.launch_cooperative_grid, launcher.launch_pdl)
-        return launcher.launch, (compiled.function, *flags, None, None, *common)
-    if shape != "unknown":
-        return launcher, (compiled.function, *common)
-    return lambda x, y, z, stream, *arguments: compiled[x, y, z](*arguments, stream=stream), ()
-
-
-def calling_convention(launcher: type) -> str:
-    """Whether to call a launcher's C function ("direct"), the launcher, or neither."""
-    names = list(inspect.signature(launcher.__call__).parameters)[1:]
-    if names[:5] != ["gridX", "gridY", "gridZ", "stream", "function"]:
-        return "unknown"
-    is_known_layout = triton.__version__.startswith("3.6.") and launcher.__name__ == "CudaLauncher"
-    return "direct" if is_known_layout else "launcher"
+def load(compiled: Any, device: int) -> tuple[int, int, int]:
+    """The kernel's handle on a device, its registers per thread, and how many it spills."""
+    with torch.cuda.device(device):
+        load_binary = triton.runtime.driver.active.utils.load_binary
+        return load_binary(compiled.name, compiled.kernel, compiled.metadata.shared, device)[1:4]

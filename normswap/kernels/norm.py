@@ -94,10 +94,20 @@ def store_partial(partials, kind: tl.constexpr, sums, K: tl.constexpr):
 
 
 @helper
-def accumulate(sums, terms):
+def fold(piece, K: tl.constexpr):
+    """Adds up the neighbouring rows that one thread holds, which takes no communication."""
+    if K.adjacent_rows > 1:
+        piece = tl.sum(
+            tl.reshape(piece, (K.rows // K.adjacent_rows, K.adjacent_rows, K.columns)), 1
+        )
+    return piece
+
+
+@helper
+def accumulate(sums, terms, K: tl.constexpr):
     result = ()
     for i in tl.static_range(len(sums)):
-        result += (sums[i] + terms[i],)
+        result += (sums[i] + fold(terms[i], K),)
     return result
 
 
@@ -117,7 +127,7 @@ def norm_backward(io, at, sizes, given, K: tl.constexpr):
     """
     held, nothing = load_affine(io, K), ()
     for _i in tl.static_range(K.pieces):
-        nothing += (f.zeros(K),)
+        nothing += (fold(f.zeros(K), K),)
     dweight, dbias, dinput_bias = nothing, nothing, nothing
 
     for step in tl.range(given.steps, num_stages=K.stages):
@@ -139,7 +149,7 @@ def norm_backward(io, at, sizes, given, K: tl.constexpr):
             products += (dz[i] * normed[i],)
             dnormed += (dz[i] * affine[i][0],)
             along += (dnormed[i] * normed[i],)
-        dweight, dbias = accumulate(dweight, products), accumulate(dbias, dz)
+        dweight, dbias = accumulate(dweight, products, K), accumulate(dbias, dz, K)
         shift, stretch = f.row_mean(add_up(dnormed), K), f.row_mean(add_up(along), K)
 
         dsum = ()
@@ -150,7 +160,7 @@ def norm_backward(io, at, sizes, given, K: tl.constexpr):
                     dh, dside[i], dtotal[i], h[i], gate[i], io, at, rows, i, given, K
                 ),
             )
-        dinput_bias = accumulate(dinput_bias, dsum)
+        dinput_bias = accumulate(dinput_bias, dsum, K)
 
     for kind in tl.static_range(3):
         store_partial(io.partials, kind, (dweight, dbias, dinput_bias)[kind], K)

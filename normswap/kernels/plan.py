@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
+from itertools import count, starmap
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from normswap.cache import LayoutCache, picker
 from normswap.kernels import tiles
 from normswap.kernels.arguments import (
     PARAMETERS,
@@ -42,10 +43,13 @@ class _Plan:
 
     launches: list[Launch]
 
-    def __init__(self, spec: NormSpec, card: Card) -> None:
+    def __init__(self, spec: NormSpec, card: Card, device: torch.device) -> None:
         self.spec, self.card = spec, card
         self._copied: list[int] = []
         self._index = None if card.target is None else card.index
+        self._empty = empty_strided_cuda
+        if card.target is None:
+            self._empty = lambda *view: torch.empty_strided(*view[:2], dtype=view[2], device=device)
 
     def _readable(self, names: Sequence[str], views: Sequence[Any]) -> list[Any]:
         """The inputs as the kernel gets them: the rare one that does not fold is copied."""
@@ -65,15 +69,11 @@ class _Plan:
         view = like.dense(order, dtype)
         return view if column_strides(self.spec, view) else like.dense(None, dtype)
 
-    def _allocate(self, outputs: Sequence[View | None]) -> None:
-        self._allocators = [(i, self._allocator(view)) for i, view in enumerate(outputs) if view]
-
-    def _allocator(self, view: View) -> Any:
-        if self._index is not None:
-            return functools.partial(empty_strided_cuda, view.shape, view.strides, view.dtype)
-        return functools.partial(
-            torch.empty_strided, view.shape, view.strides, dtype=view.dtype, device=view.device
-        )
+    def _place(self, inputs: Sequence[Any], outputs: Sequence[View | None]) -> list[int]:
+        """Where the outputs lie in a call's tensors: the inputs, the new ones, and a `None`."""
+        self._outputs = [view[:3] for view in outputs if view]
+        positions = count(len(inputs))
+        return [next(positions) if view else -1 for view in outputs]
 
     def _contiguous(self, inputs: Tensors) -> list[Tensor | None]:
         return [
@@ -89,12 +89,11 @@ class ForwardPlan(_Plan):
     """What the caller asked for, which decides what happens if the backward cannot be built."""
 
     def __init__(self, spec: NormSpec, views: Sequence[Any], card: Card) -> None:
-        super().__init__(spec, card)
+        super().__init__(spec, card, View(*views[0]).device)
         self.inputs = self._readable(ForwardIO._fields, views)
         x, _, _, residual, _, input_bias, _, seed = self.inputs
         self.order = memory_order(x.shape, x.strides)
-        self.backward_plans: dict[Any, Any] = {}
-        self.latest_backward: tuple[Any, Any, Any] = (None, None, None)
+        self.backward_plans: LayoutCache[Any] = LayoutCache()
 
         quant = spec.quant if spec.quant and not spec.quant.fake else None
         y = self._writable(x, spec.layout, quant.dtype if quant else spec.out_dtype)
@@ -108,7 +107,8 @@ class ForwardPlan(_Plan):
         spread = per_row._replace(dtype=torch.promote_types(dtype, torch.float32))
         statistics = [spread if spec.centered else None, spread] if spec.statistics else [None] * 2
         results = (y, total, copy, scale, *statistics)
-        self._allocate(results)
+        places = self._place(self.inputs, results)
+        self._slots, self._results = [*range(len(self.inputs)), *places], picker(places)
         self.operand_count, self.result_count = _used(self.inputs[:-1]), _used(results)
         self.is_plain = self.result_count == 1 and spec.gate == "none" and spec.quant is None
         if scale and not scale.shape:
@@ -125,29 +125,31 @@ class ForwardPlan(_Plan):
 
     def bind(self, kernel: Kernel) -> ForwardPlan:
         """Compiles the kernel, if this is its first use."""
-        self._run, self.kernel = self.launches[0].bind(self.card), kernel
+        self._run, self.kernel = self.launches[0].bind(self.card, self._slots), kernel
         return self
 
-    def __call__(self, inputs: Tensors) -> list[Any]:
+    def __call__(self, inputs: Tensors) -> Any:
         if self._index is not None and current_device() != self._index:
             with torch.cuda.device(self._index):
                 return self(inputs)
         if self._copied:
             inputs = self._contiguous(inputs)
-        outputs: list[Any] = [None] * 6
-        for position, allocate in self._allocators:
-            outputs[position] = allocate()
-        self._run((*inputs, *outputs))
+        tensors = (*inputs, *starmap(self._empty, self._outputs), None)
+        self._run(tensors)
+        results = self._results(tensors)
         if self._rearrange:
-            outputs[0] = arrange(outputs[0], self.spec.layout).clone()
-        return outputs
+            return arrange(results[0], self.spec.layout).clone(), *results[1:]
+        return results
 
 
 class BackwardPlan(_Plan):
-    """Computes the gradients of the first six `Operands`, as far as `needs` asks for them."""
+    """Computes the gradients of the first six `Operands`, as far as `needs` asks for them.
+
+    It returns them as autograd wants them: between a `None` for the plan and one for the scale.
+    """
 
     def __init__(self, forward: ForwardPlan, views: Sequence[Any], needs: Sequence[bool]) -> None:
-        super().__init__(forward.spec, forward.card)
+        super().__init__(forward.spec, forward.card, forward.inputs[0].device)
         spec, card = self.spec, self.card
         inputs = self._readable(BackwardIO._fields, views)
         x, weight, bias, residual, gate, input_bias = [
@@ -156,12 +158,12 @@ class BackwardPlan(_Plan):
         if not any(inputs[:5]):
             weight = bias = gate = None
         # Like the add that it replaces, the kernel hands both operands the same tensor.
-        self._shares = bool(x and residual and x.dtype == residual.dtype) and (
+        shares = bool(x and residual and x.dtype == residual.dtype) and (
             spec.residual_scale == 1 and not spec.dropout
         )
         full = [
             view and self._writable(view, forward.order, view.dtype)
-            for view in (x, None if self._shares else residual, gate)
+            for view in (x, None if shares else residual, gate)
         ]
         summed = [view and view.dense() for view in (weight, bias, input_bias)]
         sums = [view is not None for view in summed]
@@ -172,30 +174,31 @@ class BackwardPlan(_Plan):
         folded = Folded(spec, BackwardIO._make([*inputs, *full, partials]), forward.order)
         tile = tiles.choose(folded.problem(sums), card)
         limit = max(card.processors * tile.programs // spec.groups, 1)
-        count = math.ceil(folded.rows / tile.rows)
-        steps = math.ceil(count / limit)
-        programs = math.ceil(count / steps)
+        tile_count = math.ceil(folded.rows / tile.rows)
+        steps = math.ceil(tile_count / limit)
+        programs = math.ceil(tile_count / steps)
         self.launches = [folded.launch(tile, programs, steps, sums)]
         if partials:
             partials = partials._replace(shape=(programs, 3, spec.groups * folded.width)).dense()
             self.launches.append(sum_launch(summed, partials, limit, card))
-        self._allocate((*full, partials, *summed))
+
+        places = self._place(inputs, (*full, partials, *summed))
+        dx, dresidual, dgate, scratch, dweight, dbias, dinput_bias = places
+        self._slots = [[*range(len(inputs)), *places[:4]], [*places[4:], scratch]]
+        gradients = [dx, dweight, dbias, dx if shares else dresidual, dgate, dinput_bias]
+        self._results = picker([-1, *gradients, -1])
 
     def bind(self) -> BackwardPlan:
         """Compiles the kernels, if this is their first use."""
-        self._run, *rest = [launch.bind(self.card) for launch in self.launches]
-        self._sum = rest[0] if rest else None
+        pairs = zip(self.launches, self._slots, strict=False)
+        self._runs = [launch.bind(self.card, slots) for launch, slots in pairs]
         return self
 
-    def __call__(self, inputs: Tensors) -> tuple[Tensor | None, ...]:
+    def __call__(self, inputs: Tensors) -> Tensors:
         """Autograd has already made the tensors' device current."""
         if self._copied:
             inputs = self._contiguous(inputs)
-        outputs: list[Any] = [None] * 7
-        for position, allocate in self._allocators:
-            outputs[position] = allocate()
-        dx, dresidual, dgate, partials, dweight, dbias, dinput_bias = outputs
-        self._run((*inputs, dx, dresidual, dgate, partials))
-        if self._sum:
-            self._sum((dweight, dbias, dinput_bias, partials))
-        return dx, dweight, dbias, dx if self._shares else dresidual, dgate, dinput_bias
+        tensors = (*inputs, *starmap(self._empty, self._outputs), None)
+        for run in self._runs:
+            run(tensors)
+        return self._results(tensors)

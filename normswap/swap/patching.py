@@ -146,7 +146,7 @@ def _plan_norms(
             before = vars(module).get("_normswap")
             guard = before.guard if before else InputGuard(module in needs_copy)
             binding = Binding(kernel, readers, guard)
-            binding.form = finding.form
+            binding.adopt(finding.form)
             if before and before.kernel is kernel:
                 binding.reason = before.reason
             original: Any = classes.original_class(module)

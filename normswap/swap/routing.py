@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from normswap import backend
+from normswap.cache import remember
 from normswap.dispatch import autocast_state
 from normswap.layout import View, memory_order
 from normswap.spec import FLOAT_DTYPES, Kernel, NormSpec
@@ -91,7 +92,7 @@ def _solve_call(module: nn.Module, form: Form, inputs: dict[str, View]) -> tuple
         else view.dense()
         for name, view in inputs.items()
     }
-    key = (tuple(small.items()), autocast_state(x.device))
+    key = (tuple(small.items()), autocast_state(x.device.type))
     if key not in form.solved:
         try:
             program = record(StandIn(module).forward(module.training), small)
@@ -99,9 +100,9 @@ def _solve_call(module: nn.Module, form: Form, inputs: dict[str, View]) -> tuple
             roles = [name and name[1:] for name in solution[1:]]
             if roles != [form.weight, form.bias] or not set(solution.spec.axes) <= set(whole):
                 raise Refusal("it normalises other axes at this rank")
-            backend.remember(form.solved, key, (solution.spec, program))
+            remember(form.solved, key, (solution.spec, program))
         except Refusal as refusal:
-            backend.remember(form.solved, key, str(refusal))
+            remember(form.solved, key, str(refusal))
     if isinstance(form.solved[key], str):
         raise Refusal(form.solved[key])
 

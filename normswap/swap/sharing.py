@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from normswap import backend
-from normswap.dispatch import autocast_state
+from normswap.dispatch import autocast_state, device_type
 from normswap.spec import Kernel
 from normswap.torch_internals import direct_apply, has_hooks, transformed
 
@@ -59,6 +59,7 @@ def wants_copy(binding: Binding, x: Tensor) -> bool:
         and binding.unread_copies < _PATIENCE
         and torch.is_grad_enabled()
         and x.ndim > 0
+        and not x.is_nested
         and x.shape[-1] in binding.readers.unhooked
         and (binding.kernel is Kernel.TRITON or x.numel() >= backend.SMALL)
     )
@@ -81,8 +82,8 @@ def take_copy(linear: nn.Module, args: tuple[Any, ...]) -> Tensor | None:
         found is None
         or y._version != found.version
         or y.requires_grad != (found.node is not None)
-        or autocast_state(y.device) != found.copy.dtype
-        or type(linear.weight) is not nn.Parameter
+        or autocast_state(device_type(y)) != found.copy.dtype
+        or type(linear._parameters.get("weight")) is not nn.Parameter
         or has_hooks(linear, own_pre_hooks=1)
         or transformed()
     ):

@@ -98,6 +98,8 @@ if __name__ == "__main__":
         compiled, constants = launch.compile(card), launch.arguments[-1]
         if compiled.metadata.shared > card.shared_memory:
             print("needs too much shared memory:", constants)
+        elif card.target.backend == "cuda" and launch.scalars(compiled) is None:
+            print("takes other parameters than we pass:", constants)
         elif what == "usual_configurations" and (spilled := spilled_bytes(compiled)):
             print(f"spills {spilled} bytes:", launch.warps, constants)
         else:

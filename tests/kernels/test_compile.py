@@ -1,9 +1,11 @@
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
-from triton.backends.nvidia.driver import CudaLauncher
 
-from normswap import torch_internals
-from normswap.kernels import launcher
+from normswap import functional, torch_internals
+from normswap.kernels import cuda
 from tests.support import check_norm, needs_gpu, python, randn
 
 
@@ -21,12 +23,39 @@ def test_kernels_compile_and_fit_the_card(what, card):
 
 def test_the_private_names_that_we_use_have_not_moved():
     assert torch_internals.MISSING == []
-    assert launcher.calling_convention(CudaLauncher) != "unknown"
 
 
 @needs_gpu
-@pytest.mark.parametrize("convention", ["launcher", "unknown"])
-def test_the_slower_ways_to_launch_work_too(convention, monkeypatch):
-    monkeypatch.setattr(launcher, "calling_convention", lambda _: convention)
-    monkeypatch.setattr(launcher, "_entry_point", launcher._entry_point.__wrapped__)
-    check_norm("layer", randn(len(convention), 72, dtype=torch.bfloat16), *randn(2, 72))
+@pytest.mark.skipif(torch.version.hip is not None, reason="needs NVIDIA's driver")
+def test_nvidia_cards_are_launched_through_the_driver():
+    y = functional.rms_norm(randn(3, 72).requires_grad_(), kernel="triton")
+    assert y.grad_fn.plan._run.__module__ == cuda.__name__
+
+
+@needs_gpu
+def test_tritons_own_launcher_works_too(monkeypatch):
+    monkeypatch.setattr(cuda, "driver", lambda: None)
+    check_norm("layer", randn(11, 72, dtype=torch.bfloat16), *randn(2, 72))
+
+
+@needs_gpu
+def test_threads_share_a_plan():
+    xs, weight = randn(4, 300, 40, 64), randn(64)
+    expected = functional.rms_norm(xs, weight, kernel="triton")
+
+    def work(batches):
+        return [functional.rms_norm(x, weight, kernel="triton") for x in batches]
+
+    # With memory in the allocator's cache, a new thread's first CUDA call is our launch.
+    work(xs[0])
+    with ThreadPoolExecutor(len(xs)) as pool:
+        results = list(pool.map(work, xs))
+    assert torch.equal(torch.stack([torch.stack(ys) for ys in results]), expected)
+
+
+@needs_gpu
+def test_a_refused_launch_raises():
+    plan = functional.rms_norm(randn(3, 72).requires_grad_(), kernel="triton").grad_fn.plan
+    run = dataclasses.replace(plan.launches[0], grid=(1, 2**20)).bind(plan.card)
+    with pytest.raises(RuntimeError, match="invalid argument"):
+        run([randn(3, 72)] * len(plan.launches[0].arguments[0]))

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from normswap import backend, dispatch, functional
+from normswap import cache, dispatch, functional
 from tests.support import DEVICE, KINDS, OURS, check_norm, formula, needs_gpu, randn
 
 BF16 = torch.bfloat16
@@ -95,10 +95,13 @@ def test_generated_views(data):
 
 
 def test_the_plan_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(backend, "CACHE_LIMIT", 5)
+    monkeypatch.setattr(cache, "LIMIT", 5)
     for rows in range(1, 20):
-        functional.rms_norm(randn(rows, 12), kernel="triton")
+        functional.rms_norm(randn(1, 12), eps=1 / rows, kernel="triton")
     assert len(dispatch._routes) <= 5
+    for rows in range(1, 20):
+        functional.rms_norm(randn(rows, 12), eps=0.3, kernel="triton")
+    assert len([*dispatch._routes.values()][-1].entries) <= 5
 
 
 @needs_gpu
