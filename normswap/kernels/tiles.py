@@ -111,8 +111,12 @@ def _forward(problem: Problem, columns: int, covered: int) -> Tile:
 def _backward(problem: Problem, columns: int, covered: int, card: Card) -> Tile:
     per_warp = 32 * (32 if problem.live <= 6 else 16)
     if problem.transposed:
-        rows = _clamp(_fitting(4 * per_warp, covered), 8, 32)
-        warps = _clamp(power_of_two(-(-rows * covered // per_warp)), 4, 16)
+        # A thread adds up the gradients of its adjacent rows at once: eight leave room for more.
+        per_warp *= 2 if problem.vector == 8 else 1
+        rows = _clamp(_fitting(8 * per_warp, covered), 8, 32)
+        warps = _clamp(power_of_two(-(-rows * covered // per_warp)), 2, 16)
+        # A row in one piece takes three times the shuffles.
+        columns = min(columns, 16 * warps)
     else:
         # Few warps keep the reductions short; two rows share their barriers and the weight.
         wanted = 2 * covered if 2048 <= covered <= 4096 else covered
@@ -120,17 +124,15 @@ def _backward(problem: Problem, columns: int, covered: int, card: Card) -> Tile:
         most = 16 if 40960 < covered * problem.live <= REGISTERS else 8
         warps = _clamp(power_of_two(-(-wanted // per_warp)), 2, most)
         rows = _fitting(warps * per_warp, covered)
-    reloads_weight = rows * covered * problem.live > 0.75 * REGISTERS
+    reloads_weight = not problem.transposed and rows * covered * problem.live > 0.75 * REGISTERS
     tile_bytes = rows * covered * (problem.loaded + reloads_weight * problem.parameter_bytes)
     # The reductions need some shared memory too.
     buffers = (card.shared_memory - 20 * 1024) // tile_bytes
     programs = _clamp(min(round(IN_FLIGHT / tile_bytes), buffers // 2), 1, 8)
-    tile = Tile(rows, columns, warps, _clamp(1 + buffers, 1, 3), programs, False, reloads_weight)
-    if problem.transposed:
-        # Each row of a thread has its own statistics, so short vectors save registers and shuffles.
-        stages = tile.stages if rows * covered < 4 * per_warp else 1
-        return tile._replace(vector=4, programs=min(programs, 2), stages=stages)
-    return tile
+    if problem.live > 6 and columns == 512 == covered:
+        # With one row per warp there are no barriers, but only four programs' registers fit.
+        columns, programs = 256, min(programs, 4)
+    return Tile(rows, columns, warps, _clamp(1 + buffers, 1, 3), programs, False, reloads_weight)
 
 
 def _fitting(elements: int, covered: int) -> int:

@@ -80,7 +80,8 @@ def usual_configurations(card):
     for width in (768, 2048, 4096):
         yield from launches(card, (999, width), width <= 1024, residual=FP32, copy_dtype=BF16)
     yield from launches(card, (999, 16384), False)
-    yield from launches(card, (8, 96, 3136), True)
+    for channels in (96, 256):
+        yield from launches(card, (8, channels, 3136), True)
 
 
 def spilled_bytes(compiled):
