@@ -10,6 +10,7 @@ import functools
 import re
 import struct
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,7 +61,10 @@ class Card:
 def card_of(device: torch.device) -> Card:
     if INTERPRETED:
         return Card(None, processors=2, shared_memory=2**20)
-    with torch.cuda.device(device):
+    with torch.cuda.device(device), ThreadPoolExecutor() as pool:
+        # Triton hashes its own files before it first compiles, and builds its driver now.
+        # Each takes a third of a second.
+        pool.submit(getattr(triton.runtime.cache, "triton_key", int))
         driver = triton.runtime.driver.active
         limits = driver.utils.get_device_properties(device.index)
         target = driver.get_current_target()
