@@ -19,9 +19,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-SMALL = 2**22
-"""Below this many elements a call waits on the host, where one ATen operator is cheapest."""
-
 TOO_SMALL = "PyTorch's own kernel is faster on an input this small"
 NOT_PLAIN = "the input is not a plain dense tensor"
 TRANSFORMED = "a tracer or a torch.func transform needs the plain formula"
@@ -34,6 +31,26 @@ class Route(NamedTuple):
     spec: NormSpec | None
     plan: ForwardPlan | None
     reason: str
+
+
+@functools.cache
+def smallest_input(width: int, device: torch.device) -> int:
+    """Below this many elements a training step waits on the host, where ATen is cheapest.
+
+    The GPU's time for the layers around a norm grows with the elements times the width. On the
+    narrowest rows the norm itself saves more than it costs. `benchmarks.crossover` checks this
+    on an H100; a slower card keeps the host waiting on less.
+    """
+    card = torch.cuda.get_device_properties(device)
+    bytes_per_second = 250 * card.memory_clock_rate * card.memory_bus_width
+    return int(min(max(2**33 // width, 2**22), 3 * 2**22) * bytes_per_second / 3.4e12)
+
+
+def is_small(kernel: Kernel, spec: NormSpec, x: View) -> bool:
+    """Whether `auto` should spend as little host time as it can on this input."""
+    if kernel is not Kernel.AUTO:
+        return False
+    return math.prod(x.shape) < smallest_input(spec.width(x.shape), x.device)
 
 
 def why_not_triton(kernel: Kernel, device: torch.device) -> str:
@@ -96,13 +113,13 @@ def lacks_data(views: Sequence[Any]) -> bool:
     return any(view and (View(*view).misalignment < 0 or 0 in view[0]) for view in views)
 
 
-def choose(spec: NormSpec, views: Sequence[Any], kernel: Kernel, is_one_op: bool) -> Route:
+def choose(spec: NormSpec, views: Sequence[Any], kernel: Kernel, is_one_op: bool = False) -> Route:
     """Plans a call on `Operands` like `views`. `is_one_op`: PyTorch needs one operator for it."""
     x = View(*views[0])
     reason = why_not_triton(kernel, x.device)
     if not reason and lacks_data(views):
         reason = "a tensor holds no data"
-    if not reason and kernel is Kernel.AUTO and is_one_op and math.prod(x.shape) < SMALL:
+    if not reason and is_one_op and is_small(kernel, spec, x):
         reason = TOO_SMALL
     if reason:
         return Route(spec, None, reason)

@@ -17,6 +17,9 @@ from normswap.request import check_float, check_number
 from normswap.spec import Kernel, as_kernel
 from normswap.torch_internals import assert_async, transformed
 
+_SMALL = 2**22
+"""Below this many elements the launch is most of the time, and ATen's is cheaper."""
+
 _launches: dict[Any, Callable[..., None] | None] = {}
 
 
@@ -139,7 +142,7 @@ def _uses_triton(kernel: Kernel, tensors: Sequence[Any]) -> bool:
     views = describe(tensors)
     if views is None or backend.why_not_triton(kernel, tensors[0].device):
         return False
-    is_small = kernel is Kernel.AUTO and tensors[0].numel() < backend.SMALL
+    is_small = kernel is Kernel.AUTO and tensors[0].numel() < _SMALL
     return not is_small and not backend.lacks_data(views)
 
 

@@ -46,7 +46,6 @@ class _Plan:
     def __init__(self, spec: NormSpec, card: Card, device: torch.device) -> None:
         self.spec, self.card = spec, card
         self._copied: list[int] = []
-        self._index = None if card.target is None else card.index
         self._empty = empty_strided_cuda
         if card.target is None:
             self._empty = lambda *view: torch.empty_strided(*view[:2], dtype=view[2], device=device)
@@ -93,6 +92,7 @@ class ForwardPlan(_Plan):
         self.inputs = self._readable(ForwardIO._fields, views)
         x, _, _, residual, _, input_bias, _, seed = self.inputs
         self.order = memory_order(x.shape, x.strides)
+        self._may_switch_device = card.target is not None and torch.cuda.device_count() > 1
         self.backward_plans: LayoutCache[Any] = LayoutCache()
 
         quant = spec.quant if spec.quant and not spec.quant.fake else None
@@ -129,8 +129,8 @@ class ForwardPlan(_Plan):
         return self
 
     def __call__(self, inputs: Tensors) -> Any:
-        if self._index is not None and current_device() != self._index:
-            with torch.cuda.device(self._index):
+        if self._may_switch_device and current_device() != self.card.index:
+            with torch.cuda.device(self.card.index):
                 return self(inputs)
         if self._copied:
             inputs = self._contiguous(inputs)

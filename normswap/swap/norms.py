@@ -18,18 +18,13 @@ from normswap.request import Kind
 from normswap.spec import Kernel, Operands
 from normswap.swap import classes, sharing
 from normswap.swap.inplace import InputGuard
+from normswap.swap.native import SHORTCUTS
 from normswap.swap.recognize import Form, recognize
 from normswap.swap.routing import SwapRoute, make_route
 from normswap.swap.standin import argument_names
 from normswap.torch_internals import any_autocast, dispatch_mode_count, may_record, transformed
 
 _LAYERS = {"layer": FusedLayerNorm, "rms": FusedRMSNorm, "swish": SwishLayerNorm}
-_IS_UNPATCHED = all(
-    getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.nn.")
-    for function in (nn.LayerNorm.forward, nn.functional.layer_norm)
-)
-_LAYER_NORM = nn.LayerNorm.forward if _IS_UNPATCHED else None
-"""The `forward` that `_layer_norm` stands in for, unless another library got there first."""
 
 
 class Binding:
@@ -38,14 +33,13 @@ class Binding:
     Attributes:
         reason: why the latest call did not use Triton; "" if it did, `None` before the first.
         readers: the linear layers that may share a low-precision copy of the output.
-        is_one_op: the original is one operator, which was seen to be faster on small inputs.
+        original_below: inputs with fewer elements go straight to the original, one operator.
     """
 
     def __init__(self, kernel: Kernel, readers: sharing.Readers | None, guard: InputGuard) -> None:
         self.kernel, self.readers, self.guard = kernel, readers, guard
         self.reason: str | None = None
-        self.unread_copies = 0
-        self.is_one_op = False
+        self.unread_copies = self.original_below = 0
         self.adopt(None)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -58,7 +52,7 @@ class Binding:
 
     def prefers_original(self, x: Any) -> bool:
         """The way out for small inputs. It needs no checks: the original is always right."""
-        if self.is_one_op and type(x) is Tensor and x.numel() < backend.SMALL and x.is_cuda:
+        if type(x) is Tensor and x.numel() < self.original_below and x.is_cuda:
             self.reason = backend.TOO_SMALL
             return True
         return False
@@ -89,9 +83,9 @@ class Binding:
                 return self._run_on_shards(module, form, Operands(*operands))
             route = make_route(module, form, views, self.kernel, autocast and autocast[1])
             self._routes.put(operands, views, autocast, route)
-        plan, self.reason, frees_input = route
+        plan, self.reason, frees_input, original_below = route
         if plan is None:
-            self.is_one_op |= self.reason is backend.TOO_SMALL
+            self.original_below = original_below or self.original_below
             return None
 
         if dispatch_mode_count():
@@ -121,15 +115,6 @@ def kind_of(form: Form) -> Kind:
     assert form.solution is not None
     spec = form.solution.spec
     return "swish" if spec.gate == "self" else "layer" if spec.centered else "rms"
-
-
-def _layer_norm(norm: Any, x: Tensor) -> Tensor:
-    """`nn.LayerNorm.forward` without its Python, which pays for the checks that led here."""
-    try:
-        weight, bias = norm._parameters["weight"], norm._parameters["bias"]
-    except KeyError:
-        weight, bias = norm.weight, norm.bias
-    return torch.layer_norm(x, norm.normalized_shape, weight, bias, norm.eps)
 
 
 @functools.cache
@@ -163,9 +148,9 @@ def norm_class(base: type[nn.Module], kind: Kind) -> type[nn.Module]:
             inputs = args if is_usual else inputs_of(args, kwargs)
             if inputs is None:
                 binding.reason = "this call passes something other than an input and a gate"
-            elif binding.is_one_op and binding.prefers_original(inputs[0]):
-                if base.forward is _LAYER_NORM:
-                    return _layer_norm(self, inputs[0])
+            elif binding.original_below and binding.prefers_original(inputs[0]):
+                if shortcut := SHORTCUTS.get(base.forward):
+                    return shortcut(self, inputs[0])
             elif results := binding.run(self, *inputs):
                 return results[0]
         return base.forward(self, *args, **kwargs)

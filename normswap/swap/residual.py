@@ -45,7 +45,7 @@ def _add_and_normalize(norm: Any, a: Any, b: Any) -> Any:
     cls = type(norm)
     if "_normswap_base" in cls.__dict__:
         binding = norm.__dict__.get("_normswap")
-        if binding and not binding.prefers_original(a) and _runs_only_forward(norm, a, b):
+        if binding and _runs_only_forward(norm, a, b):
             return binding.run(norm, a, None, b)
     elif takes_add(norm) and _runs_only_forward(norm, a, b) and _are_alike(a, b):
         return norm.forward(a, residual=b)

@@ -27,11 +27,17 @@ from normswap.swap.trace import NATIVE, Program, Refusal, record
 
 
 class SwapRoute(NamedTuple):
-    """A `Route`, and whether the original leaves its input free to be changed in place."""
+    """A `Route` of a swapped norm.
+
+    Attributes:
+        frees_input: the original leaves its input free to be changed in place.
+        original_below: the original is faster on all inputs with fewer elements.
+    """
 
     plan: Any
     reason: str
     frees_input: bool = False
+    original_below: int = 0
 
 
 def make_route(
@@ -53,11 +59,15 @@ def make_route(
     except Refusal as refusal:
         return SwapRoute(None, f"this call is not covered: {refusal}")
 
-    if spec.out_dtype == torch.float32 and spec.layout is None:
+    is_small = backend.is_small(kernel, spec, x)
+    if spec.out_dtype == torch.float32 and spec.layout is None and not is_small:
         spec = dataclasses.replace(spec, copy_dtype=copy_dtype)
     names = [step.name for step in program.computing_steps]
     is_one_op = len(names) == 1 and names[0] in NATIVE
-    route = backend.choose(spec, views, kernel, is_one_op)
+    if is_one_op and is_small:
+        limit = backend.smallest_input(spec.width(x.shape), x.device)
+        return SwapRoute(None, backend.TOO_SMALL, original_below=limit)
+    route = backend.choose(spec, views, kernel)
     return SwapRoute(route.plan, route.reason, not program.saves_input)
 
 

@@ -14,9 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from normswap import backend
 from normswap.dispatch import autocast_state, device_type
-from normswap.spec import Kernel
 from normswap.torch_internals import direct_apply, has_hooks, transformed
 
 if TYPE_CHECKING:
@@ -61,7 +59,6 @@ def wants_copy(binding: Binding, x: Tensor) -> bool:
         and x.ndim > 0
         and not x.is_nested
         and x.shape[-1] in binding.readers.unhooked
-        and (binding.kernel is Kernel.TRITON or x.numel() >= backend.SMALL)
     )
 
 

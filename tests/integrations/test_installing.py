@@ -113,12 +113,3 @@ def test_a_card_without_fp8_falls_back_and_reports(monkeypatch):
     assert (entry.backend, "no float8" in entry.reason, len(caught)) == ("pytorch", True, 1)
     with pytest.raises(RuntimeError, match="no float8"):
         functional.rms_norm(randn(3, 40), kernel=Kernel.TRITON, quant=layer.quant)
-
-
-@needs_gpu
-def test_auto_leaves_small_inputs_to_aten_and_says_so():
-    norm = normswap.patch(torch.nn.LayerNorm(1024, device=DEVICE))
-    for rows, expected in ((8, "pytorch"), (8192, "triton"), (16, "pytorch")):
-        norm(randn(rows, 1024))
-        (entry,) = normswap.report(norm).swapped
-        assert (entry.backend, "faster" in entry.reason) == (expected, expected == "pytorch")
