@@ -51,6 +51,9 @@ class _Fit:
         huge = self.sample(_HUGE, mean=0.5)
         shapes = [s for s in self.structures() if self.agrees(s, *huge)]
         if not shapes:
+            other = {**huge[0], "x": self.sample(_HUGE)[0]["x"]}
+            if torch.equal(self.program.replay(other), huge[1]):
+                raise Refusal("its output does not depend on its input, as in a LayerNorm(1)")
             raise Refusal(
                 "its formula is neither LayerNorm's nor RMSNorm's "
                 "(an unbiased variance, a sum for the mean or an extra factor does this)"

@@ -149,6 +149,12 @@ def test_a_branch_that_the_probe_did_not_take_still_runs(name):
                 torch.testing.assert_close(module(x), stock(x), rtol=0, atol=slack)
 
 
+def test_a_layer_norm_of_one_element_is_skipped_as_a_constant():
+    model = normswap.patch(nn.Sequential(nn.LayerNorm(1), nn.LayerNorm(2)))
+    (entry,) = normswap.report(model).skipped
+    assert (entry.name, "does not depend on its input" in entry.reason) == ("0", True)
+
+
 def test_further_arguments_go_to_the_original():
     def forward(self, hidden, residual=None, scale=1.0):
         return (
