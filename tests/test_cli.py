@@ -92,3 +92,4 @@ def test_bench_makes_up_inputs_and_says_when_patching_does_not_help(family):
     assert result["loss_difference"] < 1e-4
     assert torch.tensor(list(result["milliseconds"].values())).gt(0).all()
     assert "does not help" in bench.render({**result, "helps": False})
+    assert ("length 8" in bench.render(result)) == (family != "vit")

@@ -82,9 +82,11 @@ def measure(model: nn.Module, options: argparse.Namespace) -> dict[str, Any]:
     peaks = {
         name: timing.peak_bytes(steps[name]) - unused for name in steps if device.type == "cuda"
     }
-    settings = ("model", "batch_size", "length", "precision", "compile")
+    settings = ("model", "batch_size", "precision", "compile")
+    has_tokens = any(name in inputs for name in ("input_ids", "labels", "decoder_input_ids"))
     return {
         **{name: getattr(options, name) for name in settings},
+        "length": options.length if has_tokens else None,
         "environment": timing.environment(),
         "report": report(patched).summary,
         "milliseconds": {name: 1e3 * value for name, value in times.items()},
@@ -143,10 +145,9 @@ def loss_of(model: nn.Module, inputs: dict[str, Tensor], mixed: bool) -> Tensor:
 
 def render(result: dict[str, Any]) -> str:
     times, peaks = result["milliseconds"], result["peak_gib"]
+    length = f", length {result['length']}" if result["length"] else ""
     lines = [
-        "{model}: batch {batch_size}, length {length}, {precision}, random weights".format(
-            **result
-        ),
+        "{model}: batch {batch_size}{}, {precision}, random weights".format(length, **result),
         ", ".join(f"{name} {value}" for name, value in result["environment"].items()),
         result["report"],
         "",
