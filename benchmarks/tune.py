@@ -40,7 +40,7 @@ EXTRA = [
 
 
 def candidates(problem: Problem) -> Iterator[Tile]:
-    width = problem.width
+    width, is_tight = problem.width, problem.width > 8192 or problem.transposed
     for rows, columns, warps in itertools.product(*[[2**n for n in range(k)] for k in (8, 15, 6)]):
         pieces = -(-width // columns)
         per_piece = rows * columns / (32 * warps)
@@ -52,7 +52,7 @@ def candidates(problem: Problem) -> Iterator[Tile]:
             and (pieces % 2 == 1 or columns == 32 * problem.vector)
             and 4 <= per_piece <= 64
             and 8 <= pieces * per_piece <= 72
-            and registers <= min(200, 2048 / warps) * (1.4 if width > 8192 else 1)
+            and registers <= min(200, 2048 / warps) * (1.6 if is_tight else 1)
             and 2 <= warps <= max(8, width // 256)
             and (rows >= 16 or not problem.transposed)
         ):
@@ -83,13 +83,12 @@ def prepare(job: tuple[Case, bool, int]) -> Callable[[], dict[str, Any]]:
 
     views = [describe(inputs) for inputs in tensors()]
 
-    def plan() -> Any:
+    def plan() -> tuple[Any, tuple[int, int]]:
+        """The bound plan, and the registers that its kernel uses and spills."""
         forward = ForwardPlan(spec, views[0], card)
-        return (
-            BackwardPlan(forward, views[1], [True] * 6).bind()
-            if backward
-            else forward.bind(Kernel.TRITON)
-        )
+        made = BackwardPlan(forward, views[1], [True] * 6) if backward else forward
+        registers = load(made.launches[0].compile(card), card.index)[1:]
+        return made.bind() if backward else made.bind(Kernel.TRITON), registers
 
     with mock.patch.object(tiles, "choose", wraps=tiles.choose) as spy:
         plan()
@@ -120,8 +119,7 @@ def prepare(job: tuple[Case, bool, int]) -> Callable[[], dict[str, Any]]:
     def measure() -> dict[str, Any]:
         inputs = [tensors()[backward] for _ in range(case.rotation())]
         timed = []
-        for tile, run in plans.items():
-            registers = load(run.launches[0].compile(card), card.index)[1:]
+        for tile, (run, registers) in plans.items():
             microseconds = min(_time(run, inputs) for _ in range(3))
             timed.append([round(microseconds, 1), *map(int, tile), *registers])
         print(*case, "backward" if backward else "forward", "chosen", timed[0], "best", min(timed))

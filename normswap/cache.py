@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
@@ -11,18 +12,20 @@ from normswap.torch_internals import tensor_guards
 
 T = TypeVar("T")
 
-LIMIT = 4096
+LIMIT = 1024
 """Entries per cache. Each shape has its own plan, and making one again compiles nothing."""
 
 
 def remember(cache: dict[Any, T], key: Any, value: T) -> T:
-    if len(cache) >= LIMIT:
-        cache.clear()
+    """Stores a value, in place of the oldest if the cache is full."""
+    for oldest in list(cache)[: 1 - LIMIT] if len(cache) >= LIMIT else ():
+        cache.pop(oldest, None)
     cache[key] = value
     return value
 
 
-def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+@functools.cache
+def picker(*positions: int) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """`itemgetter`, but it returns a sequence for any number of positions."""
     if len(positions) > 1:
         return itemgetter(*positions)
@@ -72,7 +75,7 @@ class LayoutCache(Generic[T]):
 def _shortcut(value: Any, context: Hashable, tensors: tuple[Any, ...], views: Any) -> Any:
     if tensor_guards is None or any(view and view[-1] for view in views):
         return None
-    pick = picker([position for position, view in enumerate(views) if view])
-    pick_rest = picker([position for position, view in enumerate(views) if not view])
+    pick = picker(*[position for position, view in enumerate(views) if view])
+    pick_rest = picker(*[position for position, view in enumerate(views) if not view])
     guards = tensor_guards(*pick(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None)
     return value, context, pick, guards.check, pick_rest, pick_rest(tensors)

@@ -11,6 +11,7 @@ import functools
 import struct
 import threading
 from collections.abc import Callable, Sequence
+from ctypes import byref, c_void_p
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -26,6 +27,7 @@ _CONFIG = struct.Struct("7I4x")
 """`CUlaunchConfig` up to its stream: the grid, the block and the shared memory."""
 _STREAM = "Q16x"
 """The rest of it: the stream, and no attributes."""
+_START = _CONFIG.size + struct.calcsize(_STREAM)
 _INVALID_CONTEXT = 201
 
 
@@ -48,29 +50,45 @@ class Function(NamedTuple):
     shared_memory: int
 
 
+class _Block(threading.local):
+    """A launch in memory: its configuration, its arguments and a table of their addresses.
+
+    The driver reads it without the GIL, so each thread has its own.
+    """
+
+    def __init__(self, handle: int, contents: bytes, pointers: int) -> None:
+        table = len(contents)
+        memory = ctypes.create_string_buffer(contents, 2 * table - _START)
+        first = ctypes.addressof(memory)
+        addresses = range(first + _START, first + table, _WORD)
+        struct.pack_into(f"{len(addresses)}Q", memory, table, *addresses)
+        self.write_and_arguments = (
+            functools.partial(_writer(pointers), memory, _CONFIG.size),
+            (byref(memory), c_void_p.from_param(handle), byref(memory, table), None),
+        )
+
+
+@functools.cache
+def _writer(pointers: int) -> Callable[..., None]:
+    return struct.Struct(f"{_STREAM}{pointers}Q").pack_into
+
+
 def bind(
     function: Function, grid: tuple[int, int], slots: Sequence[int], scalars: Sequence[Scalar]
 ) -> Callable[[Sequence[Any]], None]:
     """Launches `function` on the addresses of the tensors in these `slots`, and on `scalars`."""
     handle, device, threads, shared_memory = function
-    offset, start = _CONFIG.size, _CONFIG.size + struct.calcsize(_STREAM)
-    config = _CONFIG.pack(*grid, 1, threads, 1, 1, shared_memory).ljust(start, b"\0")
-    words = [bytes(_WORD)] * len(slots) + [struct.pack(*s).ljust(_WORD, b"\0") for s in scalars]
-    block = ctypes.create_string_buffer(b"".join([config, *words]))
-    first = ctypes.addressof(block) + start
-    table = (ctypes.c_void_p * len(words))(*range(first, first + _WORD * len(words), _WORD))
-    arguments = (block, ctypes.c_void_p(handle), table, None)
-
-    write = struct.Struct(f"{_STREAM}{len(slots)}Q").pack_into
-    launch, address, pick = driver().cuLaunchKernelEx, Tensor.data_ptr, picker(slots)
-    # Threads share the block, and the driver reads it without the GIL.
-    lock = threading.Lock()
+    config = _CONFIG.pack(*grid, 1, threads, 1, 1, shared_memory)
+    words = [struct.pack(*scalar).ljust(_WORD, b"\0") for scalar in scalars]
+    contents = b"".join([config.ljust(_START + _WORD * len(slots), b"\0"), *words])
+    block = _Block(handle, contents, len(slots))
+    launch, address, pick = driver().cuLaunchKernelEx, Tensor.data_ptr, picker(*slots)
 
     def run(tensors: Sequence[Any]) -> None:
-        with lock:
-            write(block, offset, current_stream(device), *map(address, pick(tensors)))
-            if error := launch(*arguments):
-                _recover(error, device, arguments)
+        write, arguments = block.write_and_arguments
+        write(current_stream(device), *map(address, pick(tensors)))
+        if error := launch(*arguments):
+            _recover(error, device, arguments)
 
     return run
 
@@ -79,13 +97,13 @@ def _recover(error: int, device: int, arguments: tuple[Any, ...]) -> None:
     """A thread that has only been given cached memory has no context yet."""
     library = driver()
     if error == _INVALID_CONTEXT:
-        context = ctypes.c_void_p()
+        context = c_void_p()
         error = (
-            library.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+            library.cuDevicePrimaryCtxRetain(byref(context), device)
             or library.cuCtxSetCurrent(context)
             or library.cuLaunchKernelEx(*arguments)
         )
     if error:
         message = ctypes.c_char_p()
-        library.cuGetErrorString(error, ctypes.byref(message))
+        library.cuGetErrorString(error, byref(message))
         raise RuntimeError(f"CUDA error {error} in a launch: {(message.value or b'').decode()}.")

@@ -38,7 +38,6 @@ TRITON_DTYPES = {
     torch.int8: tl.int8,
     torch.int64: tl.int64,
 }
-_PARAMETER = re.compile(r"\.param \.[a-z](\d+)")
 _EXTRAS = ("global_scratch_size", "profile_scratch_size", "instrumentation_mode")
 """A kernel with one of these in its metadata needs Triton's own launcher."""
 
@@ -131,7 +130,7 @@ class Launch:
         `slots` says where each of `arguments[0]` lies in the sequence that it is given.
         """
         slots = slots or range(len(self.arguments[0]))
-        pick = picker(slots)
+        pick = picker(*slots)
         if card.target is None:
             return lambda tensors: self._interpret(pick(tensors))
         compiled = self.compile(card)
@@ -155,12 +154,12 @@ class Launch:
         if "ptx" not in compiled.asm or any(getattr(compiled.metadata, n, 0) for n in _EXTRAS):
             return None
         scalars = _scalars(self.arguments[1:])
-        declared = _PARAMETER.findall(compiled.asm["ptx"].partition(".entry")[2].partition(")")[0])
+        declared = _parameter_bits(compiled)
         pointers = len([pointer for pointer in self.arguments[0] if pointer])
         # Triton appends pointers to its scratch memory, of which these kernels have none.
         scalars += [("Q", 0)] * min(len(declared) - pointers - len(scalars), 2)
         bits = [64] * pointers + [8 * struct.calcsize(code) for code, _ in scalars]
-        return scalars if bits == [*map(int, declared)] else None
+        return scalars if bits == declared else None
 
     def _interpret(self, tensors: Sequence[Tensor | None]) -> None:
         import numpy
@@ -215,6 +214,12 @@ def _compile(
     signature = dict(zip(kernel.arg_names, types, strict=True))
     source = ASTSource(kernel, signature, dict(constants), attributes)
     return triton.compile(source, target=card.target, options=dict(options))
+
+
+@functools.cache
+def _parameter_bits(compiled: Any) -> list[int]:
+    declaration = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0]
+    return [int(bits) for bits in re.findall(r"\.param \.[a-z](\d+)", declaration)]
 
 
 @functools.cache

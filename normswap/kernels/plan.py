@@ -42,6 +42,7 @@ class _Plan:
     """What the two directions share: input preparation, allocation and the device."""
 
     launches: list[Launch]
+    """Until they are bound. They are most of a plan's memory, and each length has a plan."""
 
     def __init__(self, spec: NormSpec, card: Card, device: torch.device) -> None:
         self.spec, self.card = spec, card
@@ -108,7 +109,7 @@ class ForwardPlan(_Plan):
         statistics = [spread if spec.centered else None, spread] if spec.statistics else [None] * 2
         results = (y, total, copy, scale, *statistics)
         places = self._place(self.inputs, results)
-        self._slots, self._results = [*range(len(self.inputs)), *places], picker(places)
+        self._slots, self._results = [*range(len(self.inputs)), *places], picker(*places)
         self.operand_count, self.result_count = _used(self.inputs[:-1]), _used(results)
         self.is_plain = self.result_count == 1 and spec.gate == "none" and spec.quant is None
         if scale and not scale.shape:
@@ -126,6 +127,7 @@ class ForwardPlan(_Plan):
     def bind(self, kernel: Kernel) -> ForwardPlan:
         """Compiles the kernel, if this is its first use."""
         self._run, self.kernel = self.launches[0].bind(self.card, self._slots), kernel
+        del self.launches, self._slots
         return self
 
     def __call__(self, inputs: Tensors) -> Any:
@@ -186,12 +188,13 @@ class BackwardPlan(_Plan):
         dx, dresidual, dgate, scratch, dweight, dbias, dinput_bias = places
         self._slots = [[*range(len(inputs)), *places[:4]], [*places[4:], scratch]]
         gradients = [dx, dweight, dbias, dx if shares else dresidual, dgate, dinput_bias]
-        self._results = picker([-1, *gradients, -1])
+        self._results = picker(-1, *gradients, -1)
 
     def bind(self) -> BackwardPlan:
         """Compiles the kernels, if this is their first use."""
         pairs = zip(self.launches, self._slots, strict=False)
         self._runs = [launch.bind(self.card, slots) for launch, slots in pairs]
+        del self.launches, self._slots
         return self
 
     def __call__(self, inputs: Tensors) -> Tensors:

@@ -6,8 +6,8 @@ import functools
 import inspect
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from normswap import backend, flops, ops, sharded
 from normswap.cache import LayoutCache
@@ -57,8 +57,16 @@ class Binding:
             return True
         return False
 
-    def run(self, module: nn.Module, x: Tensor, gate: Any = None, residual: Any = None) -> Any:
-        """The call's `Results`, or `None` if the original `forward` must take it."""
+    def run(
+        self, module: nn.Module, x: Any, gate: Any = None, residual: Any = None, shards: Any = None
+    ) -> Any:
+        """The call's `Results`, or `None` if the original `forward` must take it.
+
+        `shards` are the local `Operands` of a call on DTensors.
+        """
+        if transformed():
+            self.reason = backend.TRANSFORMED
+            return None
         form = self.form
         if form is None or not form.watch.holds(module):
             self.adopt(form := recognize(module))
@@ -67,13 +75,8 @@ class Binding:
             weight, bias = weight and stored[weight], bias and stored[bias]  # type: ignore[assignment]
         except KeyError:
             weight, bias = [name and getattr(module, name) for name in (form.weight, form.bias)]
-        if transformed():
-            self.reason = backend.TRANSFORMED
-            return None
-        return self._run(module, form, (x, weight, bias, residual, gate, None, None))
+        operands: Any = shards or (x, weight, bias, residual, gate, None, None)
 
-    def _run(self, module: nn.Module, form: Form, operands: Any) -> Any:
-        x = operands[0]
         autocast: Any = None
         if any_autocast() and (dtype := autocast_state(device_type(x))):
             autocast = (dtype, dtype if sharing.wants_copy(self, x) else None)
@@ -107,7 +110,7 @@ class Binding:
         if local is None:
             self.reason = reason or self.reason
             return None
-        results = self._run(module, form, local)
+        results = self.run(module, local.x, shards=local)
         return results and [r if r is None else sharded.from_local(r, x) for r in results[:2]]
 
 
@@ -122,12 +125,12 @@ def norm_class(base: type[nn.Module], kind: Kind) -> type[nn.Module]:
     """The class of a swapped `base`. Pickles name this function."""
     signature, names = inspect.signature(base.forward), argument_names(base)
 
-    def inputs_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
-        """The input and maybe the gate, unless the call passes anything else."""
+    def inputs_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """The input and maybe the gate; neither if the call passes anything else."""
         try:
             given = signature.bind(None, *args, **kwargs).arguments
         except TypeError:
-            return None
+            return [None, None]
         passed = [
             name
             for name, value in list(given.items())[1:]
@@ -135,23 +138,24 @@ def norm_class(base: type[nn.Module], kind: Kind) -> type[nn.Module]:
         ]
         if passed and passed == names[: len(passed)] and len(passed) <= 2:
             values = [given[name] for name in passed]
-            return values if all(isinstance(value, Tensor) for value in values) else None
-        return None
+            if all(isinstance(value, Tensor) for value in values):
+                return [*values, None][:2]
+        return [None, None]
 
     @functools.wraps(base.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             if may_record() and hasattr(self, "_normswap"):
                 self._normswap.reason = backend.COMPILED  # type: ignore[union-attr]
         elif binding := self.__dict__.get("_normswap"):
             is_usual = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
-            inputs = args if is_usual else inputs_of(args, kwargs)
-            if inputs is None:
+            x, gate = (args[0], None) if is_usual else inputs_of(args, kwargs)
+            if x is None:
                 binding.reason = "this call passes something other than an input and a gate"
-            elif binding.original_below and binding.prefers_original(inputs[0]):
+            elif binding.original_below and binding.prefers_original(x):
                 if shortcut := SHORTCUTS.get(base.forward):
-                    return shortcut(self, inputs[0])
-            elif results := binding.run(self, *inputs):
+                    return shortcut(self, x)
+            elif results := binding.run(self, x, gate):
                 return results[0]
         return base.forward(self, *args, **kwargs)
 

@@ -5,7 +5,9 @@ import pytest
 import torch
 
 from normswap import functional, torch_internals
-from normswap.kernels import cuda
+from normswap.kernels import cuda, elementwise
+from normswap.kernels.launcher import card_of
+from normswap.layout import describe
 from tests.support import check_norm, needs_gpu, python, randn
 
 
@@ -55,7 +57,10 @@ def test_threads_share_a_plan():
 
 @needs_gpu
 def test_a_refused_launch_raises():
-    plan = functional.rms_norm(randn(3, 72).requires_grad_(), kernel="triton").grad_fn.plan
-    run = dataclasses.replace(plan.launches[0], grid=(1, 2**20)).bind(plan.card)
+    x = randn(3, 72)
+    card = card_of(x.device)
+    launch = dataclasses.replace(
+        elementwise.plan("logit", describe([x]), (0.1,), card), grid=(1, 2**20)
+    )
     with pytest.raises(RuntimeError, match="invalid argument"):
-        run([randn(3, 72)] * len(plan.launches[0].arguments[0]))
+        launch.bind(card)([x])
