@@ -24,7 +24,7 @@ def measure(name: str, batch_size: int, precision: str) -> dict[str, Any]:
     models |= {k: normswap.patch(timing.twin(stock), kernel=k) for k in ("triton", "auto")}
     steps = {label: Step(model, inputs, mixed, dy) for label, model in models.items()}
     timing.interleaved(steps, 2)
-    times = {label: round(1e3 * t, 2) for label, t in timing.interleaved(steps, 15).items()}
+    times = {label: round(1e3 * t, 2) for label, t in timing.interleaved(steps, 25).items()}
     backend = normswap.report(models["auto"]).swapped[0].backend
     row = {"model": name, "batch": recipe.batch, "precision": precision, "auto": backend}
     print(row, times, flush=True)

@@ -17,7 +17,7 @@ DOCS = store.RESULTS.parent.parent / "docs"
 PEERS = {"ours": "normswap", "aten": "ATen", "compiled": "compiled", "liger": "Liger"}
 
 
-def table(name: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+def table(name: str, header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
     """A Markdown table, with the card and versions of the results called `name` beneath it."""
     lines = [header, ["---"] * len(header), *rows]
     card, *versions = store.load(name)["environment"].items()
@@ -38,17 +38,11 @@ def whole_step() -> str:
 
 
 def backbones(field: str, labels: Sequence[str]) -> str:
-    """Each cell is bf16-true / bf16-mixed. Times other than stock's become speeds."""
+    """Each cell is bf16-true / bf16-mixed."""
     measured = {(r["model"], r["precision"]): r[field] for r in store.load("step")["rows"]}
 
     def cell(values: dict[str, float], label: str) -> str:
-        if field == "held_gib":
-            return f"{values[label]:.2f}"
-        return (
-            f"{values[label]:.0f} ms"
-            if label == "stock"
-            else f"{values['stock'] / values[label]:.2f}"
-        )
+        return f"{values[label]:.2f}" if field == "held_gib" else _speed(values, label)
 
     rows = []
     for model in MODELS:
@@ -76,7 +70,8 @@ def one_norm(plain: bool) -> str:
 
 def host() -> str:
     labels = {"aten": "ATen", "ours, auto": "`auto`", "ours": "`triton`"}
-    labels |= {"ours, as a layer": "`triton`, our own layer", "liger": "Liger", "eager": "eager"}
+    labels |= {"ours, as a layer": "`triton`, our own layer", "liger": "Liger"}
+    labels |= {"compiled": "compiled", "eager": "eager"}
     rows = [
         [row["kind"], *[row["microseconds"].get(name, "") for name in labels]]
         for row in store.load("host")["rows"]
@@ -103,6 +98,40 @@ def start_up() -> str:
     return table("start_up", header, [[row["import"], row["patch"]]])
 
 
+def first_step() -> str:
+    seconds = store.load("first_step")["rows"][0]["seconds"]
+    header = [f"{name.replace('ours', 'normswap')}, s" for name in seconds]
+    return table("first_step", header, [map(statistics.median, seconds.values())])
+
+
+def generate() -> str:
+    rows = [
+        [model, times["stock"], f"{times['stock'] / times['ours']:.2f}"]
+        for model, times in store.load("generate")["rows"][0].items()
+    ]
+    return table("generate", ["model", "stock ms a token", "normswap"], rows)
+
+
+def soak() -> str:
+    rows = [
+        [step, f"{row['allocated_bytes']:,}", row["peak_host_mib"], row["kernels"]]
+        for step, row in store.load("soak")["rows"][0]["after_step"].items()
+    ]
+    return table("soak", ["after step", "GPU bytes", "host MiB", "kernels compiled"], rows)
+
+
+def crossover() -> str:
+    """Each cell is bf16-true / bf16-mixed."""
+    rows, measured = [], store.load("crossover")["rows"]
+    for both in zip(measured[::2], measured[1::2], strict=True):
+        times = [row["milliseconds"] for row in both]
+        cells = [
+            " / ".join(_speed(t, label) for t in times) for label in ("stock", "triton", "auto")
+        ]
+        rows.append([_label(both[0]["model"], both[0]["batch"]), *cells, both[0]["auto"]])
+    return table("crossover", ["model, batch", "stock", "`triton`", "`auto`", "`auto` ran"], rows)
+
+
 def recipe() -> str:
     header = ["run", "loss, step 1 → 200", "validation loss", "tokens a second", "peak GiB"]
     rows = [
@@ -118,8 +147,14 @@ def recipe() -> str:
     return table("recipe", header, rows)
 
 
-def _label(model: str) -> str:
-    batch = MODELS[model].batch
+def _speed(milliseconds: dict[str, float], label: str) -> str:
+    """Stock's time, or another variant's speed as a multiple of stock's."""
+    stock = milliseconds["stock"]
+    return f"{stock:.0f} ms" if label == "stock" else f"{stock / milliseconds[label]:.2f}"
+
+
+def _label(model: str, batch: Sequence[int] = ()) -> str:
+    batch = batch or MODELS[model].batch
     return f"{model.removesuffix(' small')}, " + (
         f"{batch[0]} images" if len(batch) == 4 else f"{batch[0]}×{batch[1]}"
     )
@@ -152,7 +187,8 @@ def draw_chart() -> None:
 
 def main() -> None:
     peers = ["F.rms_norm", "Liger", "norms compiled", "ceiling"]
-    tables = {f.__name__: f() for f in (whole_step, host, elementwise, scaling, start_up, recipe)}
+    makers = [whole_step, recipe, crossover, generate, host, elementwise, scaling]
+    tables = {make.__name__: make() for make in [*makers, start_up, first_step, soak]}
     tables["speed"] = backbones("milliseconds", ["stock", *peers, "ours, fuse=False", "ours"])
     tables["blocks"] = backbones(
         "milliseconds", ["ours", "blocks compiled", "ours, blocks compiled"]

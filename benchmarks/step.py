@@ -69,8 +69,9 @@ def prepare(job: tuple[str, str], options: argparse.Namespace) -> Callable[[], d
 
     def measure() -> dict[str, Any]:
         steps = build_steps(name, precision, variants, 2)
-        # Steps that wait on the host are short and noisy.
-        times = timing.interleaved(steps, options.rounds * (4 if "small" in name else 1))
+        # Short steps are noisier, and get more rounds.
+        is_short = timing.seconds(steps["stock"]) < 0.1
+        times = timing.interleaved(steps, options.rounds * (3 if is_short else 1))
         held = {label: step.held_gib() for label, step in steps.items()}
         speeds = {label: round(times["stock"] / value, 3) for label, value in times.items()}
         print(name, precision, f"{1e3 * times['stock']:.1f} ms", speeds, held, flush=True)

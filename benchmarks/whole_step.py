@@ -29,7 +29,7 @@ RECIPE = Path(__file__).parent.parent / "recipes" / "finetune_lm.py"
 
 def whole_step(name: str) -> dict[str, Any]:
     batch_size, length = MODELS[name].batch[:2]
-    settings = {"precision": "bf16-mixed", "compile": False, "rounds": 4}
+    settings = {"precision": "bf16-mixed", "compile": False, "rounds": 7}
     options = argparse.Namespace(model=name, batch_size=batch_size, length=length, **settings)
     result = bench.measure(MODELS[name].build(torch.float32, HEADS[name]), options)
     print(bench.render(result), flush=True)
@@ -41,7 +41,7 @@ def whole_step(name: str) -> dict[str, Any]:
 def recipe(model: str, flags: list[str]) -> dict[str, Any]:
     """200 steps on real text, from the model's config and tokenizer."""
     with tempfile.TemporaryDirectory() as folder:
-        options = ["--model", model, "--random-weights", "--learning-rate", "3e-4"]
+        options = ["--model", model, "--random-weights", "--learning-rate", "1e-4"]
         options += ["--batch-size", "8", "--length", "1024", "--output", folder]
         output = subprocess.check_output([sys.executable, RECIPE, *options, *flags], text=True)
         print(output[output.rindex("normswap:") :], flush=True)
