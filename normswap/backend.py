@@ -42,6 +42,7 @@ def smallest_input(width: int, device: torch.device) -> int:
     on an H100; a slower card keeps the host waiting on less.
     """
     card = torch.cuda.get_device_properties(device)
+    # Kilohertz, two transfers a cycle, and a width in bits.
     bytes_per_second = 250 * card.memory_clock_rate * card.memory_bus_width
     return int(min(max(2**33 // width, 2**22), 3 * 2**22) * bytes_per_second / 3.4e12)
 

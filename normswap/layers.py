@@ -8,12 +8,13 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_variadic
 
 from normswap import dispatch, functional
 from normswap.request import Kind, Request, check_number, check_quant
 from normswap.spec import Kernel, Quant, as_kernel
-from normswap.torch_internals import may_record
+from normswap.torch_internals import compiler_allows_side_effects
 
 Shape = int | Sequence[int]
 
@@ -61,7 +62,7 @@ class FusedNorm(nn.Module, metaclass=abc.ABCMeta):
             return type(self)._function(input, weight, bias, self.eps, self.kernel, **options)
         request = Request(self._kind, self.eps, self.kernel, None, None, dropout, shape)
         result, reason = dispatch.norm(request, input, weight, bias, residual, self.quant)
-        if may_record():
+        if not is_compiling() or compiler_allows_side_effects():
             self.__dict__["_reason"] = reason
         return result
 

@@ -91,7 +91,7 @@ def has_hooks(module: nn.Module, own_pre_hooks: int = 0) -> bool:
     )
 
 
-def _compiler_allows_side_effects() -> bool:
+def compiler_allows_side_effects() -> bool:
     """Whether the code being compiled may set an attribute: not in an export or a checkpoint."""
     try:
         from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -103,9 +103,4 @@ def _compiler_allows_side_effects() -> bool:
 
 
 # What `torch.compiler.assume_constant_result` does, without its second of importing Dynamo.
-_compiler_allows_side_effects._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def may_record() -> bool:
-    """Whether a module may note, for the report, which back end it ran."""
-    return not torch.compiler.is_compiling() or _compiler_allows_side_effects()
+compiler_allows_side_effects._dynamo_marked_constant = True  # type: ignore[attr-defined]

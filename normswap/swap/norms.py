@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from normswap import backend, flops, ops, sharded
+from normswap.backend import COMPILED
 from normswap.cache import LayoutCache
 from normswap.dispatch import autocast_state, device_type
 from normswap.layers import FusedLayerNorm, FusedRMSNorm, SwishLayerNorm
@@ -22,7 +23,12 @@ from normswap.swap.native import SHORTCUTS
 from normswap.swap.recognize import Form, recognize
 from normswap.swap.routing import SwapRoute, make_route
 from normswap.swap.standin import argument_names
-from normswap.torch_internals import any_autocast, dispatch_mode_count, may_record, transformed
+from normswap.torch_internals import (
+    any_autocast,
+    compiler_allows_side_effects,
+    dispatch_mode_count,
+    transformed,
+)
 
 _LAYERS = {"layer": FusedLayerNorm, "rms": FusedRMSNorm, "swish": SwishLayerNorm}
 
@@ -145,8 +151,9 @@ def norm_class(base: type[nn.Module], kind: Kind) -> type[nn.Module]:
     @functools.wraps(base.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
-            if may_record() and hasattr(self, "_normswap"):
-                self._normswap.reason = backend.COMPILED  # type: ignore[union-attr]
+            # Each name that is read here becomes a guard, which every compiled call checks.
+            if compiler_allows_side_effects() and hasattr(self, "_normswap"):
+                self._normswap.reason = COMPILED  # type: ignore[union-attr]
         elif binding := self.__dict__.get("_normswap"):
             is_usual = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
             x, gate = (args[0], None) if is_usual else inputs_of(args, kwargs)

@@ -6,8 +6,8 @@ import functools
 import inspect
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from normswap.backend import TOO_SMALL
 from normswap.layers import FusedNorm
@@ -103,7 +103,7 @@ def _analyze(base: type[nn.Module], original: Any, norms: tuple[str, ...]) -> Bl
     @functools.wraps(original)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # The compiler fuses the original by itself, and a replaced `forward` takes precedence.
-        if torch.compiler.is_compiling() or base.forward is not original:
+        if is_compiling() or base.forward is not original:
             return base.forward(self, *args, **kwargs)
         binding = getattr(self._modules.get(named[0]), "_normswap", None)
         if binding is not None and binding.reason is TOO_SMALL:
