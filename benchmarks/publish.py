@@ -14,6 +14,7 @@ from benchmarks.cases import CASES, Case
 from benchmarks.models import MODELS
 
 DOCS = store.RESULTS.parent.parent / "docs"
+PRECISIONS = ("bf16-true", "bf16-mixed")
 PEERS = {"ours": "normswap", "aten": "ATen", "compiled": "compiled", "liger": "Liger"}
 
 
@@ -46,11 +47,25 @@ def backbones(field: str, labels: Sequence[str]) -> str:
 
     rows = []
     for model in MODELS:
-        both = [measured[model, precision] for precision in ("bf16-true", "bf16-mixed")]
+        both = [measured[model, precision] for precision in PRECISIONS]
         cells = [" / ".join(cell(v, label) for v in both if label in v) for label in labels]
-        if cells[-1] or cells[-2]:
-            rows.append([_label(model), *cells])
+        rows.append([_label(model), *cells])
     return table("step", ["model, batch", *[n.replace("ours", "normswap") for n in labels]], rows)
+
+
+def blocks() -> str:
+    """Each cell is bf16-true / bf16-mixed."""
+    measured = {(r["model"], r["precision"]): r for r in store.load("step")["rows"]}
+    rows = []
+    for model in MODELS:
+        both = [measured[model, precision] for precision in PRECISIONS]
+        if "compiled_ratio" in both[0]:
+            labels = ("ours", "blocks compiled")
+            cells = [[_speed(row["milliseconds"], label) for row in both] for label in labels]
+            cells.append([f"{row['compiled_ratio']:.3f}" for row in both])
+            rows.append([_label(model), *map(" / ".join, cells)])
+    header = ["model, batch", "normswap", "blocks compiled", "both ÷ blocks compiled"]
+    return table("step", header, rows)
 
 
 def one_norm(plain: bool) -> str:
@@ -187,12 +202,9 @@ def draw_chart() -> None:
 
 def main() -> None:
     peers = ["F.rms_norm", "Liger", "norms compiled", "ceiling"]
-    makers = [whole_step, recipe, crossover, generate, host, elementwise, scaling]
+    makers = [whole_step, recipe, blocks, crossover, generate, host, elementwise, scaling]
     tables = {make.__name__: make() for make in [*makers, start_up, first_step, soak]}
     tables["speed"] = backbones("milliseconds", ["stock", *peers, "ours, fuse=False", "ours"])
-    tables["blocks"] = backbones(
-        "milliseconds", ["ours", "blocks compiled", "ours, blocks compiled"]
-    )
     tables["memory"] = backbones("held_gib", ["stock", "F.rms_norm", "Liger", "ceiling", "ours"])
     tables |= {"plain": one_norm(True), "other": one_norm(False)}
     page = DOCS / "performance.md"

@@ -77,6 +77,10 @@ def prepare(job: tuple[str, str], options: argparse.Namespace) -> Callable[[], d
         print(name, precision, f"{1e3 * times['stock']:.1f} ms", speeds, held, flush=True)
         milliseconds = {label: round(1e3 * value, 2) for label, value in times.items()}
         row = {"model": name, "batch": MODELS[name].batch, "precision": precision}
+        if BLOCK_VARIANTS[0] in steps:
+            # These two differ by under 1%, which takes many more rounds to see.
+            pair = timing.interleaved({v: steps[v] for v in BLOCK_VARIANTS}, 8 * options.rounds)
+            row["compiled_ratio"] = round(pair[BLOCK_VARIANTS[0]] / pair[BLOCK_VARIANTS[1]], 3)
         return {**row, "milliseconds": milliseconds, "held_gib": held}
 
     return measure
