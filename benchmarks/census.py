@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import argparse
 import ast
-import copy
 import importlib
 import inspect
 import json
@@ -130,8 +129,9 @@ def judge_class(cls: type[nn.Module], modules: list[nn.Module]) -> dict[str, str
         if re.search(r"self\.\w+ = [\w.]*(Norm|Linear|Conv|Layer|Model|Embed)\w*\(", source):
             return None
         return {"status": "not built", "reason": "its arguments could not be guessed"}
-    if not is_leaf_like(modules[0]) or any(m is not modules[0] for m in survey(modules[0])):
-        finding = survey(modules[0]).get(modules[0])
+    findings = survey(modules[0])
+    if not is_leaf_like(modules[0]) or any(m is not modules[0] for m in findings):
+        finding = findings.get(modules[0])
         return finding and {"status": "skipped", "reason": finding.reason}
     forms = [recognize(module) for module in modules]
     if refusals := [form.reason for form in forms if form.reason]:
@@ -228,7 +228,7 @@ def check_specs() -> bool:
             # The source tells apart roundings, which an fp32 probe does not show.
             key = (form.solution.spec, form.weight, form.bias, cls.forward.__code__.co_code)
             if key not in seen:
-                check = verify_norm(copy.deepcopy(module), torch.bfloat16)
+                check = verify_norm(module, torch.bfloat16)
                 seen[key] = check.passed
                 if not check.passed:
                     print(cls.__name__, check)

@@ -8,7 +8,7 @@ import torch
 
 import normswap
 from benchmarks import store
-from benchmarks.models import MODELS
+from benchmarks.models import MODELS, PRECISIONS
 from benchmarks.step import Step
 from normswap import timing
 
@@ -33,7 +33,7 @@ def measure(name: str, batch_size: int, precision: str) -> dict[str, Any]:
 
 def main() -> None:
     cases = [(name, size) for name, sizes in BATCHES.items() for size in sizes]
-    store.save("crossover", [measure(*c, p) for c in cases for p in ("bf16-true", "bf16-mixed")])
+    store.save("crossover", [measure(*c, p) for c in cases for p in PRECISIONS])
 
 
 if __name__ == "__main__":

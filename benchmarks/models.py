@@ -15,6 +15,8 @@ from benchmarks.cases import liger_norm
 from normswap import timing
 from normswap.swap.survey import survey
 
+PRECISIONS = ("bf16-true", "bf16-mixed")
+
 
 class Model(NamedTuple):
     model_type: str

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import statistics
 from collections.abc import Iterable, Sequence
@@ -11,10 +12,10 @@ import matplotlib.pyplot as plt
 
 from benchmarks import store
 from benchmarks.cases import CASES, Case
-from benchmarks.models import MODELS
+from benchmarks.crossover import BATCHES
+from benchmarks.models import MODELS, PRECISIONS
 
 DOCS = store.RESULTS.parent.parent / "docs"
-PRECISIONS = ("bf16-true", "bf16-mixed")
 PEERS = {"ours": "normswap", "aten": "ATen", "compiled": "compiled", "liger": "Liger"}
 
 
@@ -39,31 +40,22 @@ def whole_step() -> str:
 
 
 def backbones(field: str, labels: Sequence[str]) -> str:
-    """Each cell is bf16-true / bf16-mixed."""
-    measured = {(r["model"], r["precision"]): r[field] for r in store.load("step")["rows"]}
-
     def cell(values: dict[str, float], label: str) -> str:
         return f"{values[label]:.2f}" if field == "held_gib" else _speed(values, label)
 
-    rows = []
-    for model in MODELS:
-        both = [measured[model, precision] for precision in PRECISIONS]
-        cells = [" / ".join(cell(v, label) for v in both if label in v) for label in labels]
-        rows.append([_label(model), *cells])
+    rows = [
+        [case, *[" / ".join(cell(r[field], n) for r in both if n in r[field]) for n in labels]]
+        for case, both in _by_case("step").items()
+    ]
     return table("step", ["model, batch", *[n.replace("ours", "normswap") for n in labels]], rows)
 
 
 def blocks() -> str:
-    """Each cell is bf16-true / bf16-mixed."""
-    measured = {(r["model"], r["precision"]): r for r in store.load("step")["rows"]}
     rows = []
-    for model in MODELS:
-        both = [measured[model, precision] for precision in PRECISIONS]
+    for case, both in _by_case("step").items():
         if "compiled_ratio" in both[0]:
-            labels = ("ours", "blocks compiled")
-            cells = [[_speed(row["milliseconds"], label) for row in both] for label in labels]
-            cells.append([f"{row['compiled_ratio']:.3f}" for row in both])
-            rows.append([_label(model), *map(" / ".join, cells)])
+            ratios = " / ".join(f"{row['compiled_ratio']:.3f}" for row in both)
+            rows.append([case, *_speeds(both, "ours", "blocks compiled"), ratios])
     header = ["model, batch", "normswap", "blocks compiled", "both ÷ blocks compiled"]
     return table("step", header, rows)
 
@@ -136,14 +128,10 @@ def soak() -> str:
 
 
 def crossover() -> str:
-    """Each cell is bf16-true / bf16-mixed."""
-    rows, measured = [], store.load("crossover")["rows"]
-    for both in zip(measured[::2], measured[1::2], strict=True):
-        times = [row["milliseconds"] for row in both]
-        cells = [
-            " / ".join(_speed(t, label) for t in times) for label in ("stock", "triton", "auto")
-        ]
-        rows.append([_label(both[0]["model"], both[0]["batch"]), *cells, both[0]["auto"]])
+    rows = [
+        [case, *_speeds(both, "stock", "triton", "auto"), both[0]["auto"]]
+        for case, both in _by_case("crossover", order=BATCHES).items()
+    ]
     return table("crossover", ["model, batch", "stock", "`triton`", "`auto`", "`auto` ran"], rows)
 
 
@@ -160,6 +148,21 @@ def recipe() -> str:
         for row in store.load("recipe")["rows"]
     ]
     return table("recipe", header, rows)
+
+
+def _by_case(name: str, order: Iterable[str] = MODELS) -> dict[str, list[Any]]:
+    """The bf16-true and the bf16-mixed row of each model and batch, with the models in `order`."""
+    measured = store.load(name)["rows"]
+    cases: dict[str, list[Any]] = {}
+    for model, precision, row in itertools.product(order, PRECISIONS, measured):
+        if (row["model"], row["precision"]) == (model, precision):
+            cases.setdefault(_label(model, row["batch"]), []).append(row)
+    return cases
+
+
+def _speeds(both: Sequence[Any], *labels: str) -> list[str]:
+    """One cell per variant: bf16-true / bf16-mixed."""
+    return [" / ".join(_speed(row["milliseconds"], label) for row in both) for label in labels]
 
 
 def _speed(milliseconds: dict[str, float], label: str) -> str:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from benchmarks import parallel, store
-from benchmarks.models import MODELS, variant
+from benchmarks.models import MODELS, PRECISIONS, variant
 from normswap import timing
 
 VARIANTS = ["stock", "ours", "ours, fuse=False", "F.rms_norm", "Liger", "norms compiled", "ceiling"]
@@ -93,7 +93,7 @@ def main() -> None:
     parser.add_argument("--no-compile", action="store_true", help="leave out the compiled peers")
     options = parser.parse_args()
     names = sorted(options.models, key=lambda name: name not in COMPILED_BLOCKS)
-    jobs = [(name, precision) for name in names for precision in ("bf16-true", "bf16-mixed")]
+    jobs = [(name, precision) for name in names for precision in PRECISIONS]
     for row in parallel.run(functools.partial(prepare, options=options), jobs, workers=14):
         store.update("step", row, ("model", "precision"))
 
