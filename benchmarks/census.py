@@ -42,8 +42,8 @@ import normswap
 from benchmarks.store import RESULTS, save
 from normswap.cli.models import build_on_meta
 from normswap.cli.verify import verify_norm
+from normswap.recognize.probe import is_leaf_like, recognize
 from normswap.swap import residual
-from normswap.swap.recognize import is_leaf_like, recognize
 from normswap.swap.survey import survey
 
 MEMORY_CAP = 8 * 2**30

@@ -10,7 +10,7 @@ import normswap
 from benchmarks import store
 from benchmarks.models import MODELS, PRECISIONS
 from benchmarks.step import Step
-from normswap import timing
+from normswap.cli import timing
 
 BATCHES = {"ViT-B": (32, 64, 80), "BERT-base": (8, 16, 32)}
 

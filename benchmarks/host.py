@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import normswap
 from benchmarks import cases, store
-from normswap import timing
+from normswap.cli import timing
 
 CHAIN, SHAPE, ROUNDS = 50, (64, 1024), 84
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import normswap
 from benchmarks.cases import liger_norm
-from normswap import timing
+from normswap.cli import timing
 from normswap.swap.survey import survey
 
 PRECISIONS = ("bf16-true", "bf16-mixed")

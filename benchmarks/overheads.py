@@ -22,7 +22,8 @@ from benchmarks import store
 from benchmarks.models import MODELS, Model
 from benchmarks.norm import gpu_microseconds
 from benchmarks.step import Step
-from normswap import functional, timing
+from normswap import functional
+from normswap.cli import timing
 
 BF16 = torch.bfloat16
 
@@ -92,7 +93,7 @@ def scaling() -> dict[str, Any]:
 
 def soak() -> dict[str, Any]:
     """2,000 steps of one Qwen3 layer at random lengths, sampled three times."""
-    from normswap.kernels.launcher import _compile
+    from normswap.launch.compile import _compile
 
     model = MODELS["Qwen3-0.6B"].build(torch.float32, num_hidden_layers=1, vocab_size=1000)
     normswap.patch(model)

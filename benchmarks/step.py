@@ -12,7 +12,7 @@ from torch import nn
 
 from benchmarks import parallel, store
 from benchmarks.models import MODELS, PRECISIONS, variant
-from normswap import timing
+from normswap.cli import timing
 
 VARIANTS = ["stock", "ours", "ours, fuse=False", "F.rms_norm", "Liger", "norms compiled", "ceiling"]
 BLOCK_VARIANTS = ["blocks compiled", "ours, blocks compiled"]

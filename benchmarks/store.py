@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from normswap.timing import environment
+from normswap.cli.timing import environment
 
 RESULTS = Path(__file__).parent / "results"
 

@@ -17,10 +17,10 @@ import torch
 
 from benchmarks import cases, parallel
 from benchmarks.cases import Case
-from normswap.kernels import tiles
-from normswap.kernels.launcher import card_of, load
-from normswap.kernels.plan import BackwardPlan, ForwardPlan
-from normswap.kernels.tiles import Problem, Tile
+from normswap.launch import tiles
+from normswap.launch.compile import card_of, load
+from normswap.launch.plan import BackwardPlan, ForwardPlan
+from normswap.launch.tiles import Problem, Tile
 from normswap.layout import describe
 from normswap.spec import Kernel, NormSpec, Quantizer
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from normswap import backend
-from normswap.cache import remember
 from normswap.layout import describe
-from normswap.ops import draw_seed
-from normswap.request import check_float, check_number
+from normswap.runtime import backend
+from normswap.runtime.autograd import draw_seed
+from normswap.runtime.cache import remember
+from normswap.runtime.request import check_float, check_number
 from normswap.spec import Kernel, as_kernel
 from normswap.torch_internals import assert_async, transformed
 
@@ -148,7 +148,7 @@ def _uses_triton(kernel: Kernel, tensors: Sequence[Any]) -> bool:
 
 def _launch(name: str, tensors: Sequence[Any], given: tuple[float, ...], kernel: Kernel) -> bool:
     """Writes the first tensor. Returns whether Triton could."""
-    from normswap.kernels.elementwise import plan
+    from normswap.kernels.pointwise import plan
 
     views, device = describe(tensors) or (), tensors[0].device
     key = (name, views, given, kernel)

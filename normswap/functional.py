@@ -17,9 +17,9 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from normswap import dispatch
 from normswap.elementwise import logit_, normal, normal_
-from normswap.request import Kind, Request
+from normswap.runtime import call as dispatch
+from normswap.runtime.request import Kind, Request
 from normswap.spec import Kernel, Quant
 
 __all__ = ["layer_norm", "logit_", "normal", "normal_", "rms_norm", "swish_layer_norm"]

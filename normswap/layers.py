@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_variadic
 
-from normswap import dispatch, functional
-from normswap.request import Kind, Request, check_number, check_quant
+from normswap import functional
+from normswap.runtime import call as dispatch
+from normswap.runtime.request import Kind, Request, check_number, check_quant
 from normswap.spec import Kernel, Quant, as_kernel
 from normswap.torch_internals import compiler_allows_side_effects
 

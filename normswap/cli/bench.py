@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from normswap import timing
-from normswap.cli import models
+from normswap.cli import models, timing
 from normswap.swap.patching import patch
 from normswap.swap.reporting import report
 

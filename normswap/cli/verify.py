@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from normswap.recognize.probe import recognize
+from normswap.recognize.standin import argument_names
 from normswap.swap.patching import patch, unpatch
-from normswap.swap.recognize import recognize
 from normswap.swap.reporting import report
-from normswap.swap.standin import argument_names
 
 _ROWS = 16
 

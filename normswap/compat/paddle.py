@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from normswap import dispatch
-from normswap.request import Kind, Request, check_float, check_number
+from normswap.runtime import call as dispatch
+from normswap.runtime.request import Kind, Request, check_float, check_number
 from normswap.spec import QUANT_BOUNDS, Kernel, Operands, Quantizer, Results
 
 __all__ = ["fused_layer_norm", "fused_rms_norm"]

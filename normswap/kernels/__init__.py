@@ -1,1 +1,1 @@
-"""Triton kernels and their launch plans. Nothing here knows an `nn.Module`."""
+"""Triton source, and nothing that runs on the host."""

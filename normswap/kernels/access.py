@@ -7,8 +7,8 @@ columns, so that a width such as 768 needs no padding. A tensor's strides are
 
 import triton.language as tl
 
-from normswap.kernels.launcher import helper
 from normswap.kernels.numerics import narrow
+from normswap.launch.compile import helper
 
 
 @helper

@@ -7,7 +7,6 @@ kernel is specialised on. A tensor that the call does not have is `None`, and co
 import triton.language as tl
 
 from normswap.kernels.access import columns, load, load_parameter, store
-from normswap.kernels.launcher import helper
 from normswap.kernels.numerics import (
     clamp,
     divide,
@@ -16,6 +15,7 @@ from normswap.kernels.numerics import (
     rounded,
     sigmoid,
 )
+from normswap.launch.compile import helper
 
 MAX_UPSTREAM = tl.constexpr(5)
 

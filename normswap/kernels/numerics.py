@@ -3,7 +3,7 @@
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from normswap.kernels.launcher import INTERPRETED, helper
+from normswap.launch.compile import INTERPRETED, helper
 
 
 @helper

@@ -5,8 +5,8 @@ import triton.language as tl
 
 from normswap.kernels import formula as f
 from normswap.kernels.access import columns, load, locate, partial_address, store, store_per_row
-from normswap.kernels.launcher import helper
 from normswap.kernels.numerics import sum_rows
+from normswap.launch.compile import helper
 
 
 @helper

@@ -1,1 +1,1 @@
-"""Recognising the norms of a model by what they compute, and swapping them in place."""
+"""Changing a model, and reporting on it."""

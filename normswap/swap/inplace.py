@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from normswap import ops
-from normswap.swap.source import Unreadable, child_name, read_definition
+from normswap.fuse.source import Unreadable, child_name, read_definition
+from normswap.runtime import autograd as ops
 
 
 class InputGuard:

@@ -9,20 +9,22 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from normswap import backend, flops, ops, sharded
-from normswap.backend import COMPILED
-from normswap.cache import LayoutCache
-from normswap.dispatch import autocast_state, device_type
 from normswap.layers import FusedLayerNorm, FusedRMSNorm, SwishLayerNorm
 from normswap.layout import describe
-from normswap.request import Kind
+from normswap.recognize.probe import Form, recognize
+from normswap.recognize.standin import argument_names
+from normswap.runtime import autograd as ops
+from normswap.runtime import backend, flops
+from normswap.runtime import dtensor as sharded
+from normswap.runtime.backend import COMPILED
+from normswap.runtime.cache import LayoutCache
+from normswap.runtime.call import autocast_state, device_type
+from normswap.runtime.request import Kind
 from normswap.spec import Kernel, Operands
 from normswap.swap import classes, sharing
 from normswap.swap.inplace import InputGuard
 from normswap.swap.native import SHORTCUTS
-from normswap.swap.recognize import Form, recognize
 from normswap.swap.routing import SwapRoute, make_route
-from normswap.swap.standin import argument_names
 from normswap.torch_internals import (
     any_autocast,
     compiler_allows_side_effects,

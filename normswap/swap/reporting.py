@@ -9,8 +9,9 @@ from typing import Any
 
 from torch import nn
 
+from normswap.recognize import lookalike
 from normswap.spec import NormSpec
-from normswap.swap import classes, lookalike
+from normswap.swap import classes
 from normswap.swap.survey import is_layer, survey
 
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from normswap.backend import TOO_SMALL
+from normswap.fuse.rewrite import FUSION, Outcome, rewrite
+from normswap.fuse.source import Unreadable, read_definition, with_code
 from normswap.layers import FusedNorm
+from normswap.runtime.backend import TOO_SMALL
 from normswap.swap import classes
-from normswap.swap.rewrite import FUSION, Outcome, rewrite
-from normswap.swap.source import Unreadable, read_definition, with_code
 from normswap.torch_internals import has_hooks
 
 

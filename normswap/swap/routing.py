@@ -15,15 +15,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from normswap import backend
-from normswap.cache import remember
-from normswap.dispatch import autocast_state
 from normswap.layout import View, memory_order
+from normswap.recognize.fit import solve
+from normswap.recognize.probe import Form
+from normswap.recognize.record import NATIVE, Program, Refusal, record
+from normswap.recognize.standin import StandIn
+from normswap.runtime import backend
+from normswap.runtime.cache import remember
+from normswap.runtime.call import autocast_state
 from normswap.spec import FLOAT_DTYPES, Kernel, NormSpec
-from normswap.swap.fit import solve
-from normswap.swap.recognize import Form
-from normswap.swap.standin import StandIn
-from normswap.swap.trace import NATIVE, Program, Refusal, record
 
 
 class SwapRoute(NamedTuple):

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from normswap.dispatch import autocast_state, device_type
+from normswap.runtime.call import autocast_state, device_type
 from normswap.torch_internals import direct_apply, has_hooks, transformed
 
 if TYPE_CHECKING:

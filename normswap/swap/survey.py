@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 from normswap.layers import FusedNorm
-from normswap.swap import classes, lookalike
-from normswap.swap.recognize import Form, is_leaf_like, recognize
-from normswap.swap.standin import own_children
+from normswap.recognize import lookalike
+from normswap.recognize.probe import Form, is_leaf_like, recognize
+from normswap.recognize.standin import own_children
+from normswap.swap import classes
 
 SHADOWED = "the instance has a `forward` of its own, which would hide ours"
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import normswap
-from tests.swap.models import backends, build
+from tests.models import backends, build
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 

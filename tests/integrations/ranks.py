@@ -17,8 +17,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor import parallel as tp
 
 import normswap
+from tests.models import backends, batch, build
 from tests.support import randomize
-from tests.swap.models import backends, batch, build
 
 
 def full(tensor):

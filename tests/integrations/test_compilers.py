@@ -8,10 +8,11 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import normswap
-from normswap import Quant, functional, timing
+from normswap import Quant, functional
+from normswap.cli import timing
 from normswap.compat.paddle import fused_rms_norm
+from tests.models import assert_same_step, backends, batch, build, pair, step
 from tests.support import DEVICE, needs_gpu, randn, randomize
-from tests.swap.models import assert_same_step, backends, batch, build, pair, step
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import normswap
+from tests.models import assert_same_step, backends, batch, pair
 from tests.support import DEVICE, ON_CPU, python
-from tests.swap.models import assert_same_step, backends, batch, pair
 
 
 def on_two_ranks(argument, **env):

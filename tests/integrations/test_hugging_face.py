@@ -4,8 +4,8 @@ import torch
 import transformers
 
 import normswap
+from tests.models import assert_same_step, batch, build, pair
 from tests.support import DEVICE
-from tests.swap.models import assert_same_step, batch, build, pair
 
 
 @pytest.mark.parametrize("family", ["llama", "bert"])

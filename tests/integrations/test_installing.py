@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import normswap
-from normswap import Kernel, Quant, backend, functional
-from normswap.kernels import launcher
+from normswap import Kernel, Quant, functional
+from normswap.launch import compile as launcher
+from normswap.runtime import backend
 from tests.support import DEVICE, ROOT, needs_gpu, python, randn
 
 
@@ -65,7 +66,7 @@ def test_without_triton_auto_warns_once_and_triton_raises():
 import sys, warnings
 sys.modules["triton"] = None
 import torch, normswap
-from normswap import backend
+from normswap.runtime import backend
 warnings.simplefilter("always")
 model, x = normswap.patch(torch.nn.LayerNorm(8, device="{DEVICE}")), torch.randn(3, 8, device="{DEVICE}")
 assert torch.equal(model(x), torch.nn.functional.layer_norm(x, (8,)))

@@ -7,8 +7,8 @@ import torch
 
 import normswap
 from tests.integrations.lightning_module import QUIET, Module, Steps
+from tests.models import backends, batch, gradients, pair, step
 from tests.support import DEVICE, ON_CPU, python
-from tests.swap.models import backends, batch, gradients, pair, step
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"

@@ -3,7 +3,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from normswap import cache, dispatch, functional
+from normswap import functional
+from normswap.runtime import cache
+from normswap.runtime import call as dispatch
 from tests.support import DEVICE, KINDS, OURS, check_norm, formula, needs_gpu, randn
 
 BF16 = torch.bfloat16
@@ -117,7 +119,7 @@ def test_more_than_two_billion_elements():
 
 @needs_gpu
 def test_new_lengths_compile_nothing():
-    from normswap.kernels.launcher import _compile
+    from normswap.launch.compile import _compile
 
     weight = randn(64, dtype=BF16).requires_grad_()
     compiled = set()

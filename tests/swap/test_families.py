@@ -7,8 +7,8 @@ import transformers
 from torch import nn
 
 import normswap
+from tests.models import FAMILIES, assert_same_step, backends, batch, build, pair, step
 from tests.support import DEVICE, InFloat64, check_module, randn
-from tests.swap.models import FAMILIES, assert_same_step, backends, batch, build, pair, step
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 

@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import normswap
+from tests.models import assert_same_step, backends, batch, build, pair, step
 from tests.support import DEVICE, python, randn, randomize
-from tests.swap.models import assert_same_step, backends, batch, build, pair, step
 
 
 class Configurable(nn.Module):

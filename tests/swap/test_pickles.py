@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import normswap
+from tests.models import backends, gradients
 from tests.support import DEVICE
-from tests.swap.models import backends, gradients
 
 STORED = sorted((Path(__file__).parent / "pickles").glob("*/*.pt"))
 

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 import normswap
-from normswap import backend
+from normswap.runtime import backend
 from normswap.swap.native import SHORTCUTS
+from tests.models import backends, batch, pair, step
 from tests.support import DEVICE, needs_gpu, python, randn, randomize
-from tests.swap.models import backends, batch, pair, step
 
 NATIVE = [
     lambda: nn.LayerNorm(24, eps=0.1),

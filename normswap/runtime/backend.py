@@ -14,8 +14,8 @@ from normswap.layout import View
 from normswap.spec import Kernel, NormSpec
 
 if TYPE_CHECKING:
-    from normswap.kernels.launcher import Card
-    from normswap.kernels.plan import ForwardPlan
+    from normswap.launch.compile import Card
+    from normswap.launch.plan import ForwardPlan
 
 T = TypeVar("T")
 
@@ -90,7 +90,7 @@ def warn_once(message: str) -> None:
 def _load_triton() -> tuple[bool, str]:
     """Whether kernels are interpreted, and why Triton cannot be used at all."""
     try:
-        from normswap.kernels.launcher import INTERPRETED
+        from normswap.launch.compile import INTERPRETED
     except (ImportError, AttributeError) as error:
         return False, f"Triton 3.6 or newer could not be imported ({error})"
     return bool(INTERPRETED), ""
@@ -98,7 +98,7 @@ def _load_triton() -> tuple[bool, str]:
 
 def build(kernel: Kernel, device: torch.device, make: Callable[[Card], T]) -> tuple[T | None, str]:
     """`make(card)`, or why it failed. Triton needs a C compiler and a card that it supports."""
-    from normswap.kernels.launcher import card_of
+    from normswap.launch.compile import card_of
 
     try:
         return make(card_of(device)), ""
@@ -125,7 +125,7 @@ def choose(spec: NormSpec, views: Sequence[Any], kernel: Kernel, is_one_op: bool
     if reason:
         return Route(spec, None, reason)
 
-    from normswap.kernels.plan import ForwardPlan
+    from normswap.launch.plan import ForwardPlan
 
     seed = View((), (), torch.int64, x.device) if spec.dropout else None
     plan, reason = build(

@@ -8,11 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normswap import backend, flops, ops, reference, sharded
-from normswap.backend import Route
-from normswap.cache import LayoutCache, remember
+from normswap import reference
 from normswap.layout import describe
-from normswap.request import Request, specify, split_quant
+from normswap.runtime import autograd as ops
+from normswap.runtime import backend, flops
+from normswap.runtime import dtensor as sharded
+from normswap.runtime.backend import Route
+from normswap.runtime.cache import LayoutCache, remember
+from normswap.runtime.request import Request, specify, split_quant
 from normswap.spec import Kernel, Operands, Quant, Quantized, as_kernel
 from normswap.torch_internals import any_autocast, dispatch_mode_count, transformed
 

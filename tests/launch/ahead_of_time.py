@@ -9,9 +9,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from normswap.kernels import elementwise
-from normswap.kernels.launcher import Card
-from normswap.kernels.plan import BackwardPlan, ForwardPlan
+from normswap.kernels import pointwise as elementwise
+from normswap.launch.compile import Card
+from normswap.launch.plan import BackwardPlan, ForwardPlan
 from normswap.layout import View
 from normswap.spec import NormSpec, Quantizer
 

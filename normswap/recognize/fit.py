@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from normswap import reference
+from normswap.recognize.record import NATIVE, Program, Refusal
 from normswap.spec import NormSpec, Operands
-from normswap.swap.trace import NATIVE, Program, Refusal
 from normswap.torch_internals import unobserved
 
 TOLERANCE = 1e-9

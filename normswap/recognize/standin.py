@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from normswap.recognize.record import Refusal
 from normswap.swap.classes import derive, original_class
-from normswap.swap.trace import Refusal
 from normswap.torch_internals import has_hooks
 
 _MACHINERY = frozenset(vars(nn.Module())) - {"training"}

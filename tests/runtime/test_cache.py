@@ -2,9 +2,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from normswap import cache
-from normswap.cache import LayoutCache
 from normswap.layout import describe
+from normswap.runtime import cache
+from normswap.runtime.cache import LayoutCache
 
 
 def freed():

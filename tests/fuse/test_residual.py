@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import normswap
+from tests.models import assert_same_step, batch, pair, step
 from tests.support import DEVICE, randn, randomize
-from tests.swap.models import assert_same_step, batch, pair, step
 
 WIDTH = 16
 TEMPLATE = """\

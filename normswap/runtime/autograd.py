@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from normswap import backend, reference
+from normswap import reference
 from normswap.layout import describe
+from normswap.runtime import backend
 from normswap.spec import Operands
 from normswap.torch_internals import direct_apply
 
 if TYPE_CHECKING:
-    from normswap.kernels.plan import ForwardPlan
+    from normswap.launch.plan import ForwardPlan
 
 COPY_SLOTS = 4
 _NO_COPIES = (None,) * COPY_SLOTS
@@ -112,7 +113,7 @@ def _plan_backward(forward: ForwardPlan, inputs: Any, needs: Any) -> Any:
     views = describe(inputs)
     if views is None or backend.lacks_data(views) or not any(views[: COPY_SLOTS + 2]):
         return False
-    from normswap.kernels.plan import BackwardPlan
+    from normswap.launch.plan import BackwardPlan
 
     kernel, device, wanted = forward.kernel, forward.inputs[0].device, _padded(needs)
     plan = backend.build(kernel, device, lambda _: BackwardPlan(forward, views, wanted).bind())[0]

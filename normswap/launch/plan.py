@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normswap.cache import LayoutCache, picker
-from normswap.kernels import tiles
-from normswap.kernels.arguments import (
+from normswap.launch import tiles
+from normswap.launch.arguments import (
     PARAMETERS,
     UNSTRIDED,
     BackwardIO,
@@ -20,9 +19,10 @@ from normswap.kernels.arguments import (
     ForwardIO,
     sum_launch,
 )
-from normswap.kernels.geometry import column_strides, is_flat
-from normswap.kernels.launcher import Card, Launch
+from normswap.launch.compile import Card, Launch
+from normswap.launch.geometry import column_strides, is_flat
 from normswap.layout import View, arrange, memory_order
+from normswap.runtime.cache import LayoutCache, picker
 from normswap.spec import Kernel, NormSpec
 from normswap.torch_internals import current_device, empty_strided_cuda
 

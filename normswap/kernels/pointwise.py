@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from normswap.kernels.geometry import merge
-from normswap.kernels.launcher import TRITON_DTYPES, Card, Integer, Launch, Pointer, helper
 from normswap.kernels.numerics import divide, interleave4, narrow
+from normswap.launch.compile import TRITON_DTYPES, Card, Integer, Launch, Pointer, helper
+from normswap.launch.geometry import merge
 from normswap.layout import View, memory_order
 
 BLOCK = tl.constexpr(2048)

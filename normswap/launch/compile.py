@@ -21,8 +21,8 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from normswap.cache import picker
-from normswap.kernels import cuda
+from normswap.launch import driver as cuda
+from normswap.runtime.cache import picker
 from normswap.torch_internals import current_stream
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from normswap.kernels.launcher import Card
+from normswap.launch.compile import Card
 
 
 class Problem(NamedTuple):

@@ -16,8 +16,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from normswap.swap.escape import how_sum_escapes
-from normswap.swap.source import child_name
+from normswap.fuse.escape import how_sum_escapes
+from normswap.fuse.source import child_name
 
 FUSION = "_normswap_fusion"
 """The block's method that starts a call's `Fusion`, and the local variable that holds it."""

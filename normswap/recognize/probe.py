@@ -15,11 +15,11 @@ import torch
 from torch import nn
 
 from normswap.layout import View
-from normswap.swap import lookalike
+from normswap.recognize import lookalike
+from normswap.recognize.fit import Solution, solve
+from normswap.recognize.record import Program, Refusal, Unrunnable, record
+from normswap.recognize.standin import StandIn, Watch, argument_names, own_children, own_tensors
 from normswap.swap.classes import original_class
-from normswap.swap.fit import Solution, solve
-from normswap.swap.standin import StandIn, Watch, argument_names, own_children, own_tensors
-from normswap.swap.trace import Program, Refusal, Unrunnable, record
 
 _MAX_PARAMETER = 2**22
 _ANY_WIDTH = 24

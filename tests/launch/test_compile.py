@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from normswap import functional, torch_internals
-from normswap.kernels import cuda, elementwise
-from normswap.kernels.launcher import card_of
+from normswap.kernels import pointwise as elementwise
+from normswap.launch import driver as cuda
+from normswap.launch.compile import card_of
 from normswap.layout import describe
 from tests.support import check_norm, needs_gpu, python, randn
 
@@ -19,7 +20,7 @@ from tests.support import check_norm, needs_gpu, python, randn
     ],
 )
 def test_kernels_compile_and_fit_the_card(what, card):
-    done = python("tests/kernels/ahead_of_time.py", what, card, env={"TRITON_INTERPRET": None})
+    done = python("tests/launch/ahead_of_time.py", what, card, env={"TRITON_INTERPRET": None})
     assert set(done.stdout.splitlines()) == {"ok"}
 
 

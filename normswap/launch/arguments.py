@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from normswap.kernels import tiles
-from normswap.kernels.geometry import column_strides, merge
-from normswap.kernels.launcher import TRITON_DTYPES, Card, Integer, Launch, Pointer, static
-from normswap.kernels.norm import norm_backward, norm_forward, sum_partials
+from normswap.kernels.resident import norm_backward, norm_forward, sum_partials
 from normswap.kernels.streamed import streamed_backward, streamed_forward
+from normswap.launch import tiles
+from normswap.launch.compile import TRITON_DTYPES, Card, Integer, Launch, Pointer, static
+from normswap.launch.geometry import column_strides, merge
 from normswap.layout import View
 from normswap.spec import NormSpec, Quantizer
 

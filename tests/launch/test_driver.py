@@ -9,7 +9,7 @@ import pytest
 import torch
 from triton.backends import nvidia
 
-from normswap.kernels import cuda
+from normswap.launch import driver as cuda
 
 DRIVER = """
 #include <cuda.h>

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from normswap.cache import picker
+from normswap.runtime.cache import picker
 from normswap.torch_internals import current_stream
 
 Scalar = tuple[str, Any]

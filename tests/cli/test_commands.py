@@ -4,10 +4,10 @@ import json
 import pytest
 import torch
 
-from normswap import ops
 from normswap.cli import bench, main
+from normswap.runtime import autograd as ops
+from tests.models import build
 from tests.support import DEVICE, python
-from tests.swap.models import build
 
 
 @pytest.fixture

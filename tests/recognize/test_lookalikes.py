@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import normswap
+from tests.models import backends
 from tests.support import DEVICE, check_module, randn, randomize
-from tests.swap.models import backends
 
 WIDTH = 32
 

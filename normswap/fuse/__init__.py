@@ -1,0 +1,1 @@
+"""Changing a `forward`, so that neighbouring operations meet in one kernel."""

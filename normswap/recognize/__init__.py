@@ -1,0 +1,1 @@
+"""Finding out what a piece of code computes, without any effect on it."""
