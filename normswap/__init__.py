@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from normswap import compat, functional, fx
     from normswap.callback import NormSwap
-    from normswap.layers import FusedLayerNorm, FusedRMSNorm, SwishLayerNorm
+    from normswap.layers import FusedGroupNorm, FusedLayerNorm, FusedRMSNorm, SwishLayerNorm
     from normswap.spec import Kernel, Quant
     from normswap.swap.patching import patch, unpatch
     from normswap.swap.reporting import Report, report
 
 __version__ = "0.1.0"
 __all__ = [
+    "FusedGroupNorm",
     "FusedLayerNorm",
     "FusedRMSNorm",
     "Kernel",
@@ -32,6 +33,7 @@ __all__ = [
 
 # Each name loads on first use, so that only those who want the callback import Lightning.
 _HOMES = {
+    "FusedGroupNorm": "layers",
     "FusedLayerNorm": "layers",
     "FusedRMSNorm": "layers",
     "Kernel": "spec",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,15 +13,16 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 from normswap.layout import describe
 from normswap.runtime import backend
 from normswap.runtime.autograd import draw_seed
-from normswap.runtime.cache import remember
+from normswap.runtime.cache import LayoutCache
+from normswap.runtime.modes import obstacle
 from normswap.runtime.request import check_float, check_number
 from normswap.spec import Kernel, as_kernel
-from normswap.torch_internals import assert_async, transformed
+from normswap.torch_internals import assert_async
 
 _SMALL = 2**22
 """Below this many elements the launch is most of the time, and ATen's is cheaper."""
 
-_launches: dict[Any, Callable[..., None] | None] = {}
+_launches: LayoutCache[Callable[..., None] | str] = LayoutCache()
 
 
 def normal(
@@ -78,7 +80,7 @@ def logit_(x: Tensor, eps: float | None = None, *, kernel: Kernel | str = "auto"
     if _uses_triton(kernel, [x]):
         if _needs_torch_to_write(x):
             return x.copy_(_Logit.apply(x.clone(), eps, kernel))
-        if _launch("logit", [x], (-1.0 if eps is None else eps,), kernel):
+        if _launch(kernel, x, eps=-1.0 if eps is None else eps):
             return x
     if x.is_cpu and x.dtype.itemsize < 4:
         # PyTorch's CPU kernel would round eps and the odds to the half type.
@@ -117,7 +119,7 @@ def _fill_normal(
     given = tuple([0.0 if isinstance(m, Tensor) else m for m in (mean, std)])
     if _uses_triton(kernel, [out, *moments]):
         seed = draw_seed(out.device, generator)
-        if _launch("normal", [out, *moments, seed], given, kernel):
+        if _launch(kernel, out, moments, seed, mean=given[0], std=given[1]):
             return out
     if moments[0] is None and moments[1] is None:
         return out.normal_(mean, std, generator=generator)
@@ -136,31 +138,39 @@ def _needs_torch_to_write(x: Tensor) -> bool:
     )
 
 
-def _uses_triton(kernel: Kernel, tensors: Sequence[Any]) -> bool:
-    if torch.compiler.is_compiling() or transformed():
+def _uses_triton(kernel: Kernel, tensors: Sequence[Tensor | None]) -> bool:
+    if torch.compiler.is_compiling() or obstacle() or (views := describe(tensors)) is None:
         return False
-    views = describe(tensors)
-    if views is None or backend.why_not_triton(kernel, tensors[0].device):
-        return False
-    is_small = kernel is Kernel.AUTO and tensors[0].numel() < _SMALL
-    return not is_small and not backend.lacks_data(views)
+    out, *_ = present = [view for view in views if view]
+    is_small = kernel is Kernel.AUTO and math.prod(out.shape) < _SMALL
+    has_data = all(view.has_data for view in present)
+    return not backend.why_not_triton(kernel, out.device) and has_data and not is_small
 
 
-def _launch(name: str, tensors: Sequence[Any], given: tuple[float, ...], kernel: Kernel) -> bool:
-    """Writes the first tensor. Returns whether Triton could."""
-    from normswap.kernels.pointwise import plan
+def _launch(
+    kernel: Kernel,
+    out: Tensor,
+    moments: Sequence[Tensor | None] = (None, None),
+    seed: Tensor | None = None,
+    **numbers: float,
+) -> bool:
+    """Writes draws to `out` if there is a `seed`, else its logits. Returns whether Triton could."""
+    from normswap.launch import pointwise
 
-    views, device = describe(tensors) or (), tensors[0].device
-    key = (name, views, given, kernel)
-    if key not in _launches:
+    tensors, context = pointwise.IO(out, *moments, seed), (kernel, pointwise.Numbers(**numbers))  # type: ignore[call-arg]
+    if (run := _launches.get(tensors, context)) is None:
+        views = describe(tensors) or ()
+        named = {name: view for name, view in zip(tensors._fields, views, strict=True) if view}
+        places = {name: place for place, name in enumerate(tensors._fields)}
         built = backend.build(
-            kernel, device, lambda card: plan(name, views, given, card).bind(card)
+            kernel,
+            out.device,
+            lambda card: pointwise.launch(named, context[1], card).bind(card, places),
         )
-        remember(_launches, key, built[0])
-    run = _launches.get(key)
-    if run is None:
+        run = _launches.put(tensors, views, context, built)
+    if isinstance(run, str):
         return False
-    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+    with torch.cuda.device(out.device.index if out.is_cuda else -1):
         run(tensors)
-    torch.autograd.graph.increment_version(tensors[0])
+    torch.autograd.graph.increment_version(out)
     return True

@@ -1,6 +1,6 @@
 """The operations as functions.
 
-The three norms share their arguments:
+`layer_norm`, `rms_norm` and `swish_layer_norm` share their arguments:
 
 - `axis`: one axis or a tuple of adjacent ones; the output then has the layout of `x`. `None`
   means the last `weight.ndim` axes, or the last one, and a contiguous output, as in PyTorch.
@@ -18,11 +18,19 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from normswap.elementwise import logit_, normal, normal_
-from normswap.runtime import call as dispatch
+from normswap.runtime import direct
 from normswap.runtime.request import Kind, Request
-from normswap.spec import Kernel, Quant
+from normswap.spec import Kernel, Operands, Quant
 
-__all__ = ["layer_norm", "logit_", "normal", "normal_", "rms_norm", "swish_layer_norm"]
+__all__ = [
+    "group_norm",
+    "layer_norm",
+    "logit_",
+    "normal",
+    "normal_",
+    "rms_norm",
+    "swish_layer_norm",
+]
 
 
 def layer_norm(
@@ -73,6 +81,22 @@ def swish_layer_norm(
     return _norm("swish", x, weight, bias, eps, kernel, axis, residual, quant, dropout)
 
 
+def group_norm(
+    x: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    kernel: Kernel | str = "auto",
+) -> Tensor:
+    """`torch.nn.functional.group_norm`. A channels-last input is read in place."""
+    if has_torch_function_variadic(x, weight, bias):
+        return handle_torch_function(
+            group_norm, (x, weight, bias), x, num_groups, weight, bias, eps, kernel
+        )
+    return direct.run(Request("group", eps, kernel, groups=num_groups), Operands(x, weight, bias)).y
+
+
 _BY_KIND: dict[Kind, Callable[..., Any]] = {
     "layer": layer_norm,
     "rms": rms_norm,
@@ -98,4 +122,4 @@ def _norm(
         tensors = (x, weight, bias, residual)
         return handle_torch_function(_BY_KIND[kind], tensors, *tensors[:3], eps, kernel, **options)
     request = Request(kind, eps, kernel, axis, None, dropout)
-    return dispatch.norm(request, x, weight, bias, residual, quant)[0]
+    return direct.norm(request, Operands(x, weight, bias, residual), quant)

@@ -1,4 +1,4 @@
-"""The three layers, for models that are built with normswap rather than patched."""
+"""The layers, for models that are built with normswap rather than patched."""
 
 from __future__ import annotations
 
@@ -12,26 +12,55 @@ from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_variadic
 
 from normswap import functional
-from normswap.runtime import call as dispatch
+from normswap.runtime import backend, direct
 from normswap.runtime.request import Kind, Request, check_number, check_quant
-from normswap.spec import Kernel, Quant, as_kernel
-from normswap.torch_internals import compiler_allows_side_effects
+from normswap.spec import Kernel, Operands, Quant, as_kernel
+from normswap.torch_internals import compiler_allows_side_effects, parameters_of
 
 Shape = int | Sequence[int]
 
 
-class FusedNorm(nn.Module, metaclass=abc.ABCMeta):
-    """What the layers share. The metaclass lets a swapped norm register as one of them."""
+class _CountsSwapped(abc.ABCMeta):
+    """Makes a swapped norm an instance of the layer that computes the same.
+
+    Real inheritance would make a hand-written norm an `nn.LayerNorm` or an `nn.RMSNorm`, and so
+    move it to another weight-decay group.
+    """
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return issubclass(type(instance), cls) or type.__instancecheck__(cls, instance)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        layer = getattr(subclass, "_normswap_layer", subclass)
+        return type.__subclasscheck__(cls, subclass) or type.__subclasscheck__(cls, layer)
+
+
+class Layer(nn.Module, metaclass=_CountsSwapped):
+    """What all the layers share."""
 
     _kind: ClassVar[Kind]
-    _function: ClassVar[Callable[..., Any]]
     _reason: str | None = None
     """Why the latest call did not use Triton: "" if it did, `None` before the first."""
 
-    normalized_shape: tuple[int, ...]
     eps: Any
     weight: Any
     bias: Any
+
+    def _operands(self, x: Tensor, residual: Tensor | None = None) -> Operands:
+        if is_compiling():
+            if compiler_allows_side_effects():
+                self.__dict__["_reason"] = backend.COMPILED
+        elif "weight" in (stored := parameters_of(self)) and "bias" in stored:
+            # Several microseconds faster than `self.weight`.
+            return Operands(x, stored["weight"], stored["bias"], residual)
+        return Operands(x, self.weight, self.bias, residual)
+
+
+class FusedNorm(Layer):
+    """What the layers that normalise their last axes share."""
+
+    _function: ClassVar[Callable[..., Any]]
+    normalized_shape: tuple[int, ...]
 
     def _configure(self, kernel: Kernel | str, quant: Quant | None, dropout: float) -> None:
         check_quant(quant)
@@ -50,22 +79,15 @@ class FusedNorm(nn.Module, metaclass=abc.ABCMeta):
 
     def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Any:
         """Returns `y`, or `(y, total)` if there is a `residual`."""
-        try:
-            # Several microseconds faster than `self.weight`.
-            weight, bias = self._parameters["weight"], self._parameters["bias"]
-        except KeyError:
-            weight, bias = self.weight, self.bias
+        operands = self._operands(input, residual)
         shape, dropout = tuple(self.normalized_shape), self.dropout if self.training else 0.0
-        if has_torch_function_variadic(input, weight, bias, residual):
+        if has_torch_function_variadic(input, operands.weight, operands.bias, residual):
             weight, bias = self.weight, self.bias
             axis = tuple(range(-len(shape), 0)) if weight is None and len(shape) > 1 else None
             options = {"axis": axis, "residual": residual, "quant": self.quant, "dropout": dropout}
             return type(self)._function(input, weight, bias, self.eps, self.kernel, **options)
         request = Request(self._kind, self.eps, self.kernel, None, None, dropout, shape)
-        result, reason = dispatch.norm(request, input, weight, bias, residual, self.quant)
-        if not is_compiling() or compiler_allows_side_effects():
-            self.__dict__["_reason"] = reason
-        return result
+        return direct.norm(request, operands, self.quant, self)
 
     def extra_repr(self) -> str:
         parts = [str(self.normalized_shape), f"eps={self.eps}", f"kernel={self.kernel}"]
@@ -151,6 +173,36 @@ class SwishLayerNorm(FusedNorm):
         self._add_parameter("bias", bias and elementwise_affine, device, dtype)
         self.reset_parameters()
         self._configure(kernel, quant, dropout)
+
+
+class FusedGroupNorm(Layer, nn.GroupNorm):
+    """An `nn.GroupNorm` that reads a channels-last input in place."""
+
+    _kind = "group"
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        *args: Any,
+        kernel: Kernel | str = "auto",
+        **kwargs: Any,
+    ) -> None:
+        nn.GroupNorm.__init__(self, num_groups, num_channels, *args, **kwargs)
+        self.kernel = as_kernel(kernel)
+
+    def forward(self, input: Tensor) -> Tensor:
+        operands = self._operands(input)
+        if has_torch_function_variadic(input, operands.weight, operands.bias):
+            return functional.group_norm(
+                input, self.num_groups, self.weight, self.bias, self.eps, self.kernel
+            )
+        return direct.run(
+            Request("group", self.eps, self.kernel, groups=self.num_groups), operands, self
+        ).y
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, kernel={self.kernel}"
 
 
 def _as_list(shape: Shape) -> list[int]:

@@ -2,52 +2,96 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-_PLAIN: dict[Any, bool] = {Tensor: True, torch.nn.Parameter: True}
+PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter])
 
 
 class View(NamedTuple):
-    """A tensor without its data. `misalignment` is its address modulo 16, or -1 if it has none."""
+    """A tensor without its data: all that a plan depends on.
+
+    `misalignment` is its address modulo 16, or -1 if it has no memory.
+    """
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
     misalignment: int = 0
+    requires_grad: bool = False
+    is_inference: bool = False
 
     @property
     def extent(self) -> int:
         """How far the last element lies behind the first."""
         return sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
 
+    @property
+    def order(self) -> tuple[int, ...]:
+        return memory_order(self.shape, self.strides)
+
+    @property
+    def has_data(self) -> bool:
+        """False if it is empty or has no memory, as when a sharded weight was freed."""
+        return self.misalignment >= 0 and 0 not in self.shape
+
     def dense(self, order: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> View:
         """A fresh tensor of this shape."""
         shape = tuple(self.shape)
         return View(shape, dense_strides(shape, order), dtype or self.dtype, self.device)
 
+    def empty(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 
-def describe(tensors: Sequence[Any]) -> tuple[Any, ...] | None:
-    """Each tensor's `View` as a bare tuple, which is faster to build: all that a plan depends on.
 
-    Returns `None` if one is not an ordinary strided tensor.
-    """
+Views = dict[str, View]
+"""By the names in `Operands` and `Results`."""
+
+
+def describe(tensors: Sequence[Tensor | None]) -> tuple[View | None, ...] | None:
+    """Each tensor's `View`, or `None` if one's values are not simply those in its memory."""
     try:
-        return tuple(
-            [
-                None
-                if t is None
-                else _PLAIN[type(t)]
-                and (t.shape, t.stride(), t.dtype, t.device, p & 15 if (p := t.data_ptr()) else -1)
-                for t in tensors
-            ]
-        )
-    except (KeyError, RuntimeError):
-        return None
+        if all(t is None or _is_plain(t) for t in tensors):
+            return tuple([None if t is None else view_of(t) for t in tensors])
+    except RuntimeError:
+        # The wrappers of `torch.func` look plain, but have no address.
+        pass
+    return None
+
+
+def view_of(tensor: Tensor) -> View:
+    address = tensor.data_ptr()
+    return View(
+        tuple(tensor.shape),
+        tensor.stride(),
+        tensor.dtype,
+        tensor.device,
+        address & 15 if address else -1,
+        tensor.requires_grad,
+        tensor.is_inference(),
+    )
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in PLAIN_TYPES
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_neg())
+    )
+
+
+@functools.cache
+def picker(*positions: int) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """`itemgetter`, but it returns a sequence for any number of positions."""
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], (positions[0] + 1) or None) if positions else slice(0))
 
 
 def memory_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:

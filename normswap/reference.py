@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from normswap import spec as stages
 from normswap.layout import arrange
-from normswap.spec import NormSpec, Operands, Quantizer, Results
+from normswap.spec import PER, Activation, Operands, Per, Quantizer, Results, Rotate, Spec, Stage
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "sigmoid": torch.sigmoid,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "relu": torch.relu,
+}
 
 
 def default_rms_eps(dtype: torch.dtype) -> float:
@@ -15,95 +27,141 @@ def default_rms_eps(dtype: torch.dtype) -> float:
     return torch.finfo(torch.promote_types(dtype, torch.float32)).eps
 
 
-def norm(spec: NormSpec, operands: Operands) -> Results:
+def run(spec: Spec, operands: Operands) -> Results:
     """What `spec` computes from `operands`."""
-    x, weight, bias, residual, gate, input_bias, fixed_scale = operands
-    h = add(spec, x, residual, input_bias)
-    total = h if residual is not None or input_bias is not None else None
-    # ATen's RMSNorm writes in place to a partial sum, which a DTensor split along a row refuses.
-    if is_native(spec, h, weight, bias) and (spec.centered or not hasattr(h, "placements")):
-        return Results(arrange(_native(spec, h, weight, bias), spec.layout), total)
+    h = prologue(spec, operands)
+    total = h if spec.total_dtype else None
+    operands = Operands(h, *operands[1:])
+    if is_one_operator(spec, operands):
+        return Results(arrange(_one_operator(spec, operands), spec.layout), total)
 
-    y, mean, spread = _normalize(spec, h, weight, bias, gate)
+    y, mean, spread = _normalize(spec, _widen(h))
+    for stage in spec.epilogue:
+        y = _widen(_apply(spec, stage, y, operands))
     scale = None
     if spec.quant is not None:
-        y, scale = _quantize(spec.quant, y.float(), spec.axes, fixed_scale)
+        y, scale = _quantize(spec.quant, y.float(), spec.axes, operands.fixed_scale)
     if spec.quant is None or spec.quant.fake:
         y = y.to(spec.out_dtype)
     return Results(arrange(y, spec.layout), total, None, scale, mean, spread)
 
 
-def add(spec: NormSpec, x: Tensor, residual: Tensor | None, input_bias: Tensor | None) -> Tensor:
-    """The tensor that is normalised. Each step rounds, as it does in an unfused model."""
-    if spec.dropout:
-        x = F.dropout(x, spec.dropout)
-    if residual is not None:
-        x = x + (residual if spec.residual_scale == 1 else spec.residual_scale * residual)
-    if input_bias is not None:
-        x = (x + _along(spec, input_bias, x)).to(x.dtype)
-    return x
+def prologue(spec: Spec, operands: Operands) -> Tensor:
+    """The tensor that is normalised. It stays in the dtypes of an unfused model."""
+    value = operands.x
+    for stage in spec.prologue:
+        value = _apply(spec, stage, value, operands)
+    return value
 
 
-def is_native(spec: NormSpec, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
-    """Whether one ATen operator computes this norm."""
+def _rotate(stage: Rotate, value: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    half, is_zipped = stage.extent // 2, stage.pairing == "neighbours"
+
+    def members(tensor: Tensor, are_neighbours: bool) -> tuple[Tensor, Tensor]:
+        if are_neighbours:
+            return tensor[..., 0 : 2 * half : 2], tensor[..., 1 : 2 * half : 2]
+        return tensor[..., :half], tensor[..., half : 2 * half]
+
+    def angles(table: Tensor) -> tuple[Tensor, Tensor]:
+        sizes = dict(zip(stage.table_axes, table.shape, strict=False))
+        table = table.reshape(*[sizes.get(axis, 1) for axis in range(value.ndim - 1)], -1)
+        return (table[..., :half],) * 2 if stage.per_pair else members(table, is_zipped)
+
+    a, b = members(value, stage.pairing != "halves")
+    (cos_a, cos_b), (sin_a, sin_b) = angles(cos), angles(-sin if stage.backwards else sin)
+    pair = [a * cos_a - b * sin_a, b * cos_b + a * sin_b]
+    rotated = torch.stack(pair, -1).flatten(-2) if is_zipped else torch.cat(pair, -1)
+    return torch.cat([rotated, value[..., stage.extent :]], -1)
+
+
+def _add(stage: stages.Add, value: Tensor, addend: Tensor) -> Tensor:
+    return value + (addend if stage.factor == 1 else stage.factor * addend)
+
+
+def _multiply(stage: stages.Multiply, value: Tensor, factor: Tensor) -> Tensor:
+    factor = _widen(factor) + stage.offset if stage.offset else factor
+    return value * (factor if stage.rounding is None else factor.to(stage.rounding))
+
+
+_FORMULAS: dict[type[Stage], Callable[..., Tensor]] = {
+    stages.Round: lambda stage, value: value.to(stage.dtype),
+    stages.Add: _add,
+    stages.Multiply: _multiply,
+    stages.Times: lambda stage, value: value * stage.factor,
+    stages.Activate: lambda stage, value: ACTIVATIONS[stage.function](value),
+    stages.Gate: lambda stage, value, gate: value * ACTIVATIONS[stage.function](_widen(gate)),
+    stages.GateInput: lambda stage, value, x: x * value.sigmoid(),
+    stages.Dropout: lambda stage, value, seed: F.dropout(value, stage.probability),
+    stages.Rotate: _rotate,
+}
+
+
+def _apply(spec: Spec, stage: Stage, value: Tensor, operands: Operands) -> Tensor:
+    shape = [size if axis in spec.parameter_axes else 1 for axis, size in enumerate(value.shape)]
+    given = [
+        getattr(operands, name).reshape(shape)
+        if PER[name] is Per.COLUMN
+        else getattr(operands, name)
+        for name in stage.operands
+    ]
+    return _FORMULAS[type(stage)](stage, value, *given)
+
+
+def is_one_operator(spec: Spec, operands: Operands) -> bool:
+    """Whether one ATen operator computes all that follows the prologue."""
+    x, norm = operands.x, spec.normalize
+    if norm is None or norm.clamps or spec.quant or spec.statistics:
+        return False
+    affine = [stages.Multiply("weight")] if operands.weight is not None else []
+    shifts = [stages.Add("bias")] if operands.bias is not None and norm.centered else []
     return (
-        spec.axes[-1] == x.ndim - 1
-        and spec.groups == 1
-        and spec.gate == "none"
-        and not (spec.weight_offset or spec.statistics)
-        and spec.quant is None
-        and spec.round_normed is None
-        and spec.round_weight is None
-        and (spec.centered or bias is None)
-        and all(p is None or p.dtype in (x.dtype, spec.out_dtype) for p in (weight, bias))
+        list(spec.epilogue) == [*affine, *shifts]
+        and spec.axes == tuple(range(spec.axes[0], x.ndim))
+        and (spec.per_channel or norm.groups == 1)
+        and all(p is None or p.dtype in (x.dtype, spec.out_dtype) for p in operands[1:3])
+        and (x.dtype == spec.out_dtype or torch.is_autocast_enabled(x.device.type))
+        # ATen's RMSNorm writes in place to a partial sum, which a DTensor split along a row refuses.
+        and (norm.centered or not hasattr(x, "placements"))
     )
 
 
-def _native(spec: NormSpec, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    shape = x.shape[spec.axes[0] :]
+def _one_operator(spec: Spec, operands: Operands) -> Tensor:
+    x, norm = operands.x, spec.normalize
+    assert norm is not None
+    shape = x.shape[1:2] if spec.per_channel else x.shape[spec.axes[0] :]
     weight, bias = [
-        p if p is None or p.shape == shape else p.reshape(shape) for p in (weight, bias)
+        p if p is None or p.shape == shape else p.reshape(shape)
+        for p in (operands.weight, operands.bias)
     ]
-    if spec.centered:
-        return F.layer_norm(x, shape, weight, bias, spec.eps)
-    return F.rms_norm(x, shape, weight, spec.eps)
+    if spec.per_channel:
+        return F.group_norm(x, norm.groups, weight, bias, norm.eps)
+    if norm.centered:
+        return F.layer_norm(x, shape, weight, bias, norm.eps)
+    return F.rms_norm(x, shape, weight, norm.eps)
 
 
-def _normalize(
-    spec: NormSpec, x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The output before its last rounding, and the statistics if `spec` wants them."""
-    wide = torch.promote_types(x.dtype, torch.float32)
-    h = x = x.to(wide)
-    if gate is not None:
-        gate = F.silu(gate.to(wide)) if spec.activation == "silu" else gate.to(wide).sigmoid()
-        if spec.gate == "before":
-            h = h * gate
-
-    first, axes = spec.axes[0], spec.axes
-    if spec.groups > 1:
-        h, axes = h.flatten(first, axes[-1]).unflatten(first, (spec.groups, -1)), (first + 1,)
+def _normalize(spec: Spec, x: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The normalised value, and the statistics if `spec` wants them."""
+    norm, h, axes = spec.normalize, x, spec.axes
+    if norm is None:
+        return x, None, None
+    if norm.groups > 1:
+        last = tuple(range(-len(axes), 0))
+        moved = x.movedim(axes, last)
+        h, axes = moved.flatten(last[0]).unflatten(-1, (norm.groups, -1)), (-1,)
     mean = None
-    if spec.centered:
+    if norm.centered:
         mean = h.mean(axes, keepdim=True)
         h = h - mean
         # The mean is rounded too coarsely for rows far from zero; this takes out what is left.
         h = h - h.mean(axes, keepdim=True)
     variance = (h * h).mean(axes, keepdim=True)
-    inverse_rms = torch.rsqrt(variance + spec.eps)
-    y = _round(h * inverse_rms, spec.round_normed)
-    if spec.groups > 1:
-        y = y.reshape(x.shape)
-
-    if weight is not None:
-        weight = weight.to(wide) + spec.weight_offset if spec.weight_offset else weight.to(wide)
-        y = y * _along(spec, _round(weight, spec.round_weight), x)
-    if bias is not None:
-        y = y + _along(spec, bias.to(wide), x)
-    if spec.gate == "self":
-        y = x * y.sigmoid()
-    elif gate is not None and spec.gate == "after":
-        y = y * gate
+    inverse_rms = torch.rsqrt(
+        variance.clamp_min(norm.eps**2) if norm.clamps else variance + norm.eps
+    )
+    y = h * inverse_rms
+    if norm.groups > 1:
+        y = y.reshape(moved.shape).movedim(last, spec.axes)
 
     if not spec.statistics:
         return y, None, None
@@ -144,11 +202,5 @@ def _quantize(
     return values.float() * scale + straight_through, None
 
 
-def _along(spec: NormSpec, parameter: Tensor, x: Tensor) -> Tensor:
-    """`parameter`, shaped to broadcast along the normalised axes of `x`."""
-    first, last = spec.axes[0], spec.axes[-1]
-    return parameter.reshape(*x.shape[first : last + 1], *[1] * (x.ndim - 1 - last))
-
-
-def _round(value: Tensor, dtype: torch.dtype | None) -> Tensor:
-    return value if dtype is None else value.to(dtype).to(value.dtype)
+def _widen(value: Tensor) -> Tensor:
+    return value.to(torch.promote_types(value.dtype, torch.float32))

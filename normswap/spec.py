@@ -1,11 +1,12 @@
-"""Plain data: what a norm computes, what it takes and returns, and which back end runs it."""
+"""Plain data: what a call computes, what it takes and returns, and which back end runs it."""
 
 from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple, get_type_hints
 
 import torch
 from torch import Tensor
@@ -13,8 +14,7 @@ from torch import Tensor
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 QUANT_BOUNDS = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
 
-Gate = Literal["none", "before", "after", "self"]
-Activation = Literal["silu", "sigmoid"]
+Activation = Literal["silu", "sigmoid", "gelu", "gelu_tanh", "relu"]
 Rounding = Literal["even", "away"]
 
 
@@ -107,73 +107,266 @@ class Quantizer(NamedTuple):
     fake: bool = False
 
 
-@dataclass(frozen=True)
-class NormSpec:
-    """What one norm call computes. `reference.norm` spells it out.
+class Per(enum.Enum):
+    """How an operand lines up with the input."""
 
-    Attributes:
-        centered: subtract the mean (LayerNorm) or not (RMSNorm).
-        axes: the adjacent, non-negative axes that the weight spans.
-        groups: those axes, flattened, are cut into this many parts, each normalised alone.
-        weight_offset: the norm multiplies by `weight_offset + weight`.
-        gate: `activation(gate)` multiplies the input ("before") or the output ("after");
-            "self" is the swish norm, `x * sigmoid(norm(x))`.
-        round_normed: the normalised value is rounded to this before it meets the weight.
-        round_weight: `weight_offset + weight` is rounded to this.
-        layout: the output's axes from the outermost in memory; `None` is contiguous.
-        copy_dtype: also write the output in this dtype, for the linear layers that read it.
-        statistics: also return each row's mean and variance, or its reciprocal RMS.
-    """
-
-    centered: bool
-    axes: tuple[int, ...]
-    eps: float
-    out_dtype: torch.dtype
-    groups: int = 1
-    weight_offset: float = 0.0
-    gate: Gate = "none"
-    activation: Activation = "silu"
-    round_normed: torch.dtype | None = None
-    round_weight: torch.dtype | None = None
-    layout: tuple[int, ...] | None = None
-    residual_scale: float = 1.0
-    dropout: float = 0.0
-    quant: Quantizer | None = None
-    copy_dtype: torch.dtype | None = None
-    statistics: bool = False
-
-    @property
-    def keep_scale(self) -> float:
-        """What dropout multiplies the kept elements by."""
-        return 0.0 if self.dropout == 1 else 1 / (1 - self.dropout)
-
-    def width(self, shape: tuple[int, ...]) -> int:
-        """How many elements are normalised together."""
-        return math.prod([shape[axis] for axis in self.axes]) // self.groups
-
-    def row_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The shape of one value per row, ready to broadcast."""
-        return tuple([1 if axis in self.axes else size for axis, size in enumerate(shape)])
+    ELEMENT = "it has the input's shape, or broadcasts to it"
+    COLUMN = "it spans `Spec.parameter_axes`"
+    ANGLE = "it is a rotation's table, laid out as `Rotate` says; it gets no gradient"
+    CALL = "it is one number"
 
 
 class Operands(NamedTuple):
-    """The tensors that a norm reads."""
+    """The tensors that a call reads. Plans, kernels and autograd take their slots from here."""
 
-    x: Tensor
-    weight: Tensor | None = None
-    bias: Tensor | None = None
-    residual: Tensor | None = None
-    gate: Tensor | None = None
-    input_bias: Tensor | None = None
-    fixed_scale: Tensor | None = None
+    x: Annotated[Tensor, Per.ELEMENT]
+    weight: Annotated[Tensor | None, Per.COLUMN] = None
+    bias: Annotated[Tensor | None, Per.COLUMN] = None
+    residual: Annotated[Tensor | None, Per.ELEMENT] = None
+    gate: Annotated[Tensor | None, Per.ELEMENT] = None
+    cos: Annotated[Tensor | None, Per.ANGLE] = None
+    sin: Annotated[Tensor | None, Per.ANGLE] = None
+    scale: Annotated[Tensor | None, Per.ELEMENT] = None
+    shift: Annotated[Tensor | None, Per.ELEMENT] = None
+    branch_gate: Annotated[Tensor | None, Per.ELEMENT] = None
+    input_bias: Annotated[Tensor | None, Per.COLUMN] = None
+    fixed_scale: Annotated[Tensor | None, Per.CALL] = None
+    seed: Annotated[Tensor | None, Per.CALL] = None
+
+
+PER: dict[str, Per] = {
+    name: hint.__metadata__[0]
+    for name, hint in get_type_hints(Operands, include_extras=True).items()
+}
+DIFFERENTIABLE = tuple(name for name, per in PER.items() if per in (Per.ELEMENT, Per.COLUMN))
 
 
 class Results(NamedTuple):
-    """The tensors that a norm writes. `spread` is the variance, or the reciprocal RMS."""
+    """The tensors that a call writes. Only `y` and `total` carry a gradient.
+
+    Attributes:
+        total: what the prologue made of the input.
+        copy: `y` in `Spec.copy_dtype`.
+        spread: each row's variance, or its reciprocal RMS.
+    """
 
     y: Tensor
     total: Tensor | None = None
     copy: Tensor | None = None
-    scale: Tensor | None = None
+    quant_scale: Tensor | None = None
     mean: Tensor | None = None
     spread: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One element-wise step. `reference.py` has its formula, `kernels/stages.py` its kernel code.
+
+    A float field that is off its default reaches the kernel at run time, so a new value compiles
+    nothing. The kernel is specialised on all other fields.
+    """
+
+    reads_value: ClassVar[bool] = False
+    """Whether its backward needs the value that came in."""
+    reads_operand: ClassVar[bool] = True
+    """Whether its backward needs its operands."""
+    keeps_zero: ClassVar[bool] = True
+    """Whether it gives zero where the value and its operands are zero."""
+    registers: ClassVar[int] = 1
+    """Values per element that it keeps in registers, which the choice of a tile depends on."""
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        return (self.operand,) if hasattr(self, "operand") else ()
+
+
+@dataclass(frozen=True)
+class Round(Stage):
+    """Keeps only the precision of `dtype`, where the replaced code did."""
+
+    dtype: torch.dtype
+    registers = 0
+
+
+@dataclass(frozen=True)
+class Add(Stage):
+    """`value + factor * operand`, with the product rounded to `rounding`."""
+
+    operand: str
+    factor: float = 1.0
+    rounding: torch.dtype | None = None
+    reads_operand = False
+    registers = 0
+
+
+@dataclass(frozen=True)
+class Multiply(Stage):
+    """`value * (offset + operand)`, with the sum rounded to `rounding`."""
+
+    operand: str
+    offset: float = 0.0
+    rounding: torch.dtype | None = None
+    reads_value = True
+
+
+@dataclass(frozen=True)
+class Times(Stage):
+    """`value * factor`."""
+
+    factor: float
+    registers = 0
+
+
+@dataclass(frozen=True)
+class Activate(Stage):
+    """`function(value)`."""
+
+    function: Activation
+    reads_value = True
+    keeps_zero = False
+
+
+@dataclass(frozen=True)
+class Gate(Stage):
+    """`value * function(gate)`."""
+
+    function: Activation
+    operand = "gate"
+    reads_value = True
+
+
+@dataclass(frozen=True)
+class GateInput(Stage):
+    """`input * sigmoid(value)`, where `input` is what the norm was given."""
+
+    operand = "x"
+    reads_value = True
+
+
+@dataclass(frozen=True)
+class Dropout(Stage):
+    """Zeroes elements with this probability, and multiplies the others by `keep_scale`."""
+
+    probability: float
+    keep_scale: float
+    operand = "seed"
+
+
+@dataclass(frozen=True)
+class Rotate(Stage):
+    """A rotary embedding: `value * cos + turned(value) * sin`, where pair (a, b) turns to (-b, a).
+
+    Attributes:
+        head: the size of the last axis.
+        extent: how many of its elements are rotated, from the first on.
+        pairing: a pair is one element of each of the extent's "halves", or two neighbours.
+            "unzipped" reads neighbours and writes halves.
+        per_pair: the tables have one column for each pair, rather than for each element.
+        backwards: the pair turns to (b, -a).
+        table_axes: the input's axis for each axis of the tables but their last.
+    """
+
+    head: int
+    extent: int
+    pairing: Literal["halves", "neighbours", "unzipped"]
+    per_pair: bool
+    backwards: bool
+    table_axes: tuple[int, ...]
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        return ("cos", "sin")
+
+    @property
+    def run(self) -> int:
+        """The longest power-of-two run of columns whose partners form such a run too."""
+        span = self.extent if self.pairing == "neighbours" else self.extent // 2
+        return math.gcd(self.head, span, 256)
+
+
+@dataclass(frozen=True)
+class Normalize:
+    """Divides each row by its RMS.
+
+    Attributes:
+        centered: subtract the mean first (LayerNorm) or not (RMSNorm).
+        groups: the axes, flattened, are cut into this many rows.
+        clamps: divide by `max(RMS, eps)`, instead of adding `eps` under the root.
+    """
+
+    centered: bool
+    eps: float
+    groups: int = 1
+    clamps: bool = False
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What one call computes: `prologue → normalize → epilogue`. `reference.run` spells it out.
+
+    Attributes:
+        axes: the non-negative axes that form a row, outermost first.
+        per_channel: parameters span only the first of `axes`, as GroupNorm's do.
+        layout: the output's axes from the outermost in memory; `None` is contiguous.
+        total_dtype: also return the prologue's result, in this dtype.
+        copy_dtype: also return the output in this dtype, for the linear layers that read it.
+        statistics: also return each row's mean and variance, or its reciprocal RMS.
+    """
+
+    axes: tuple[int, ...]
+    out_dtype: torch.dtype
+    prologue: tuple[Stage, ...] = ()
+    normalize: Normalize | None = None
+    epilogue: tuple[Stage, ...] = ()
+    per_channel: bool = False
+    layout: tuple[int, ...] | None = None
+    total_dtype: torch.dtype | None = None
+    copy_dtype: torch.dtype | None = None
+    quant: Quantizer | None = None
+    statistics: bool = False
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        return self.prologue + self.epilogue
+
+    @property
+    def groups(self) -> int:
+        return self.normalize.groups if self.normalize else 1
+
+    @property
+    def parameter_axes(self) -> tuple[int, ...]:
+        return self.axes[:1] if self.per_channel else self.axes
+
+    @property
+    def rotation(self) -> Rotate | None:
+        return next((stage for stage in self.epilogue if isinstance(stage, Rotate)), None)
+
+    @property
+    def saved(self) -> set[str]:
+        """The operands that the backward reads, and "total" if it starts from that."""
+        saturates = self.quant is not None and self.quant.fake and self.quant.scaling != "row"
+        names, needs_input = _read_in_backward(self.epilogue, saturates)
+        names.discard("x")
+        needs_input |= self.normalize is not None
+        earlier, needs_x = _read_in_backward(self.prologue, needs_input and not self.total_dtype)
+        flags = {"x": needs_x, "total": needs_input and self.total_dtype, "fixed_scale": saturates}
+        return names | earlier | {name for name, is_read in flags.items() if is_read}
+
+    def width(self, shape: Sequence[int]) -> int:
+        """How many elements a row has."""
+        return math.prod([shape[axis] for axis in self.axes]) // self.groups
+
+    def row_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The shape of one value per row, ready to broadcast."""
+        return tuple([1 if axis in self.axes else size for axis, size in enumerate(shape)])
+
+
+def _read_in_backward(stages: Sequence[Stage], needs_value: bool) -> tuple[set[str], bool]:
+    """The operands that these stages' backward reads, and whether it needs their input."""
+    names: set[str] = set()
+    for stage in reversed(stages):
+        # A value that a later stage needs is computed again, from every operand before it.
+        if stage.reads_operand or needs_value:
+            names.update(stage.operands)
+        needs_value |= stage.reads_value
+    return names, needs_value

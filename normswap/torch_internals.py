@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as module_globals
+from torch.torch_version import TorchVersion
 from torch.utils import _python_dispatch
 
 MISSING: list[str] = []
@@ -40,55 +42,148 @@ tensor_guards = _find("_C._dynamo.guards.TensorGuards", None)
 any_autocast = _find("_C._is_any_autocast_enabled", lambda: True)
 assert_async = _find("_assert_async", lambda ok, message: torch._check(bool(ok), lambda: message))
 dispatch_mode_count = _find("_C._len_torch_dispatch_stack", lambda: 0)
+function_mode_count = _find("_C._len_torch_function_stack", lambda: 0)
+function_modes = _find("overrides._get_current_function_mode_stack", list)
+saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", lambda _: None)
 dispatch_modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack", list)
-_functorch_active = _find("_C._are_functorch_transforms_active", lambda: False)
+functorch_active = _find("_C._are_functorch_transforms_active", lambda: False)
 _jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
-_without_modes = _find("utils._python_dispatch._disable_current_modes", contextlib.nullcontext)
+without_modes = _find("utils._python_dispatch._disable_current_modes", contextlib.nullcontext)
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 
+HOOK_KEY: Any = "normswap"
 
-def transformed() -> bool:
+parameters_of = attrgetter("_parameters")
+buffers_of = attrgetter("_buffers")
+children_of = attrgetter("_modules")
+pre_hooks_of = attrgetter("_forward_pre_hooks")
+hooks_of = attrgetter("_forward_hooks")
+version_of = attrgetter("_version")
+
+_OPERATOR_HOMES = [
+    _find(f"_C.{name}", None) for name in ("_VariableFunctions", "_nn", "_linalg", "_special")
+]
+_HARMLESS_MODES = {
+    ("torch.utils._device", "DeviceContext"),
+    ("torch.utils.checkpoint", "_CachingTorchDispatchMode"),
+    ("torch.utils.checkpoint", "_CachedTorchDispatchMode"),
+    ("torch.utils.flop_counter", "_FlopCounterMode"),
+}
+_MATMULS = {"MmBackward0": "self", "AddmmBackward0": "mat1"}
+
+
+def any_transform() -> bool:
     """Whether a tracer or a transform is active that a raw kernel launch would escape."""
-    return bool(
-        _functorch_active()
-        or _jit_tracing()
-        or forward_ad._current_level >= 0
-        or (dispatch_mode_count() and any(mode.is_infra_mode() for mode in dispatch_modes()))
-    )
+    return bool(functorch_active() or _jit_tracing() or forward_ad._current_level >= 0)
+
+
+def is_harmless_mode(mode: object) -> bool:
+    """Whether a mode is one of those that leave operators alone and need not see them all."""
+    return (type(mode).__module__, type(mode).__name__) in _HARMLESS_MODES
+
+
+def is_operator(function: object) -> bool:
+    """Whether this is one of the functions in C++ that only dispatch an operator."""
+    name = getattr(function, "__name__", "")
+    return any(getattr(home, name, None) is function for home in _OPERATOR_HOMES)
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without PyTorch's Python wrappers, which serve `torch.func` and `vjp`."""
-    if node := getattr(function, "_backward_cls", None):
+    if node := node_class(function):
         node.apply = function.backward
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+def node_class(function: type[torch.autograd.Function]) -> Any:
+    return getattr(function, "_backward_cls", None)
+
+
+def is_gradient_collector(hook: Callable[..., object]) -> bool:
+    """Whether a node's pre-hook is that of a split backward which adds up all outputs' gradients."""
+    is_pipelining = getattr(hook, "__module__", "") == "torch.distributed.pipelining._backward"
+    return is_pipelining and TorchVersion(torch.__version__) < "2.13.0a0"
+
+
+def checkpoint_frame(pack: Any) -> tuple[Any, bool]:
+    """The non-reentrant checkpoint that a pack hook belongs to, and whether it is recomputing."""
+    if getattr(pack, "__module__", "") != "torch.utils.checkpoint":
+        return None, False
+    pack = getattr(pack, "__wrapped__", pack)
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+    if "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents(), True
+    return cells["frame"].cell_contents if "frame" in cells else None, False
+
+
+def saved_inputs(node: Any) -> Iterator[tuple[Tensor, Any]]:
+    """What a linear layer's matmul saved of its input, and the handle that can hook it."""
+    if node is not None and node.name() not in _MATMULS and node.next_functions:
+        node = node.next_functions[0][0]
+    if node is not None and (name := _MATMULS.get(node.name())):
+        if (tensor := getattr(node, f"_saved_{name}")) is not None:
+            yield tensor, getattr(node, f"_raw_saved_{name}")
 
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Hides what runs inside from the caller's dispatch modes and saved-tensor hooks."""
     with (
-        _without_modes(),
+        without_modes(),
         torch.inference_mode(False),
-        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
     ):
         yield
 
 
-def has_hooks(module: nn.Module, own_pre_hooks: int = 0) -> bool:
-    """Whether calling `module` does more than run its class's `forward`."""
+def has_hooks(module: nn.Module, own_pre_hooks: int = 0, own_hooks: int = 0) -> bool:
+    """Whether calling `module` does more than run its `forward`."""
     return bool(
         len(module._forward_pre_hooks) > own_pre_hooks
-        or module._forward_hooks
+        or len(module._forward_hooks) > own_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
         or module._compiled_call_impl
-        or "forward" in module.__dict__
         or module_globals._global_forward_pre_hooks
         or module_globals._global_forward_hooks
         or module_globals._global_backward_hooks
         or module_globals._global_backward_pre_hooks
+        or type(module).__call__ is not nn.Module.__call__
     )
+
+
+def has_foreign_hooks(module: nn.Module) -> bool:
+    """`has_hooks`, apart from those that normswap keeps under `HOOK_KEY`."""
+    return has_hooks(
+        module, HOOK_KEY in module._forward_pre_hooks, HOOK_KEY in module._forward_hooks
+    )
+
+
+def inspects_hooks(forward: Any) -> bool:
+    """Whether it looks for hooks, as `nn.TransformerEncoderLayer` does before its fast path."""
+    codes = [getattr(inspect.unwrap(forward), "__code__", None)]
+    codes += [c for c in getattr(codes[0], "co_consts", ()) if inspect.iscode(c)]
+    return any(code and "_forward_pre_hooks" in (*code.co_names, *code.co_consts) for code in codes)
+
+
+def stored_as(module: nn.Module, name: str) -> str:
+    """How to spell `module.name` without `Module.__getattr__`, which takes a microsecond."""
+    for table in ("_parameters", "_buffers", "_modules"):
+        if name in vars(module).get(table, ()) and name not in vars(module):
+            return f".{table}[{name!r}]"
+    return f".{name}"
+
+
+def with_call_prefix(base: type[nn.Module], prefix: Callable[[Any], None]) -> dict[str, Any]:
+    """Members for a subclass that runs `prefix` before an instance's own `forward` is looked up."""
+    call = base._call_impl
+
+    def call_impl(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if "forward" in self.__dict__:
+            prefix(self)
+        return call(self, *args, **kwargs)
+
+    return {"_call_impl": call_impl}
 
 
 def compiler_allows_side_effects() -> bool:

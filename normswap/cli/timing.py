@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from normswap.recognize.modules import original_class
 from normswap.swap import classes
 from normswap.swap.survey import survey
 
@@ -70,7 +71,7 @@ def without_norms(model: nn.Module) -> nn.Module:
     """Makes each norm the identity, in place. A step of this model is the ceiling."""
     for norm, finding in survey(model).items():
         if not finding.reason:
-            classes.set_class(norm, classes.original_class(norm))
+            classes.set_class(norm, original_class(norm))
             norm.forward = lambda *args, **kwargs: [*args, *kwargs.values()][0]  # type: ignore[method-assign]
     return model
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from normswap.recognize.modules import argument_names
 from normswap.recognize.probe import recognize
-from normswap.recognize.standin import argument_names
 from normswap.swap.patching import patch, unpatch
 from normswap.swap.reporting import report
 

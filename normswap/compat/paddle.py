@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from normswap.runtime import call as dispatch
+from normswap.runtime import direct
 from normswap.runtime.request import Kind, Request, check_float, check_number
 from normswap.spec import QUANT_BOUNDS, Kernel, Operands, Quantizer, Results
 
@@ -107,7 +107,7 @@ def _run(
         check_float("residual", residual)
         residual = residual.to(x.dtype)
     request = Request(kind, epsilon, kernel, None, quant, 0.0, shape, residual_alpha, True)
-    return Results(*dispatch.run(request, Operands(x, weight, norm_bias, residual, None, bias))[0])
+    return direct.run(request, Operands(x, weight, norm_bias, residual, input_bias=bias))
 
 
 def _unflatten(name: str, parameter: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:

@@ -103,6 +103,9 @@ class _Follower:
         if isinstance(node, ast.AugAssign) and getattr(node.target, "id", "") in held:
             raise _Escapes("the block changes the sum in place")
         children = list(ast.iter_child_nodes(node))
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "type_as":
+            self.check(node.func, held)
+            return self.operands(node.args, held)
         is_metadata = isinstance(node, ast.Attribute) and node.attr in _METADATA
         if is_metadata or node is self.norm or isinstance(node, (ast.BinOp, ast.Compare)):
             return self.operands(children, held)

@@ -1,159 +1,132 @@
-"""Rewriting a block's syntax tree so that an add can compute the norm that follows it.
+"""Rewriting a method's syntax tree, so that its sites can run as one kernel each.
 
-    h = a + b                    h = fusion.add(a, b, self.norm)
-    residual = h           →     residual = h
-    h = self.norm(h)             h = fusion.norm(self.norm, h)
-
-No statement moves. `add` may compute the norm early; `norm` hands that over if it is called with
-that very norm and sum, and otherwise calls the norm as before. So a wrong guess costs time only.
+No statement moves. A site's expression becomes a call that may return a `Pending`, and every read
+that no rule has picked forces it.
 """
 
 from __future__ import annotations
 
 import ast
-import copy
-from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from normswap.fuse.escape import how_sum_escapes
-from normswap.fuse.source import child_name
+from normswap.fuse.adds import mark_adds
+from normswap.fuse.marks import Kind, Marks, Place, Role
+from normswap.fuse.pending import METADATA
+from normswap.fuse.rules import RULES
 
-FUSION = "_normswap_fusion"
-"""The block's method that starts a call's `Fusion`, and the local variable that holds it."""
+STATE = "_normswap_sites"
+"""The module's attribute that holds its `Sites`, and the local variable for it."""
 
 _REFLECTION = {"locals", "vars", "eval", "exec"}
-_SIMPLE_TEST = (ast.Name, ast.Attribute, ast.Constant, ast.Compare, ast.BoolOp, ast.UnaryOp)
 
 
-@dataclass
-class Outcome:
-    """The norms that take over an add, and why others that follow one do not."""
+class Outcome(NamedTuple):
+    """A method's sites, and why those norms that follow an add but do not take it over do not."""
 
-    fused: set[str] = field(default_factory=set)
-    refused: dict[str, str] = field(default_factory=dict)
-
-
-def rewrite(function: ast.FunctionDef, norms: Collection[str]) -> Outcome:
-    """Changes `function` in place. `norms` are the names of the children that can take an add."""
-    return _Rewriter(function, norms).run()
+    places: list[Place]
+    refused_adds: dict[str, str]
 
 
-class _Rewriter:
-    def __init__(self, function: ast.FunctionDef, norms: Collection[str]) -> None:
-        self.function, self.norms, self.outcome = function, norms, Outcome()
-        self.adds: dict[ast.expr, ast.expr] = {}
-        self.calls: list[ast.Call] = []
-
-    def run(self) -> Outcome:
-        self.search(self.function.body, [], _Context([], _obstacle(self.function)))
-        if self.adds:
-            _Replace(self.adds, self.calls).visit(self.function)
-            owner = [*self.function.args.posonlyargs, *self.function.args.args][0].arg
-            start = ast.parse(f"{FUSION} = {owner}.{FUSION}()").body[0]
-            for node in ast.walk(start):
-                ast.copy_location(node, self.function.body[0])
-            self.function.body.insert(0, start)
-            ast.fix_missing_locations(self.function)
-        return self.outcome
-
-    def search(self, body: list[ast.stmt], then: list[ast.stmt], context: _Context) -> None:
-        """Finds the sites in `body`. `then` runs straight after it."""
-        for position, statement in enumerate(body):
-            rest = body[position + 1 :] + then
-            match statement:
-                case ast.If():
-                    self.search(statement.body, rest, context)
-                    self.search(statement.orelse, rest, context)
-                case ast.With():
-                    self.search(statement.body, [], context.before(rest))
-                case ast.For() | ast.While():
-                    self.search(statement.body, [], context.before([statement, *rest]))
-                case ast.Try():
-                    self.search(statement.body, [], _Context([], "the add is inside `try`"))
-                case ast.Assign([ast.Name(name)], ast.BinOp(op=ast.Add()) as add):
-                    known = len(self.calls)
-                    norm = self.next_norm(rest, {name}, {name}, context)
-                    if len(self.calls) > known:
-                        self.adds[add] = norm
-                case ast.AugAssign(ast.Name(name), ast.Add()):
-                    self.next_norm(rest, {name}, {name}, _Context([], "the add is in place"))
-            if not hasattr(statement, "body"):
-                # In `self.norm(a + b)` the sum has no name, so nothing else can see it.
-                for call in filter(self.is_norm_call, _own_calls(statement)):
-                    if _is_add(call.args[0]) and self.accept(call, context.obstacle):
-                        self.adds[call.args[0]] = copy.deepcopy(call.func)
-
-    def next_norm(
-        self, statements: list[ast.stmt], held: set[str], changed: set[str], context: _Context
-    ) -> ast.expr:
-        """An expression for the norm that next reads the sum, which the variables `held` hold.
-
-        It is `None` on the paths where something else computes first, or the sum escapes.
-        """
-        for position, statement in enumerate(statements):
-            rest = statements[position + 1 :]
-            match statement:
-                case ast.Assign([ast.Name(target)], ast.Name(source)):
-                    held = held | {target} if source in held else held - {target}
-                    changed = changed | {target}
-                    continue
-                case ast.If(test, [ast.Raise()], []) if _is_simple(test, changed):
-                    continue
-                case ast.If(test, body, orelse) if _is_simple(test, changed):
-                    return ast.IfExp(
-                        copy.deepcopy(test),
-                        self.next_norm(body + rest, held, changed, context),
-                        self.next_norm(orelse + rest, held, changed, context),
-                    )
-                case ast.Assign() | ast.AnnAssign() | ast.Return() | ast.Expr() if statement.value:
-                    call = _first_call(statement.value)
-                    if call and self.is_norm_call(call) and getattr(call.args[0], "id", "") in held:
-                        after = [statement, *rest, *context.later]
-                        escape = how_sum_escapes(self.function, held, after, call)
-                        if self.accept(call, context.obstacle or escape):
-                            return copy.deepcopy(call.func)
-            break
-        return ast.Constant(None)
-
-    def is_norm_call(self, call: ast.Call) -> bool:
-        is_ours = child_name(call.func, self.function) in self.norms
-        return is_ours and len(call.args) == 1 and not call.keywords
-
-    def accept(self, call: ast.Call, obstacle: str) -> bool:
-        name = child_name(call.func, self.function) or ""
-        if obstacle:
-            self.outcome.refused.setdefault(name, obstacle)
-        else:
-            self.outcome.fused.add(name)
-            self.calls.append(call)
-        return not obstacle
-
-
-class _Context(NamedTuple):
-    """What may run after the enclosing loops and `with` blocks, and why not to fuse here."""
-
-    later: list[ast.stmt]
-    obstacle: str
-
-    def before(self, statements: list[ast.stmt]) -> _Context:
-        return _Context(statements + self.later, self.obstacle)
+def rewrite(function: ast.FunctionDef, roles: Mapping[str, Role], first_index: int = 0) -> Outcome:
+    """Changes `function` in place, if a site is taken. They are numbered from `first_index` on."""
+    marks, obstacle = Marks(function, roles), _obstacle(function)
+    mark_adds(marks, obstacle)
+    expressions = marks.expressions()
+    for rule in RULES:
+        for node, statement in expressions:
+            rule(marks, node, statement)
+    places = list(marks.sites.values())
+    for place in places:
+        place.refusal = obstacle or place.refusal
+    if not all(place.refusal for place in places):
+        owner = [*function.args.posonlyargs, *function.args.args][0].arg
+        start = _statement(f"{STATE} = {owner}.{STATE}", function.body[0])
+        _Replace(marks, first_index).generic_visit(function)
+        function.body.insert(0, start)
+        ast.fix_missing_locations(function)
+    return Outcome(places, marks.refused_adds)
 
 
 class _Replace(ast.NodeTransformer):
-    def __init__(self, adds: dict[ast.expr, ast.expr], calls: list[ast.Call]) -> None:
-        self.adds, self.calls = adds, calls
+    def __init__(self, marks: Marks, first_index: int) -> None:
+        self.marks = marks
+        self.indices = {
+            node: i
+            for i, node in enumerate(marks.sites, first_index)
+            if not marks.sites[node].refusal
+        }
 
-    def visit(self, node: ast.AST) -> ast.AST:
-        self.generic_visit(node)
-        if isinstance(node, ast.BinOp) and node in self.adds:
-            method, arguments = "add", [node.left, node.right, self.adds[node]]
-        elif isinstance(node, ast.Call) and node in self.calls:
-            method, arguments = "norm", [node.func, *node.args]
-        else:
+    def visit(self, node: ast.AST) -> Any:
+        marks = self.marks
+        if isinstance(node, ast.arguments) or node in marks.function.decorator_list:
             return node
-        callee = ast.Attribute(ast.Name(FUSION, ast.Load()), method, ast.Load())
-        return ast.copy_location(ast.Call(callee, arguments, []), node)
+        if (
+            isinstance(node, ast.Attribute)
+            and node.attr in METADATA
+            and isinstance(node.value, ast.Name)
+        ):
+            return node
+        if marks.operations.get(node, ("",))[0] == "cast" and node.func.attr == "type_as":  # type: ignore[call-overload,attr-defined]
+            marks.lazy.update(a for a in node.args if isinstance(a, ast.Name))  # type: ignore[attr-defined]
+        self.generic_visit(node)
+
+        if isinstance(node, ast.AugAssign) and getattr(node.target, "id", "") in marks.holders:
+            name = ast.unparse(node.target)
+            return [_statement(f"{name} = {STATE}.force({name})", node), node]
+        if node in marks.settled:
+            settle = "try: {0}.settle({1})\nexcept NameError: pass"
+            return [
+                node,
+                *[
+                    _statement(settle.format(STATE, name), node)
+                    for name in sorted(marks.settled[node])
+                ],
+            ]
+        if (
+            isinstance(node, ast.Name)
+            and isinstance(node.ctx, ast.Load)
+            and node.id in marks.holders
+        ):
+            return node if node in marks.lazy else _call(node, "force", node)
+        if not isinstance(node, ast.expr) or (call := self.replacement(node)) is None:
+            return node
+        if node in marks.lazy:
+            return _call(node, "wait", call) if node in self.indices else call
+        return _call(node, "force", call)
+
+    def replacement(self, node: Any) -> ast.expr | None:
+        if (index := self.indices.get(node)) is not None:
+            if self.marks.sites[node].kind is not Kind.MODULATION:
+                return _call(
+                    node, f"at[{index}].call", node.func, *node.args, keywords=node.keywords
+                )
+            terms = node.right.left, node.right.right
+            offset, scale = terms if isinstance(terms[0], ast.Constant) else terms[::-1]
+            return _call(node, f"at[{index}].scale", node.left, offset, scale)
+        match self.marks.operations.get(node):
+            case ("cast",):
+                method = ast.Constant(node.func.attr)
+                return _call(
+                    node, "cast", node.func.value, method, *node.args, keywords=node.keywords
+                )
+            case ("shift", scaled):
+                return _call(node, f"at[{self.indices[scaled]}].shift", node.left, node.right)
+            case (operation, *others):
+                return _call(node, operation, node.left, node.right, *others)
+        return None
+
+
+def _call(place: ast.AST, method: str, *arguments: ast.expr, keywords: Any = ()) -> ast.expr:
+    callee = _statement(f"{STATE}.{method}", place).value
+    return ast.copy_location(ast.Call(callee, list(arguments), list(keywords)), place)
+
+
+def _statement(source: str, place: ast.AST) -> Any:
+    statement = ast.parse(source).body[0]
+    for node in ast.walk(statement):
+        ast.copy_location(node, place)
+    return statement
 
 
 def _obstacle(function: ast.FunctionDef) -> str:
@@ -164,40 +137,3 @@ def _obstacle(function: ast.FunctionDef) -> str:
         if isinstance(node, ast.Name) and node.id in _REFLECTION:
             return f"the forward uses `{node.id}`"
     return ""
-
-
-def _is_add(node: ast.expr) -> bool:
-    return isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add)
-
-
-def _is_simple(test: ast.expr, changed: set[str]) -> bool:
-    """Whether `test` has no side effect and the same value before the add as after it."""
-    return all(
-        getattr(node.func, "id", "") in ("hasattr", "isinstance")
-        if isinstance(node, ast.Call)
-        else isinstance(node, _SIMPLE_TEST) and getattr(node, "id", "") not in changed
-        for node in ast.walk(test)
-        if isinstance(node, ast.expr)
-    )
-
-
-def _first_call(expression: ast.expr) -> ast.Call | None:
-    """The call that certainly finishes first, if there is one."""
-    if isinstance(expression, (ast.IfExp, ast.BoolOp, ast.NamedExpr)) or _opens_scope(expression):
-        return None
-    for child in ast.iter_child_nodes(expression):
-        if any(isinstance(node, (ast.Call, ast.NamedExpr)) for node in ast.walk(child)):
-            return _first_call(child.value if isinstance(child, ast.keyword) else child)  # type: ignore[arg-type]
-    return expression if isinstance(expression, ast.Call) else None
-
-
-def _opens_scope(node: ast.AST) -> bool:
-    return isinstance(node, (ast.Lambda, ast.FunctionDef, ast.ClassDef)) or hasattr(
-        node, "generators"
-    )
-
-
-def _own_calls(node: ast.AST) -> list[ast.Call]:
-    inner = [] if _opens_scope(node) else list(ast.iter_child_nodes(node))
-    own = [node] if isinstance(node, ast.Call) else []
-    return own + [call for child in inner for call in _own_calls(child)]

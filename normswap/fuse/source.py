@@ -7,7 +7,6 @@ import copy
 import functools
 import inspect
 import linecache
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType
@@ -33,9 +32,7 @@ class Definition:
         return Definition(self.code, context, _find(context, self.code))
 
     def compile(self) -> CodeType:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            module = compile(self.context, self.code.co_filename, "exec", dont_inherit=True)
+        module = compile(self.context, self.code.co_filename, "exec", dont_inherit=True)
         identity = (self.code.co_name, self.code.co_firstlineno)
         return next(c for c in _nested(module) if (c.co_name, c.co_firstlineno) == identity)
 
@@ -60,6 +57,8 @@ def read_definition(function: Any) -> Definition:
         raise Unreadable("the source of its forward is not available")
     definition = _verified(code, code.co_filename, source)
     if definition is None:
+        if any(name.startswith("@py") for name in (*code.co_names, *code.co_varnames)):
+            raise Unreadable("pytest has rewritten the assertions in its forward")
         raise Unreadable("its source file differs from the code that is running")
     return definition
 
@@ -100,9 +99,7 @@ def _verified(code: CodeType, filename: str, source: str) -> Definition | None:
 
 @functools.lru_cache(maxsize=4)
 def _parse(source: str) -> ast.Module:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return ast.parse(source)
+    return ast.parse(source)
 
 
 def _find(tree: ast.AST, code: CodeType) -> ast.FunctionDef:

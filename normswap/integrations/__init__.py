@@ -1,1 +1,1 @@
-"""What is particular to another library, one file each. None imports its library."""
+"""What is particular to another library, one file each. None loads its library."""

@@ -1,82 +1,158 @@
-"""Reading and writing one piece of a tile, at any strides.
+"""Reading and writing a tile, at any strides.
 
 A tile is `K.rows` rows of one group. Each row is covered by `K.pieces` pieces of `K.columns`
-columns, so that a width such as 768 needs no padding. A tensor's strides are
-`(group, column, *row levels)`, and `sizes` holds the row count and then each level's size.
+columns, so that a width such as 768 needs no padding. A kernel holds `K.held` pieces at a time,
+as a tuple, from the piece `first` on.
 """
+
+from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from normswap.kernels.numerics import narrow
-from normswap.launch.compile import helper
+from normswap.kernels.jit import helper
+from normswap.kernels.numerics import interleave4, narrow, zeros
+
+FIRST_LEVEL = tl.constexpr(2)
+"""A tensor's strides are `group`, `column`, and then one for each level of rows."""
+
+
+class Sizes(NamedTuple):
+    """How many rows there are, the size of each level, and how many tiles a program takes."""
+
+    rows: Any
+    levels: Any
+    steps: Any
+
+
+class Rows(NamedTuple):
+    """The rows of a tile: their numbers, which of them exist, and their index on each level."""
+
+    number: Any
+    exist: Any
+    index: Any
 
 
 @helper
 def locate(tile, sizes, K: tl.constexpr):
-    """The rows of a tile: their numbers, which of them exist, and their index on each level."""
     number = (tile * K.rows + tl.arange(0, K.rows))[:, None]
     rest = number
     index = ()
-    for level in tl.static_range(len(sizes) - 1, 1, -1):
-        index = (rest % sizes[level],) + index
-        rest = rest // sizes[level]
-    return number, number < sizes[0], (rest,) + index
+    for level in tl.static_range(len(sizes.levels) - 1, 0, -1):
+        index = (rest % sizes.levels[level],) + index
+        rest = rest // sizes.levels[level]
+    return Rows(number, number < sizes.rows, (rest,) + index)
 
 
 @helper
 def columns(piece, K: tl.constexpr):
-    return (piece * K.columns + tl.arange(0, K.columns))[None, :]
+    """In a row of several heads, a piece takes the same `K.run` columns from each of them."""
+    offset = tl.arange(0, K.columns)[None, :]
+    if K.run < K.columns:
+        offset = offset // K.run * (K.run * K.pieces) + offset % K.run
+    return piece * K.run + offset
 
 
 @helper
-def row_start(pointer, strides, rows, K: tl.constexpr):
+def source_columns(piece, unzips: tl.constexpr, K: tl.constexpr):
+    """`unzips`: the tensor holds as neighbours what the tile holds in its two halves."""
+    column = columns(piece, K)
+    if unzips:
+        column = column % (K.width // 2) * 2 + column // (K.width // 2)
+    return column
+
+
+@helper
+def group_start(pointer, strides, K: tl.constexpr):
     if K.grouped:
-        pointer += tl.program_id(1).to(tl.int64) * strides[0]
-    for level in tl.static_range(len(rows[2])):
-        pointer = pointer + rows[2][level].to(tl.int64) * strides[2 + level]
+        pointer += tl.program_id(1).to(tl.int64) * strides.group
     return pointer
 
 
 @helper
-def inside(rows, piece, K: tl.constexpr):
-    return rows[1] & (columns(piece, K) < K.width)
+def row_start(pointer, strides, rows, K: tl.constexpr):
+    pointer = group_start(pointer, strides, K)
+    for level in tl.static_range(len(rows.index)):
+        pointer = pointer + rows.index[level].to(tl.int64) * strides[FIRST_LEVEL + level]
+    return pointer
 
 
 @helper
-def load(pointer, strides, rows, piece, K: tl.constexpr):
-    """A piece, widened for arithmetic, with zeros outside the tensor."""
-    address = row_start(pointer, strides, rows, K) + columns(piece, K) * strides[1]
-    return tl.load(address, inside(rows, piece, K), other=0.0).to(K.wide)
+def nothing(K: tl.constexpr):
+    """Stands in for a tensor that the call does not have."""
+    pieces = ()
+    for _i in tl.static_range(K.held):
+        pieces += (zeros(K),)
+    return pieces
 
 
 @helper
-def store(pointer, strides, rows, piece, value, K: tl.constexpr):
-    """Writes a piece, unless nobody wants this tensor."""
+def load(pointer, strides, rows, first, K: tl.constexpr, unzips: tl.constexpr = False):
+    """Pieces, widened for arithmetic, with zeros outside the tensor."""
+    if pointer is None:
+        pieces = nothing(K)
+    else:
+        start, pieces = row_start(pointer, strides, rows, K), ()
+        for i in tl.static_range(K.held):
+            address = start + source_columns(first + i, unzips, K) * strides.column
+            inside = rows.exist & (columns(first + i, K) < K.width)
+            pieces += (tl.load(address, inside, other=0.0).to(K.wide),)
+    return pieces
+
+
+@helper
+def store(pointer, strides, rows, first, pieces, K: tl.constexpr, unzips: tl.constexpr = False):
+    """Writes pieces, unless nobody wants this tensor."""
     if pointer is not None:
-        address = row_start(pointer, strides, rows, K) + columns(piece, K) * strides[1]
-        tl.store(address, narrow(value, pointer.dtype.element_ty), inside(rows, piece, K))
+        start = row_start(pointer, strides, rows, K)
+        for i in tl.static_range(K.held):
+            address = start + source_columns(first + i, unzips, K) * strides.column
+            inside = rows.exist & (columns(first + i, K) < K.width)
+            tl.store(address, narrow(pieces[i], pointer.dtype.element_ty), inside)
 
 
 @helper
 def store_per_row(pointer, strides, rows, value, K: tl.constexpr):
     if pointer is not None:
-        tl.store(row_start(pointer, strides, rows, K), value, rows[1])
+        tl.store(row_start(pointer, strides, rows, K), value, rows.exist)
 
 
 @helper
-def load_parameter(pointer, piece, K: tl.constexpr):
-    """A piece of a weight or a bias."""
-    column = columns(piece, K)
-    if not K.transposed:
-        # Loaded in the tile's shape, it arrives in the tile's layout and skips shared memory.
-        column = tl.broadcast_to(column, (K.rows, K.columns))
-    if K.grouped:
-        pointer += tl.program_id(1) * K.width
-    return tl.load(pointer + column, column < K.width, other=0.0).to(K.wide)
+def load_shared(pointer, strides, first, K: tl.constexpr):
+    """Pieces of an operand that is the same for all rows of the group, such as a weight."""
+    start, pieces = group_start(pointer, strides, K), ()
+    for i in tl.static_range(K.held):
+        column = columns(first + i, K)
+        if not K.transposed:
+            # Loaded in the tile's shape, it arrives in the tile's layout and skips shared memory.
+            column = tl.broadcast_to(column, (K.rows, K.columns))
+        value = tl.load(start + column * strides.column, column < K.width, other=0.0)
+        pieces += (value.to(K.wide),)
+    return pieces
 
 
 @helper
-def partial_address(partials, kind, piece, K: tl.constexpr):
-    """Where this program keeps its share of a parameter's gradient: [program, kind, group, :]."""
-    slot = (tl.program_id(0) * 3 + kind) * tl.num_programs(1) + tl.program_id(1)
-    return partials + slot.to(tl.int64) * K.width + columns(piece, K)
+def load_angles(pointer, strides, rows, rotation: tl.constexpr, K: tl.constexpr):
+    """A table's pieces, as far as the head is rotated."""
+    start, pieces = row_start(pointer, strides, rows, K), ()
+    for i in tl.static_range(rotation.extent // K.run):
+        offset = tl.arange(0, K.columns)[None, :] % K.run
+        if not rotation.per_pair:
+            column = i * K.run + offset
+        elif rotation.pairing == "neighbours":
+            column = (i * K.run + offset) // 2
+        else:
+            column = i * K.run % (rotation.extent // 2) + offset
+        pieces += (tl.load(start + column * strides.column, rows.exist, other=0.0).to(K.wide),)
+    return pieces
+
+
+@helper
+def draw_bits(seed, rows, first, K: tl.constexpr):
+    """30 random bits per element, from the seed and the position alone, whatever the tile."""
+    pieces = ()
+    for i in tl.static_range(K.held):
+        quad = (first + i) * (K.columns // 4) + tl.arange(0, K.columns // 4)[None, :]
+        quad, row = tl.broadcast(quad, rows.number)
+        a, b, c, d = tl.philox(tl.load(seed), quad, row, row * 0 + tl.program_id(1), row * 0)
+        pieces += ((interleave4(a, b, c, d) >> 2).to(tl.int32),)
+    return pieces

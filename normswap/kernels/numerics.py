@@ -3,7 +3,7 @@
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from normswap.launch.compile import INTERPRETED, helper
+from normswap.kernels.jit import INTERPRETED, helper
 
 
 @helper
@@ -82,4 +82,52 @@ def sum_rows(terms):
         total = tl.sum(terms.to(tl.float64), 0, keep_dims=True).to(terms.dtype)
     else:
         total = tl.sum(terms, 0, keep_dims=True)
+    return total
+
+
+@helper
+def activate(value, function: tl.constexpr, precise: tl.constexpr):
+    """An activation and its slope. The compiler removes whichever goes unused."""
+    if function == "relu":
+        result, slope = tl.where(value < 0, 0.0, value), tl.where(value <= 0, 0.0, 1.0)
+    elif function == "gelu":
+        below = 0.5 + 0.5 * tl.erf(value * _exactly(0.7071067811865476, value))
+        density = tl.exp(-0.5 * value * value) * _exactly(0.3989422804014327, value)
+        result, slope = value * below, below + value * density
+    elif function == "gelu_tanh":
+        # (1 + tanh(u)) / 2 is sigmoid(2u).
+        linear = _exactly(1.5957691216057308, value)
+        cubic = _exactly(0.07135481627260025, value) * value * value
+        s = sigmoid(value * (linear + cubic), precise)
+        result, slope = value * s, s * (1 + value * (1 - s) * (linear + 3 * cubic))
+    elif function == "silu":
+        s = sigmoid(value, precise)
+        result, slope = value * s, s * (1 + value * (1 - s))
+    else:
+        result = sigmoid(value, precise)
+        slope = result * (1 - result)
+    return result, slope
+
+
+@helper
+def _exactly(constant: tl.constexpr, like):
+    """A bare literal would be rounded to fp32, also beside fp64."""
+    return tl.full((1, 1), constant, like.dtype)
+
+
+@helper
+def number(value, K: tl.constexpr):
+    return tl.full((1, 1), value, K.wide)
+
+
+@helper
+def zeros(K: tl.constexpr):
+    return tl.zeros((K.rows, K.columns), K.wide)
+
+
+@helper
+def add_up(pieces):
+    total = pieces[0]
+    for i in tl.static_range(1, len(pieces)):
+        total += pieces[i]
     return total

@@ -1,114 +1,134 @@
-"""The kernels for rows too wide for registers: the same steps, reading the row once per pass."""
+"""The kernels for rows too wide for registers: the same stages, reading the row once per pass."""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from normswap.kernels import formula as f
-from normswap.kernels.access import columns, load, locate, partial_address, store, store_per_row
-from normswap.kernels.numerics import sum_rows
-from normswap.launch.compile import helper
+from normswap.kernels import chain, normalize, output, partials
+from normswap.kernels.access import load, locate, store, store_per_row
+from normswap.kernels.jit import helper
+from normswap.kernels.normalize import Statistics
+from normswap.kernels.numerics import zeros
+
+
+class Pass(NamedTuple):
+    """A prologue or an epilogue, run forward on one piece."""
+
+    operands: Any
+    tape: Any
+    result: Any
 
 
 @helper
-def read(io, at, rows, piece, given, mean, rest, K: tl.constexpr):
-    """A piece of the input, of the gate, and of the centred value that is normalised."""
-    if K.backward:
-        h = load(io.h, at.h, rows, piece, K)
+def run(values, h, io, strides, rows, piece, numbers, links: tl.constexpr, K: tl.constexpr):
+    shared = chain.load_shared(io, strides, piece, links, K)
+    operands = chain.load(io, strides, rows, piece, shared, h, links, K)
+    tape = chain.forward(values, operands, numbers.stages, links, K)
+    return Pass(operands, tape, tape[len(links)])
+
+
+@helper
+def prologue(io, strides, rows, piece, numbers, K: tl.constexpr):
+    x = load(io.x, strides.x, rows, piece, K)
+    done = run(x, x, io, strides, rows, piece, numbers, K.prologue, K)
+    if K.backward and io.total is not None:
+        h = load(io.total, strides.total, rows, piece, K)
     else:
-        h = f.add_inputs(io, at, rows, piece, given, K)
-    gate = f.load_gate(io, at, rows, piece, K)
-    u = f.gate_input(h, gate, K)
-    if K.centered:
-        u = f.center(u - mean, rest, piece, K)
-    return h, gate, u
+        h = done.result
+    return Pass(done.operands, done.tape, h)
 
 
 @helper
-def moment(io, at, rows, given, mean, rest, order: tl.constexpr, K: tl.constexpr):
-    sums = f.zeros(K)
-    for i in tl.range(K.pieces, loop_unroll_factor=K.stages):
-        u = read(io, at, rows, i, given, mean, rest, K)[2]
-        sums += u if order == 1 else u * u
-    return f.exact_row_mean(sums, K)
+def epilogue(h, statistics, io, strides, rows, piece, numbers, K: tl.constexpr):
+    normed = normalize.forward(h, statistics, piece, K)
+    return run(normed, h, io, strides, rows, piece, numbers, K.epilogue, K)
 
 
 @helper
-def statistics(io, at, rows, given, K: tl.constexpr):
-    """Each row's mean, what rounding left of it, its variance and its reciprocal RMS."""
+def moment(io, strides, rows, numbers, mean, rest, order: tl.constexpr, K: tl.constexpr):
+    sums = zeros(K)
+    for i in tl.range(K.pieces, loop_unroll_factor=K.depth):
+        h = prologue(io, strides, rows, i, numbers, K).result
+        centered = normalize.center(h, mean, rest, i, K)[0]
+        sums += centered if order == 1 else centered * centered
+    return normalize.exact_row_mean(sums, K)
+
+
+@helper
+def measure(io, strides, rows, numbers, K: tl.constexpr):
     mean, rest = tl.zeros((K.rows, 1), K.wide), tl.zeros((K.rows, 1), K.wide)
     if K.centered:
-        mean = moment(io, at, rows, given, mean, rest, 1, K)
+        mean = moment(io, strides, rows, numbers, mean, rest, 1, K)
         if K.precise:
-            rest = moment(io, at, rows, given, mean, rest, 1, K)
-    variance = moment(io, at, rows, given, mean, rest, 2, K)
-    return mean, rest, variance, f.inverse_rms(variance, rows, given, K)
+            rest = moment(io, strides, rows, numbers, mean, rest, 1, K)
+    variance = moment(io, strides, rows, numbers, mean, rest, 2, K)
+    return Statistics(mean, rest, variance, normalize.inverse_rms(variance, rows, numbers, K))
 
 
 @triton.jit
-def streamed_forward(io, at, sizes, given, K: tl.constexpr):
+def streamed_forward(io, strides, sizes, numbers, K: tl.constexpr):
     rows = locate(tl.program_id(0), sizes, K)
-    mean, rest, variance, inverse = statistics(io, at, rows, given, K)
+    statistics = measure(io, strides, rows, numbers, K)
 
+    magnitudes = zeros(K)
     if K.scaling == "row":
-        magnitudes = f.zeros(K)
         for i in tl.range(K.pieces):
-            h, gate, u = read(io, at, rows, i, given, mean, rest, K)
-            y = f.output(u * inverse, h, gate, f.load_affine(io, i, K), K)
-            magnitudes = tl.maximum(magnitudes, tl.abs(y), tl.PropagateNan.ALL)
-        scale = f.row_scale(magnitudes, given)
-    else:
-        scale = f.fixed_scale(io, given)
+            h = prologue(io, strides, rows, i, numbers, K).result
+            y = epilogue(h, statistics, io, strides, rows, i, numbers, K).result
+            magnitudes = output.largest(magnitudes, y)
+    scale = output.quant_scale(magnitudes, io, numbers, K)
 
     for i in tl.range(K.pieces):
-        h, gate, u = read(io, at, rows, i, given, mean, rest, K)
-        y = f.output(u * inverse, h, gate, f.load_affine(io, i, K), K)
-        store(io.total, at.total, rows, i, h, K)
-        store(io.copy, at.copy, rows, i, y, K)
-        store(io.y, at.y, rows, i, y if K.scaling == "none" else f.quantize(y, scale, given, K), K)
-    store_per_row(io.scale, at.scale, rows, scale, K)
-    store_per_row(io.mean, at.mean, rows, mean + rest, K)
-    store_per_row(io.spread, at.spread, rows, variance if K.centered else inverse, K)
+        h = prologue(io, strides, rows, i, numbers, K).result
+        y = epilogue(h, statistics, io, strides, rows, i, numbers, K).result
+        output.store_results(h, y, scale, io, strides, rows, i, numbers, K)
+    store_per_row(io.quant_scale, strides.quant_scale, rows, scale, K)
+    output.store_statistics(statistics, io, strides, rows, K)
 
 
 @helper
-def add_to_partial(partials, kind: tl.constexpr, terms, step, piece, K: tl.constexpr):
-    if K.sums[kind]:
-        address, mask = partial_address(partials, kind, piece, K), columns(piece, K) < K.width
-        before = tl.load(address, mask & (step > 0), other=0.0)
-        tl.store(address, before + sum_rows(terms), mask)
-
-
-@helper
-def read_backward(io, at, rows, piece, given, mean, rest, inverse, K: tl.constexpr):
-    h, gate, u = read(io, at, rows, piece, given, mean, rest, K)
-    normed, affine = u * inverse, f.load_affine(io, piece, K)
-    dy = f.load_upstream(io, at, rows, piece, K)
-    dz, dside = f.output_backward(dy, normed, h, gate, affine, io, given, K)
-    return h, gate, normed, dz, dside, dz * affine[0]
+def epilogue_backward(h, statistics, io, strides, rows, piece, numbers, K: tl.constexpr):
+    """The normalised piece, its gradient, and those of the epilogue's operands."""
+    after = epilogue(h, statistics, io, strides, rows, piece, numbers, K)
+    dy = load(io.dy, strides.dy, rows, piece, K)
+    dy = output.quantize_backward(dy, after.result, io, numbers, K)
+    dnormed, gradients = chain.backward(
+        dy, after.tape, after.operands, numbers.stages, K.epilogue, K
+    )
+    return after.tape[0], dnormed, gradients
 
 
 @triton.jit
-def streamed_backward(io, at, sizes, given, K: tl.constexpr):
-    for step in tl.range(given.steps):
+def streamed_backward(io, strides, sizes, numbers, K: tl.constexpr):
+    for step in tl.range(sizes.steps):
         rows = locate(tl.program_id(0) + step * tl.num_programs(0), sizes, K)
-        mean, rest, _variance, inverse = statistics(io, at, rows, given, K)
+        statistics = measure(io, strides, rows, numbers, K)
 
-        shifts, stretches = f.zeros(K), f.zeros(K)
-        for i in tl.range(K.pieces, loop_unroll_factor=K.stages):
-            piece = read_backward(io, at, rows, i, given, mean, rest, inverse, K)
-            shifts += piece[5]
-            stretches += piece[5] * piece[2]
-        shift, stretch = f.row_mean(shifts, K), f.row_mean(stretches, K)
+        sums, products = zeros(K), zeros(K)
+        for i in tl.range(K.pieces, loop_unroll_factor=K.depth):
+            h = prologue(io, strides, rows, i, numbers, K).result
+            normed, dnormed, _unused = epilogue_backward(
+                h, statistics, io, strides, rows, i, numbers, K
+            )
+            sums += dnormed[0]
+            products += dnormed[0] * normed[0]
 
         for i in tl.range(K.pieces):
-            h, gate, normed, dz, dside, dnormed = read_backward(
-                io, at, rows, i, given, mean, rest, inverse, K
+            before = prologue(io, strides, rows, i, numbers, K)
+            normed, dnormed, later_gradients = epilogue_backward(
+                before.result, statistics, io, strides, rows, i, numbers, K
             )
-            dh = f.normalize_backward(dnormed, normed, inverse, shift, stretch, K)
-            dtotal = f.load_dtotal(io, at, rows, i, K)
-            dsum = f.store_gradients(dh, dside, dtotal, h, gate, io, at, rows, i, given, K)
-            add_to_partial(io.partials, 0, dz * normed, step, i, K)
-            add_to_partial(io.partials, 1, dz, step, i, K)
-            add_to_partial(io.partials, 2, dsum, step, i, K)
+            dh = normalize.backward(dnormed, normed, sums, products, statistics, numbers, K)
+            dh = chain.add_input_gradients(dh, later_gradients, K.epilogue)
+            dh = chain.add(dh, load(io.dtotal, strides.dtotal, rows, i, K))
+            dx, gradients = chain.backward(
+                dh, before.tape, before.operands, numbers.stages, K.prologue, K
+            )
+            chain.store_gradients(io, strides, rows, i, later_gradients, K.epilogue, K)
+            chain.store_gradients(io, strides, rows, i, gradients, K.prologue, K)
+            store(io.dx, strides.dx, rows, i, dx, K)
+            partials.store(io.partials, gradients, i, step > 0, K.prologue, K)
+            partials.store(io.partials, later_gradients, i, step > 0, K.epilogue, K)
         # The next step reads these partial sums, maybe from other threads.
         tl.debug_barrier()

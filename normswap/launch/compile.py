@@ -9,10 +9,10 @@ from __future__ import annotations
 import functools
 import re
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -21,11 +21,10 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from normswap.launch import driver as cuda
-from normswap.runtime.cache import picker
+from normswap.kernels.jit import INTERPRETED
+from normswap.launch import driver
+from normswap.layout import picker
 from normswap.torch_internals import current_stream
-
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 Run = Callable[[Sequence[Tensor | None]], None]
 
@@ -64,31 +63,17 @@ def card_of(device: torch.device) -> Card:
         # Triton hashes its own files before it first compiles, and builds its driver now.
         # Each takes a third of a second.
         pool.submit(getattr(triton.runtime.cache, "triton_key", int))
-        driver = triton.runtime.driver.active
-        limits = driver.utils.get_device_properties(device.index)
-        target = driver.get_current_target()
+        active = triton.runtime.driver.active
+        limits = active.utils.get_device_properties(device.index)
+        target = active.get_current_target()
     return Card(target, limits["multiprocessor_count"], limits["max_shared_mem"], device.index)
-
-
-def helper(function: Any) -> Any:
-    """`triton.jit` for a function that only kernels call.
-
-    The interpreter would patch the whole language again on every such call, which takes most of
-    its time. The kernel's own patch is still in force, so it gets the bare function.
-    """
-    jitted = triton.jit(function)
-    return jitted.rewrite() if INTERPRETED and hasattr(jitted, "rewrite") else jitted
-
-
-def static(value: int) -> Any:
-    """A shape inside a constant. The compiler wants it marked, the interpreter does not."""
-    return value if INTERPRETED else tl.constexpr(value)
 
 
 @dataclass(frozen=True)
 class Pointer:
     """A tensor argument whose address is a multiple of `alignment` bytes."""
 
+    name: str
     dtype: torch.dtype
     alignment: int = 16
 
@@ -124,32 +109,36 @@ class Launch:
         options = (("num_warps", self.warps), ("enable_fp_fusion", True), *self.options)
         return _compile(self.kernel, types, tuple(constants), tuple(divisors), options, card)
 
-    def bind(self, card: Card, slots: Sequence[int] | None = None) -> Run:
+    def bind(self, card: Card, places: Mapping[str, int]) -> Run:
         """A function that launches the kernel on the current stream of the current device.
 
-        `slots` says where each of `arguments[0]` lies in the sequence that it is given.
+        `places` says where each `Pointer`'s tensor lies in the sequence that it is given.
         """
-        slots = slots or range(len(self.arguments[0]))
-        pick = picker(*slots)
+        pointers = self.arguments[0]
+        used = [places[pointer.name] for pointer in pointers if pointer]
+
+        def tensors_of(given: Sequence[Tensor | None]) -> tuple[Any, ...]:
+            present = iter(picker(*used)(given))
+            return _like(pointers, [pointer and next(present) for pointer in pointers])
+
         if card.target is None:
-            return lambda tensors: self._interpret(pick(tensors))
+            return lambda given: self._interpret(tensors_of(given))
         compiled = self.compile(card)
         if compiled.metadata.shared > card.shared_memory:
             raise NotImplementedError("the kernel needs more shared memory than this card has")
         scalars = self.scalars(compiled)
-        if scalars is not None and cuda.driver():
-            used = [slot for slot, given in zip(slots, self.arguments[0], strict=True) if given]
+        if scalars is not None and driver.library():
             threads = compiled.metadata.num_warps * card.target.warp_size
-            function = load(compiled, card.index)[0]
-            kernel = cuda.Function(function, card.index, threads, compiled.metadata.shared)
-            return cuda.bind(kernel, self.grid, used, scalars)
+            function = load(compiled, card.index).handle
+            kernel = driver.Function(function, card.index, threads, compiled.metadata.shared)
+            return driver.bind(kernel, self.grid, used, scalars)
 
         values = _values(self.arguments[1:], lambda value: value)
         with torch.cuda.device(card.index):
             launch = compiled[(*self.grid, 1)]
-        return lambda tensors: launch(pick(tensors), *values, stream=current_stream(card.index))
+        return lambda given: launch(tensors_of(given), *values, stream=current_stream(card.index))
 
-    def scalars(self, compiled: Any) -> list[cuda.Scalar] | None:
+    def scalars(self, compiled: Any) -> list[driver.Scalar] | None:
         """What the kernel takes after its tensors, if its PTX confirms that nothing else is due."""
         if "ptx" not in compiled.asm or any(getattr(compiled.metadata, n, 0) for n in _EXTRAS):
             return None
@@ -181,7 +170,7 @@ def _values(argument: Any, integer: Callable[[int], Any]) -> Any:
     return integer(argument.value) if isinstance(argument, Integer) else argument
 
 
-def _scalars(argument: Any) -> list[cuda.Scalar]:
+def _scalars(argument: Any) -> list[driver.Scalar]:
     if isinstance(argument, tuple):
         return [scalar for item in argument for scalar in _scalars(item)]
     if isinstance(argument, Integer):
@@ -222,9 +211,17 @@ def _parameter_bits(compiled: Any) -> list[int]:
     return [int(bits) for bits in re.findall(r"\.param \.[a-z](\d+)", declaration)]
 
 
+class Loaded(NamedTuple):
+    """A kernel on a device, its registers per thread, and how many it spills."""
+
+    handle: int
+    registers: int
+    spills: int
+
+
 @functools.cache
-def load(compiled: Any, device: int) -> tuple[int, int, int]:
-    """The kernel's handle on a device, its registers per thread, and how many it spills."""
+def load(compiled: Any, device: int) -> Loaded:
     with torch.cuda.device(device):
         load_binary = triton.runtime.driver.active.utils.load_binary
-        return load_binary(compiled.name, compiled.kernel, compiled.metadata.shared, device)[1:4]
+        loaded = load_binary(compiled.name, compiled.kernel, compiled.metadata.shared, device)
+    return Loaded(*loaded[1:4])

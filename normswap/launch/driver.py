@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from normswap.runtime.cache import picker
+from normswap.layout import picker
 from normswap.torch_internals import current_stream
 
 Scalar = tuple[str, Any]
@@ -32,13 +32,13 @@ _INVALID_CONTEXT = 201
 
 
 @functools.cache
-def driver() -> Any:
+def library() -> Any:
     """The library that PyTorch has already loaded, or `None` if it cannot launch this way."""
     try:
-        library = ctypes.CDLL("libcuda.so.1")
+        loaded = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
-    return library if hasattr(library, "cuLaunchKernelEx") else None
+    return loaded if hasattr(loaded, "cuLaunchKernelEx") else None
 
 
 class Function(NamedTuple):
@@ -82,7 +82,7 @@ def bind(
     words = [struct.pack(*scalar).ljust(_WORD, b"\0") for scalar in scalars]
     contents = b"".join([config.ljust(_START + _WORD * len(slots), b"\0"), *words])
     block = _Block(handle, contents, len(slots))
-    launch, address, pick = driver().cuLaunchKernelEx, Tensor.data_ptr, picker(*slots)
+    launch, address, pick = library().cuLaunchKernelEx, Tensor.data_ptr, picker(*slots)
 
     def run(tensors: Sequence[Any]) -> None:
         write, arguments = block.write_and_arguments
@@ -95,15 +95,15 @@ def bind(
 
 def _recover(error: int, device: int, arguments: tuple[Any, ...]) -> None:
     """A thread that has only been given cached memory has no context yet."""
-    library = driver()
+    cuda = library()
     if error == _INVALID_CONTEXT:
         context = c_void_p()
         error = (
-            library.cuDevicePrimaryCtxRetain(byref(context), device)
-            or library.cuCtxSetCurrent(context)
-            or library.cuLaunchKernelEx(*arguments)
+            cuda.cuDevicePrimaryCtxRetain(byref(context), device)
+            or cuda.cuCtxSetCurrent(context)
+            or cuda.cuLaunchKernelEx(*arguments)
         )
     if error:
         message = ctypes.c_char_p()
-        library.cuGetErrorString(error, byref(message))
+        cuda.cuGetErrorString(error, byref(message))
         raise RuntimeError(f"CUDA error {error} in a launch: {(message.value or b'').decode()}.")

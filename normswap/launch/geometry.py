@@ -4,18 +4,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from normswap.layout import View
-from normswap.spec import NormSpec
+from normswap.layout import View, dense_strides
+from normswap.spec import PER, Per, Spec
 
 
-def merge(
-    shape: Sequence[int], axes: Sequence[int], strides: Sequence[Sequence[int]]
-) -> tuple[list[int], list[list[int]]]:
-    """Joins those of `axes` that every tensor steps through evenly.
+class Levels(NamedTuple):
+    """The sizes of some merged axes, and each tensor's strides over them."""
 
-    Returns the sizes of the resulting levels, and each tensor's strides over them.
-    """
+    sizes: list[int]
+    strides: list[list[int]]
+
+
+class Across(NamedTuple):
+    """The strides from group to group and from column to column."""
+
+    group: int
+    column: int
+
+
+def merge(shape: Sequence[int], axes: Sequence[int], strides: Sequence[Sequence[int]]) -> Levels:
+    """Joins those of `axes` that every tensor steps through evenly."""
     sizes: list[int] = []
     levels: list[int] = []
     for axis in axes:
@@ -28,20 +38,44 @@ def merge(
             sizes.append(shape[axis])
             levels.append(axis)
     if not levels:
-        return [1], [[0] for _ in strides]
-    return sizes, [[s[axis] for axis in levels] for s in strides]
+        return Levels([1], [[0] for _ in strides])
+    return Levels(sizes, [[s[axis] for axis in levels] for s in strides])
 
 
-def column_strides(spec: NormSpec, view: View) -> tuple[int, int] | None:
-    """The strides from group to group and from column to column, if two such numbers exist."""
+def across(spec: Spec, view: View) -> Across | None:
+    """How to step through a row of `view`, if two strides can say that."""
     sizes, (strides,) = merge(view.shape, spec.axes, [view.strides])
     width = spec.width(view.shape)
     if len(sizes) == 1:
-        return strides[0] * width, strides[0]
-    return (strides[0], strides[1]) if sizes == [spec.groups, width] else None
+        return Across(strides[0] * width, strides[0])
+    return Across(*strides) if sizes == [spec.groups, width] else None
 
 
 def is_flat(view: View) -> bool:
     """Whether a parameter is contiguous."""
     sizes, (strides,) = merge(view.shape, range(len(view.shape)), [view.strides])
     return strides == [1] or math.prod(sizes) == 1
+
+
+def broadcast(spec: Spec, name: str, view: View, shape: tuple[int, ...]) -> View:
+    """An operand, as a tensor of the input's `shape`."""
+    strides: dict[int, int]
+    if PER[name] is Per.COLUMN:
+        flat = dense_strides([shape[axis] for axis in spec.parameter_axes])
+        strides = dict(zip(spec.parameter_axes, flat, strict=True))
+    else:
+        axes: Sequence[int] = range(len(shape) - len(view.shape), len(shape))
+        if PER[name] is Per.ANGLE and spec.rotation:
+            axes = (*spec.rotation.table_axes, len(shape) - 1)
+        steps = zip(axes, view.shape, view.strides, strict=True)
+        strides = {axis: stride for axis, size, stride in steps if size > 1}
+    return view._replace(shape=shape, strides=tuple(strides.get(a, 0) for a in range(len(shape))))
+
+
+def split_axis(view: View, axis: int, inner: int) -> View:
+    """`view` with one axis cut in two, of which the second has `inner` elements."""
+    size, stride = view.shape[axis], view.strides[axis]
+    return view._replace(
+        shape=(*view.shape[:axis], size // inner, inner, *view.shape[axis + 1 :]),
+        strides=(*view.strides[:axis], stride * inner, stride, *view.strides[axis + 1 :]),
+    )

@@ -21,6 +21,8 @@ class Problem(NamedTuple):
         live: fp32 values that a thread holds per element.
         parameter_bytes: the size of one element of the weight, and of the bias if it is read.
         transposed: rows, not columns, are adjacent in memory.
+        columns, pieces: how a row must be cut, if a stage demands that.
+        reduces: whether anything is summed, along a row or over the rows.
     """
 
     width: int
@@ -31,13 +33,16 @@ class Problem(NamedTuple):
     transposed: bool
     centered: bool
     parameter_bytes: int
+    columns: int = 0
+    pieces: int = 0
+    reduces: bool = True
 
 
 class Tile(NamedTuple):
     """`rows` rows, each in pieces of `columns`.
 
     Attributes:
-        stages: how deep the backward's loop is pipelined. One stage is up to 30% slower.
+        depth: how deep the backward's loop is pipelined. A depth of one is up to 30% slower.
         programs: how many programs per processor run the backward.
         streamed: the row does not fit in registers, and is read once per pass.
         reloads_weight: the backward reads the weight for each tile, to free its registers.
@@ -47,7 +52,7 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     warps: int
-    stages: int = 1
+    depth: int = 1
     programs: int = 1
     streamed: bool = False
     reloads_weight: bool = False
@@ -68,17 +73,17 @@ def power_of_two(n: int) -> int:
 @functools.cache
 def choose(problem: Problem, card: Card) -> Tile:
     """The rules are fitted to `python -m benchmarks.tune`."""
-    columns = _columns(problem)
-    covered = -(-problem.width // columns) * columns
+    columns = problem.columns or _columns(problem)
+    covered = (problem.pieces or -(-problem.width // columns)) * columns
     # A transposed tile needs eight rows to read whole memory sectors.
     fewest_rows = 8 if problem.transposed else 1
     if fewest_rows * covered * (problem.live - problem.backward) > REGISTERS:
         rows = 16 if problem.transposed else 1
-        tile = Tile(rows, min(4096 // rows, columns), 8, stages=2, programs=2, streamed=True)
+        tile = Tile(rows, min(4096 // rows, columns), 8, depth=2, programs=2, streamed=True)
     elif card.target is None:
         # The interpreter's time goes by the tile, so it gets large ones.
         tile = Tile(power_of_two(4096 // covered), columns, 1, reloads_weight=covered > 8192)
-    elif problem.backward:
+    elif problem.backward and problem.reduces:
         tile = _backward(problem, columns, covered, card)
     else:
         tile = _forward(problem, columns, covered)
@@ -116,7 +121,7 @@ def _backward(problem: Problem, columns: int, covered: int, card: Card) -> Tile:
         rows = _clamp(_fitting(8 * per_warp, covered), 8, 32)
         warps = _clamp(power_of_two(-(-rows * covered // per_warp)), 2, 16)
         # A row in one piece takes three times the shuffles.
-        columns = min(columns, 16 * warps)
+        columns = problem.columns or min(columns, 16 * warps)
     else:
         # Few warps keep the reductions short; two rows share their barriers and the weight.
         wanted = 2 * covered if 2048 <= covered <= 4096 else covered
@@ -129,7 +134,7 @@ def _backward(problem: Problem, columns: int, covered: int, card: Card) -> Tile:
     # The reductions need some shared memory too.
     buffers = (card.shared_memory - 20 * 1024) // tile_bytes
     programs = _clamp(min(round(IN_FLIGHT / tile_bytes), buffers // 2), 1, 8)
-    if problem.live > 6 and columns == 512 == covered:
+    if problem.live > 6 and columns == 512 == covered and not problem.columns:
         # With one row per warp there are no barriers, but only four programs' registers fit.
         columns, programs = 256, min(programs, 4)
     return Tile(rows, columns, warps, _clamp(1 + buffers, 1, 3), programs, False, reloads_weight)

@@ -1,19 +1,32 @@
-"""Solving a recorded program for the `NormSpec` that computes the same."""
+"""Solving a recorded program for the norm that computes the same."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from normswap import reference
-from normswap.recognize.record import NATIVE, Program, Refusal
-from normswap.spec import NormSpec, Operands
+from normswap.recognize.record import CURVES, NATIVE, Program, Refusal
+from normswap.spec import (
+    Activate,
+    Add,
+    Gate,
+    GateInput,
+    Multiply,
+    Normalize,
+    Operands,
+    Round,
+    Spec,
+    Stage,
+    Times,
+)
 from normswap.torch_internals import unobserved
 
 TOLERANCE = 1e-9
@@ -23,36 +36,78 @@ _HUGE = 1e12
 
 
 class Solution(NamedTuple):
-    """A spec, and which of the module's tensors are its weight and its bias."""
+    """A spec, and which of the program's inputs are its weight and its bias."""
 
-    spec: NormSpec
+    spec: Spec
     weight: str | None
     bias: str | None
 
 
-def solve(program: Program) -> Solution:
-    """Raises `Refusal` unless a spec matches on tiny, large, shifted and all-zero inputs."""
-    with unobserved(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+class Sample(NamedTuple):
+    inputs: dict[str, Tensor]
+    output: Tensor
+
+
+class Rows(NamedTuple):
+    axes: tuple[int, ...]
+    groups: int
+    per_channel: bool = False
+
+
+@contextlib.contextmanager
+def replaying() -> Iterator[None]:
+    """The state in which programs are compared with formulas."""
+    with unobserved(), torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
         try:
-            solution = _Fit(program).solve()
+            yield
         except RuntimeError as error:
             raise Refusal(f"its operators could not be replayed ({error})") from None
+
+
+def random_inputs(program: Program, generator: torch.Generator) -> dict[str, Tensor]:
+    return {
+        name: torch.randn(view.shape, generator=generator, dtype=torch.float64)
+        for name, view in program.inputs.items()
+    }
+
+
+def is_close(output: Tensor, expected: Tensor) -> bool:
+    slack = TOLERANCE * float(expected.nan_to_num(0.0).abs().max())
+    return torch.allclose(output, expected, rtol=0, atol=slack, equal_nan=True)
+
+
+def curves(program: Program) -> list[Activate]:
+    """The activations that a program may end in. A ReLU elsewhere is a kink that samples miss."""
+    if program.count("relu"):
+        is_last = program.count("relu") == 1 and program.computing_steps[-1].name == "relu"
+        return [Activate("relu")] if is_last else []
+    return [
+        Activate(name)
+        for name in reference.ACTIVATIONS
+        if name != "relu" and program.count(*CURVES)
+    ]
+
+
+def solve(program: Program) -> Solution:
+    """Raises `Refusal` unless a spec matches on tiny, large, shifted and all-zero inputs."""
+    with replaying():
+        solution = _Fit(program).solve()
     return solution._replace(spec=_with_rounding(solution, program))
 
 
 class _Fit:
     def __init__(self, program: Program) -> None:
-        self.program = program
+        self.program, self.clamps = program, bool(program.count("clamp_min"))
         self.shape = tuple(program.inputs["x"].shape)
         self.parameters = [name for name in program.inputs if name not in ("x", "gate")]
         self.generator = torch.Generator().manual_seed(0)
 
     def solve(self) -> Solution:
         huge = self.sample(_HUGE, mean=0.5)
-        shapes = [s for s in self.structures() if self.agrees(s, *huge)]
+        shapes = [solution for solution in self.structures() if self.agrees(solution, huge)]
         if not shapes:
-            other = {**huge[0], "x": self.sample(_HUGE)[0]["x"]}
-            if torch.equal(self.program.replay(other), huge[1]):
+            other = {**huge.inputs, "x": self.sample(_HUGE).inputs["x"]}
+            if torch.equal(self.program.replay(other)[0], huge.output):
                 raise Refusal("its output does not depend on its input, as in a LayerNorm(1)")
             raise Refusal(
                 "its formula is neither LayerNorm's nor RMSNorm's "
@@ -61,66 +116,98 @@ class _Fit:
         samples = [self.sample(scale) for scale in (1e-3, 1e-6, 1e-9, 0.0, 1.0)]
         samples += [self.sample(1.0, mean=30), self.sample(1e4, parameter_scale=1e3)]
         for shape in shapes:
-            for eps in self.constants({"x"}, shape.spec.width(self.shape)):
-                solution = shape._replace(spec=dataclasses.replace(shape.spec, eps=eps))
-                if eps >= 0 and all(self.agrees(solution, *sample) for sample in samples):
-                    if self.agrees(solution, *self.sample(math.sqrt(eps))):
-                        return solution
+            assert shape.spec.normalize is not None
+            width, numbers = shape.spec.width(self.shape), self.constants("x")
+            # An eps may apply to the sum of squares, or to the length, instead of their mean.
+            scaled = [n / (math.sqrt(width) if self.clamps else width) for n in numbers]
+            for eps in dict.fromkeys([*numbers, *scaled]):
+                normalize = dataclasses.replace(shape.spec.normalize, eps=eps)
+                solution = shape._replace(spec=dataclasses.replace(shape.spec, normalize=normalize))
+                telling = self.sample(abs(eps) if self.clamps else math.sqrt(abs(eps)))
+                if all(self.agrees(solution, sample) for sample in (*samples, telling)):
+                    return solution
         raise Refusal("it differs from a norm on small inputs, as with eps outside the root")
 
-    def sample(
-        self, scale: float, mean: float = 0.0, parameter_scale: float = 1.0
-    ) -> tuple[dict[str, Tensor], Tensor]:
-        """Random inputs, and the program's output for them."""
+    def sample(self, scale: float, mean: float = 0.0, parameter_scale: float = 1.0) -> Sample:
+        inputs = random_inputs(self.program, self.generator)
         inputs = {
-            name: torch.randn(v.shape, generator=self.generator, dtype=torch.float64, device="cpu")
-            * (1.0 if name == "x" else parameter_scale)
-            for name, v in self.program.inputs.items()
+            name: (t + mean) * scale if name == "x" else t * parameter_scale
+            for name, t in inputs.items()
         }
-        inputs["x"] = (inputs["x"] + mean) * scale
-        return inputs, self.program.replay(inputs)
+        return Sample(inputs, self.program.replay(inputs)[0])
 
-    def agrees(self, solution: Solution, inputs: dict[str, Tensor], output: Tensor) -> bool:
-        weight, bias = [inputs.get(name or "") for name in solution[1:]]
-        operands = Operands(inputs["x"], weight, bias, gate=inputs.get("gate"))
-        expected = reference.norm(solution.spec, operands).y
-        slack = TOLERANCE * float(expected.nan_to_num(0.0).abs().max())
-        return torch.allclose(output, expected, rtol=0, atol=slack, equal_nan=True)
+    def agrees(self, solution: Solution, sample: Sample) -> bool:
+        weight, bias = [sample.inputs.get(name or "") for name in (solution.weight, solution.bias)]
+        operands = Operands(sample.inputs["x"], weight, bias, gate=sample.inputs.get("gate"))
+        return is_close(sample.output, reference.run(solution.spec, operands).y)
 
-    def constants(self, sources: set[str], width: int = 1) -> list[float]:
-        """Zero, and the numbers that the program combines with values made from `sources`."""
+    def constants(self, source: str) -> list[float]:
+        """The numbers that the program combines with values made from `source`, and zero."""
         numbers = [
             float(operand)
             for step in self.program.computing_steps
-            if any(value.sources & sources for value in step.values)
+            if any(source in value.sources for value in step.values)
             for operand in step.operands
             if type(operand) in (int, float)
         ]
-        # An eps may be added to the sum of squares instead of their mean.
-        return list(dict.fromkeys([*sorted(numbers), *[n / width for n in numbers], 0.0]))
+        return list(dict.fromkeys([*sorted(numbers), 0.0]))
 
     def structures(self) -> Iterator[Solution]:
-        """Every spec that fits the program's shapes, with eps left at zero."""
-        axes, groups = self.rows()
-        gates: list[Any] = [("none", "silu"), ("self", "silu")]
-        if "gate" in self.program.inputs:
-            gates = list(itertools.product(("after", "before"), ("silu", "sigmoid")))
-        names = [*self.parameters, None, None][:2]
-        for weight, bias in dict.fromkeys(itertools.permutations(names)):
-            offsets = sorted({0.0, *self.constants({weight})}, key=abs) if weight else [0.0]
-            for (gate, activation), centered, offset in itertools.product(
-                gates, (False, True), offsets
+        """Every spec that fits the program's shapes and operators, with eps left at zero."""
+        rows = self.rows()
+        root = math.sqrt(math.prod(self.shape[axis] for axis in rows.axes) // rows.groups)
+        factors: list[tuple[Stage, ...]] = [()]
+        if self.clamps:
+            numbers = dict.fromkeys([1.0, *self.constants("x")])
+            factors += [(Times(number / root),) for number in numbers if number]
+        centerings = [True] if rows.per_channel else [False] if self.clamps else [False, True]
+        for weight, bias in dict.fromkeys(
+            itertools.permutations([*self.parameters, None, None][:2])
+        ):
+            offsets = (
+                sorted(self.constants(weight), key=abs)
+                if weight and not rows.per_channel
+                else [0.0]
+            )
+            for (before, after), centered, offset, factor in itertools.product(
+                self.gates(rows), centerings, offsets, factors
             ):
-                spec = NormSpec(
-                    centered, axes, 0.0, torch.float64, groups, offset, gate, activation
-                )
+                affine: list[Stage] = [Multiply("weight", offset)] if weight else []
+                affine += [Add("bias")] if bias else []
+                normalize = Normalize(centered, 0.0, rows.groups, self.clamps)
+                epilogue = (*factor, *affine, *after)
+                spec = Spec(rows.axes, torch.float64, before, normalize, epilogue, rows.per_channel)
                 yield Solution(spec, weight, bias)
 
-    def rows(self) -> tuple[tuple[int, ...], int]:
+    def gates(self, rows: Rows) -> list[tuple[tuple[Stage, ...], tuple[Stage, ...]]]:
+        """What may stand before the norm, and after its weight and bias."""
+        smooth = not self.program.count("relu")
+        if "gate" in self.program.inputs:
+            gates = [
+                (Gate(curve.function),)
+                for curve in curves(self.program)
+                if smooth and not rows.per_channel
+            ]
+            return [*[((), gate) for gate in gates], *[(gate, ()) for gate in gates]]
+        endings: list[tuple[Stage, ...]] = [(curve,) for curve in curves(self.program)]
+        swish = [(GateInput(),)] if endings and smooth and not rows.per_channel else []
+        return [((), ending) for ending in ([()] * smooth + swish + endings)]  # type: ignore[operator]
+
+    def rows(self) -> Rows:
         """The axes and groups, from which outputs move when the first input element does."""
-        inputs, before = self.sample(1.0)
+        for step in self.program.steps:
+            if step.name == "native_group_norm":
+                if {math.prod(self.program.inputs[n].shape) for n in self.parameters} - {
+                    self.shape[1]
+                }:
+                    break
+                return Rows(tuple(range(1, len(self.shape))), step.args[6], per_channel=True)
+        # A ReLU would hide the elements that stay negative.
+        steps = [s._replace(op=Tensor.clone) if s.name == "relu" else s for s in self.program.steps]
+        program, inputs = dataclasses.replace(self.program, steps=steps), self.sample(1.0).inputs
+        before = program.replay(inputs)[0].clone()
         inputs["x"][(0,) * len(self.shape)] += 100
-        moved = ((self.program.replay(inputs) - before).abs() > 0).nonzero()
+        moved = ((program.replay(inputs)[0] - before).abs() > 0).nonzero()
         spanned = [axis for axis in range(len(self.shape)) if moved[:, axis].any()]
         first, last = (spanned[0], spanned[-1]) if spanned else (len(self.shape) - 1,) * 2
 
@@ -133,10 +220,10 @@ class _Fit:
             raise Refusal("it takes no statistic of its input")
         if span % width or sizes - {span}:
             raise Refusal("its parameters do not have one element per normalised position")
-        return tuple(range(first, last + 1)), span // width
+        return Rows(tuple(range(first, last + 1)), span // width)
 
 
-def _with_rounding(solution: Solution, program: Program) -> NormSpec:
+def _with_rounding(solution: Solution, program: Program) -> Spec:
     """Adds the output's dtype and layout, and the roundings on the way to the weight."""
     normed = weight = None
     for step in program.computing_steps:
@@ -148,13 +235,16 @@ def _with_rounding(solution: Solution, program: Program) -> NormSpec:
             if step.name not in NATIVE and others[0].origin != 1:
                 normed = others[0].precision
             break
-    weight_dtype = program.inputs[solution.weight].dtype if solution.weight else None
-    if weight == weight_dtype and not solution.spec.weight_offset:
-        weight = None
+    epilogue: list[Stage] = []
+    for stage in solution.spec.epilogue:
+        if isinstance(stage, Multiply):
+            is_exact = not stage.offset and weight == program.inputs[solution.weight or ""].dtype
+            if weight and weight.itemsize < 4 and not is_exact and not solution.spec.per_channel:
+                stage = dataclasses.replace(stage, rounding=weight)
+            if normed and normed.itemsize < 4 and not solution.spec.per_channel:
+                epilogue.append(Round(normed))
+        epilogue.append(stage)
+    _, dtype, layout = program.outputs[0]
     return dataclasses.replace(
-        solution.spec,
-        out_dtype=program.out_dtype,
-        layout=program.layout,
-        round_normed=normed if normed and normed.itemsize < 4 else None,
-        round_weight=weight if weight and weight.itemsize < 4 else None,
+        solution.spec, epilogue=tuple(epilogue), out_dtype=dtype, layout=layout
     )

@@ -1,4 +1,4 @@
-"""Telling, from the operators that its code names, whether a module is worth reporting as a norm.
+"""Telling, from the operators that its code names, whether it is worth a closer look.
 
 This never decides a swap. It separates the norms that were refused from the modules that are
 no norm at all, also where the module cannot be run without knowing its other arguments.
@@ -7,41 +7,82 @@ no norm at all, also where the module cannot be run without knowing its other ar
 from __future__ import annotations
 
 import dis
-import functools
 import inspect
 import itertools
+import weakref
 from types import CodeType, FunctionType
 from typing import Any
 
 from torch import nn
 
+from normswap.recognize.modules import signature_of
+
 _CALLS = {"layer_norm", "rms_norm"}
+_CURVES = {"silu", "gelu", "relu", "sigmoid", "tanh", "erf"}
 _MOMENTS = {"mean", "var", "var_mean"}
-_OTHER_FAMILIES = {"batch_norm", "group_norm", "instance_norm"}
+_OTHER_FAMILIES = {"batch_norm", "instance_norm"}
+INLINE_NORMS = {*_CALLS, "group_norm"}
+
+_known: weakref.WeakKeyDictionary[Any, dict[Any, frozenset[str]]] = weakref.WeakKeyDictionary()
 
 
 def is_other_family(cls: Any) -> bool:
-    """BatchNorm, GroupNorm and InstanceNorm, which are out of scope."""
+    """BatchNorm and InstanceNorm, which are out of scope."""
     return bool(_vocabulary(cls) & _OTHER_FAMILIES)
+
+
+def names_group_norm(cls: Any) -> bool:
+    return "group_norm" in _vocabulary(cls)
+
+
+def names_a_curve(callee: Any) -> bool:
+    """Whether a function or a class's `forward` names an activation."""
+    return bool(_vocabulary(callee) & _CURVES)
+
+
+def is_norm_helper(function: Any, owner: type | None) -> bool:
+    """Whether this is a small function around one of PyTorch's norms."""
+    is_small = len(function.__code__.co_names) <= 12 and function.__code__.co_argcount >= 1
+    return is_small and bool(_words(function, owner) & INLINE_NORMS)
+
+
+def may_rotate(function: Any, owner: type | None) -> bool:
+    """Whether it takes tensors and their tables, and joins halves or hands them to a kernel."""
+    words = _words(function, owner)
+    joins = words & {"cat", "concat", "stack", "view_as_complex", "apply"}
+    others = words & {"matmul", "softmax", "einsum", "bmm", "linear", "pad", "arange", "zeros"}
+    return function.__code__.co_argcount >= 3 and bool(joins) and not others
 
 
 def names_a_norm(cls: Any, is_leaf: bool) -> bool:
     words = _vocabulary(cls)
     if words & _CALLS or ("rsqrt" in words and words & _MOMENTS):
         return True
-    if not is_leaf or len(inspect.signature(cls.forward).parameters) > 3:
+    if not is_leaf or len(signature_of(cls.forward).parameters) > 3:
         return False
     roots, spreads = words & {"sqrt", "rsqrt"}, words & {"std", "std_mean"}
     return bool(spreads or (roots and words & _MOMENTS) or ("rsqrt" in words and "sum" in words))
 
 
-@functools.lru_cache(maxsize=1024)
-def _vocabulary(cls: Any) -> frozenset[str]:
-    """The names used by `forward` and by the methods and functions that it calls by name."""
+def _vocabulary(callee: Any) -> frozenset[str]:
+    if isinstance(callee, type):
+        # The class of a scripted module has no `forward` to read.
+        return _words(getattr(callee, "forward", None), callee)
+    return _words(callee, None)
+
+
+def _words(start: Any, cls: type | None) -> frozenset[str]:
+    """The names used by a function, and by the functions and methods that it calls by name."""
+    known = _known.setdefault(cls or start, {})
+    if (code := getattr(start, "__code__", None)) not in known:
+        known[code] = _collect(start, cls.__mro__ if cls else ())
+    return known[code]
+
+
+def _collect(start: Any, owners: tuple[type, ...]) -> frozenset[str]:
     words: set[str] = set()
     seen: set[CodeType] = set()
-    # The class of a scripted module has no `forward` to read.
-    pending: list[Any] = [getattr(cls, "forward", None)]
+    pending: list[Any] = [start]
     while pending:
         function = inspect.unwrap(pending.pop())
         if not isinstance(function, FunctionType) or function.__code__ in seen:
@@ -50,7 +91,7 @@ def _vocabulary(cls: Any) -> frozenset[str]:
         names = _names(function.__code__)
         words |= names - _own_attributes(function.__code__)
         for name in names:
-            pending += [vars(owner).get(name) for owner in cls.__mro__ if owner is not nn.Module]
+            pending += [vars(owner).get(name) for owner in owners if owner is not nn.Module]
             target = function.__globals__.get(name)
             is_function = isinstance(target, type) and "apply" in names
             pending.append(getattr(target, "forward", None) if is_function else target)
@@ -65,7 +106,7 @@ def _names(code: CodeType) -> set[str]:
 
 def _own_attributes(code: CodeType) -> set[str]:
     """The names in `self.layer_norm` and the like, which are no operators."""
-    if not _CALLS.union(_OTHER_FAMILIES).intersection(code.co_names):
+    if not INLINE_NORMS.union(_OTHER_FAMILIES).intersection(code.co_names):
         return set()
     pairs = itertools.pairwise(dis.get_instructions(code))
     reads = [(a.argval == "self", b.argval) for a, b in pairs if b.opcode in dis.hasname]

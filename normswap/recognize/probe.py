@@ -1,152 +1,250 @@
-"""Recognising a norm by what its `forward` computes."""
+"""Recognising a norm, be it a module or a function call, by what it computes."""
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import itertools
 import math
-import warnings
 import weakref
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Iterator
+from types import MethodType
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from normswap.layout import View
-from normswap.recognize import lookalike
+from normswap.layout import View, Views
+from normswap.recognize import forms, lookalike
 from normswap.recognize.fit import Solution, solve
-from normswap.recognize.record import Program, Refusal, Unrunnable, record
-from normswap.recognize.standin import StandIn, Watch, argument_names, own_children, own_tensors
-from normswap.swap.classes import original_class
+from normswap.recognize.guard import ROOT
+from normswap.recognize.modules import argument_names, original_class, own_tensors, signature_of
+from normswap.recognize.record import NATIVE, NORM, Program, Refusal, Unrunnable
+from normswap.recognize.sandbox import Sandbox
+from normswap.runtime.modes import autocast_dtype
+from normswap.spec import FLOAT_DTYPES, Spec
+from normswap.torch_internals import stored_as
 
 _MAX_PARAMETER = 2**22
 _ANY_WIDTH = 24
-_FORMS_PER_CLASS = 256
 _CPU = torch.device("cpu")
 
+Shapes = dict[str, tuple[int, ...]]
 
-@dataclass(eq=False)
-class Form:
-    """What modules of one class and configuration compute, or why they cannot be swapped.
+
+class Call(NamedTuple):
+    """A call of a function on an input, without that input. `keywords` name the last `values`."""
+
+    callee: Any
+    values: tuple[Any, ...]
+    keywords: tuple[str, ...]
+
+    def run(self, box: Sandbox, *first: Tensor) -> Any:
+        callee, values, keywords = [box.admit(v, f"{ROOT}[{i}]") for i, v in enumerate(self)]
+        split = len(values) - len(keywords)
+        return callee(*first, *values[:split], **dict(zip(keywords, values[split:], strict=True)))
+
+
+Subject = nn.Module | Call
+
+
+class Solved(NamedTuple):
+    spec: Spec
+    program: Program
+
+
+class NormForm(forms.Form):
+    """What a norm computes, or why it cannot be swapped. `check` returns its weight and its bias.
 
     Attributes:
-        is_norm: whether the module is a norm at all, and so belongs in the report.
+        is_norm: whether it is a norm at all, and so belongs in the report.
         solution: the spec of one example call, whose input had `example` as its shape.
         has_gate: whether that call had a second tensor.
-        reads_sizes: whether the `forward` looks at its input's shape.
-        routes, solved: the caches of `swap.routing`, shared by all such modules.
+        reads_sizes: whether the code looks at its input's shape.
+        is_one_operator: whether ATen computes all of it at once.
+        frees_input: whether some call of the original leaves its input free to be changed in place.
     """
 
-    watch: Watch
-    tensors: tuple[tuple[str, tuple[int, ...]], ...]
-    is_norm: bool
-    reason: str = ""
-    solution: Solution | None = None
-    example: tuple[int, ...] = ()
-    has_gate: bool = False
-    reads_sizes: bool = False
-    weight: str | None = None
-    bias: str | None = None
-    routes: dict[Any, Any] = field(default_factory=dict)
-    solved: dict[Any, Any] = field(default_factory=dict)
+    def __init__(self, subject: Subject, tensors: Shapes) -> None:
+        super().__init__()
+        self.tensors, self.reason, self.example = tensors, "", ()
+        self.solution: Solution | None = None
+        self.has_gate = self.reads_sizes = self.is_one_operator = self.frees_input = False
+        is_module = isinstance(subject, nn.Module)
+        self.is_norm = not is_module or lookalike.names_a_norm(
+            original_class(subject), is_leaf=True
+        )  # type: ignore[arg-type]
+        with torch.device("cpu"), torch.autocast("cpu", enabled=False):
+            self._probe(subject)
+        self.fetch = (self.solution.weight, self.solution.bias) if self.solution else (None, None)
+        self.check = self.guard.compile(self.fetch)
+
+    @property
+    def spec(self) -> Spec:
+        assert self.solution is not None
+        return self.solution.spec
 
     def whole_axes(self, ndim: int) -> tuple[int, ...]:
-        """The axes of an input of this rank that do not count rows."""
-        assert self.solution is not None
-        axes = self.solution.spec.axes
-        shift = ndim - len(self.example) if axes[-1] == len(self.example) - 1 else 0
-        return tuple(axis + shift for axis in axes)
+        """The axes of an input of this rank whose size the parameters fix."""
+        axes = self.spec.parameter_axes
+        is_trailing = axes[-1] == len(self.example) - 1 and not self.spec.per_channel
+        return tuple(axis + (ndim - len(self.example)) * is_trailing for axis in axes)
+
+    def solve_call(self, subject: Subject, operands: Views) -> Solved:
+        """What one kind of call computes. `operands` holds "x", and maybe "gate", "weight", "bias".
+
+        Recognition saw one fp32 call on a CPU. A real call may have another rank, dtypes, layout,
+        device or autocast state, and the original may branch on any of them. So it is recorded
+        again under those very conditions, on a few rows, and solved again.
+        """
+        if self.solution is None:
+            raise Refusal(self.reason)
+        x, roles = operands["x"], self.fetch
+        if any(
+            view.device != x.device or view.dtype not in FLOAT_DTYPES for view in operands.values()
+        ):
+            raise Refusal("its tensors are not floating-point tensors on one device")
+        if operands.get("gate", x).shape != x.shape:
+            raise Refusal("its inputs differ in shape")
+        whole = self.whole_axes(len(x.shape))
+        if whole[0] < 0 or whole[-1] >= len(x.shape):
+            raise Refusal("its input has too few axes")
+        names = {"x": "x", "gate": "gate", "weight": roles[0], "bias": roles[1]}
+        inputs = {names[name] or name: view for name, view in operands.items()}
+        few_rows = tuple(n if axis in whole else 2 + axis % 2 for axis, n in enumerate(x.shape))
+        small = {
+            name: view._replace(shape=few_rows).dense(view.order)
+            if name in ("x", "gate")
+            else view.dense()
+            for name, view in inputs.items()
+        }
+
+        def solve_small() -> Solved:
+            program = self._record(subject, small)
+            spec, *found = solve(program)
+            if tuple(found) != roles or not set(spec.parameter_axes) <= set(whole):
+                raise Refusal("it normalises other axes at this rank")
+            return Solved(spec, program)
+
+        with torch.enable_grad():
+            spec, program = self.solved(
+                (*small.items(), autocast_dtype(x.device.type)), solve_small
+            )
+        if spec.per_channel and spec.width(x.shape) == 1:
+            raise Refusal("each group has one element")
+        if program.reads_sizes:
+            # Only a run at this size shows what the original does with it.
+            with torch.no_grad():
+                full = self._record(subject, inputs)
+            if full.outline() != program.outline():
+                raise Refusal("it computes something else at this size")
+            spec = dataclasses.replace(spec, layout=full.outputs[0].layout)
+        return Solved(spec, program)
+
+    def _record(self, subject: Subject, inputs: Views, training: bool | None = None) -> Program:
+        def code(box: Sandbox, tensors: dict[str, Tensor]) -> Any:
+            if isinstance(subject, Call):
+                return subject.run(box, tensors["x"])
+            gate = (
+                {argument_names(original_class(subject))[1]: tensors["gate"]}
+                if "gate" in tensors
+                else {}
+            )
+            return box.forward(subject, ROOT, tensors["x"], **gate)
+
+        return self.record(
+            subject, code, inputs, NORM, {} if training is None else {f"{ROOT}.training": training}
+        )
+
+    def _probe(self, subject: Subject) -> None:
+        refusals: list[tuple[bool, str]] = []
+        for inputs in _examples(subject, self.tensors):
+            try:
+                with torch.enable_grad():
+                    program = self._record(subject, inputs, training=False)
+                self.is_norm |= program.is_norm_like
+                self.solution = self._solve_in_every_mode(subject, program)
+            except Refusal as refusal:
+                refusals.append((isinstance(refusal, Unrunnable), str(refusal)))
+                self.is_norm |= refusal.is_norm_like
+                if self.is_norm or isinstance(refusal, Unrunnable):
+                    continue
+                break
+            self.is_norm, self.example, self.has_gate = True, inputs["x"].shape, "gate" in inputs  # type: ignore[assignment]
+            self.reads_sizes = program.reads_sizes
+            self.is_one_operator = [step.name in NATIVE for step in program.computing_steps] == [
+                True
+            ]
+            return
+
+        if telling := [reason for is_unrunnable, reason in refusals if not is_unrunnable]:
+            self.reason = telling[0]
+        elif refusals:
+            self.reason = f"it does not run on an input alone ({refusals[0][1].splitlines()[0]})"
+        else:
+            self.reason = "its parameters are too large for a norm's"
+
+    def _solve_in_every_mode(self, subject: Subject, program: Program) -> Solution:
+        used = {name for step in program.steps for value in step.values for name in value.sources}
+        inputs = {
+            name: view for name, view in program.inputs.items() if name in used | {"x", "gate"}
+        }
+        if len(set(inputs) - {"x", "gate"}) > 2:
+            raise Refusal("it has more tensors than a weight and a bias")
+        if inputs != program.inputs:
+            with torch.enable_grad():
+                program = self._record(subject, inputs, training=False)
+        solution = solve(program)
+        for training, grad in ((True, True), (True, False), (False, False)):
+            with torch.set_grad_enabled(grad):
+                if self._record(subject, inputs, training).outline() != program.outline():
+                    raise Refusal("it computes something else in training or without gradients")
+        return solution
 
 
-_forms: weakref.WeakKeyDictionary[type, list[Form]] = weakref.WeakKeyDictionary()
+_module_forms: weakref.WeakKeyDictionary[type, list[NormForm]] = weakref.WeakKeyDictionary()
+_call_forms: list[NormForm] = []
 
 
-def recognize(module: nn.Module) -> Form:
-    """Probes `module`, unless one like it was probed before."""
-    tensors = tuple((name, _shape(tensor)) for name, tensor in own_tensors(module).items())
-    known = _forms.setdefault(original_class(module), [])
-    for form in known:
-        if form.tensors == tensors and form.watch.holds(module):
-            return form
-    with warnings.catch_warnings(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
-        warnings.simplefilter("ignore")
-        form = _probe(module, tensors)
-    known[:] = [form, *known[: _FORMS_PER_CLASS - 1]]
-    return form
-
-
-def is_leaf_like(module: nn.Module) -> bool:
-    """Whether the module has no children but activations and the like."""
-    children = own_children(module)
-    return not isinstance(module, torch.jit.ScriptModule) and not any(
-        own_tensors(child) or own_children(child) for child in children
+def recognize(subject: Subject) -> NormForm:
+    """Probes `subject`, unless one like it was probed before."""
+    if isinstance(subject, Call):
+        known = _call_forms
+        found = {
+            f"{ROOT}[1][{i}]": v for i, v in enumerate(subject.values) if isinstance(v, Tensor)
+        }
+        if type(subject.callee) is MethodType and isinstance(subject.callee.__self__, nn.Module):
+            found |= _tensors_of(subject.callee.__self__, f"{ROOT}[0].__self__")
+    else:
+        known, found = (
+            _module_forms.setdefault(original_class(subject), []),
+            _tensors_of(subject, ROOT),
+        )
+    tensors = {path: () if nn.parameter.is_lazy(t) else tuple(t.shape) for path, t in found.items()}
+    return forms.find(
+        known, subject, lambda: NormForm(subject, tensors), lambda f: f.tensors == tensors
     )
 
 
-def _shape(tensor: torch.Tensor) -> tuple[int, ...]:
-    return () if nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
+def _tensors_of(module: nn.Module, source: str) -> dict[str, Tensor]:
+    return {
+        source + stored_as(module, name): tensor for name, tensor in own_tensors(module).items()
+    }
 
 
-def _probe(module: nn.Module, tensors: tuple[tuple[str, tuple[int, ...]], ...]) -> Form:
-    stand_in = StandIn(module)
-    is_norm, refusals = lookalike.names_a_norm(stand_in.base, is_leaf=True), []
-    for inputs in _examples(module, dict(tensors)):
-        try:
-            program = _record(stand_in, inputs, training=False, grad=True)
-            is_norm |= program.is_norm_like
-            solution = _solve_in_every_mode(stand_in, program)
-        except Refusal as refusal:
-            refusals.append(refusal)
-            is_norm |= refusal.is_norm_like
-            if is_norm or isinstance(refusal, Unrunnable):
-                continue
-            break
-        weight, bias = [name and name[1:] for name in solution[1:]]
-        watch, shape = Watch(module, stand_in.reads), inputs["x"].shape
-        traits = ("gate" in inputs, program.reads_sizes)
-        return Form(watch, tensors, True, "", solution, shape, *traits, weight, bias)
-
-    telling = [str(refusal) for refusal in refusals if not isinstance(refusal, Unrunnable)]
-    if telling:
-        reason = telling[0]
-    elif refusals:
-        reason = f"it does not run on an input alone ({str(refusals[0]).splitlines()[0]})"
-    else:
-        reason = "its parameters are too large for a norm's"
-    return Form(Watch(module, stand_in.reads), tensors, is_norm, reason)
-
-
-def _record(stand_in: StandIn, inputs: dict[str, View], training: bool, grad: bool) -> Program:
-    with torch.set_grad_enabled(grad):
-        return record(stand_in.forward(training), inputs)
-
-
-def _solve_in_every_mode(stand_in: StandIn, program: Program) -> Solution:
-    used = {name for step in program.steps for value in step.values for name in value.sources}
-    inputs = {name: view for name, view in program.inputs.items() if name in used | {"x"}}
-    if "gate" in program.inputs:
-        inputs["gate"] = program.inputs["gate"]
-    if len([name for name in inputs if name[0] == "."]) > 2:
-        raise Refusal("it has more tensors than a weight and a bias")
-    if inputs != program.inputs:
-        program = _record(stand_in, inputs, training=False, grad=True)
-    solution = solve(program)
-    for training, grad in ((True, True), (True, False), (False, False)):
-        if _record(stand_in, inputs, training, grad).outline() != program.outline():
-            raise Refusal("it computes something else in training or without gradients")
-    return solution
-
-
-def _examples(module: nn.Module, tensors: dict[str, tuple[int, ...]]) -> Iterator[dict[str, View]]:
+def _examples(subject: Subject, tensors: Shapes) -> Iterator[Views]:
     """Inputs to try. One that fits is enough: each real call is solved again for its own shape."""
     if any(math.prod(shape) > _MAX_PARAMETER for shape in tensors.values()):
         return
-    numbers = [(v,) if type(v) is int else v for k, v in vars(module).items() if k[0] != "_"]
+    settings: Iterable[Any]
+    if isinstance(subject, Call):
+        settings, gate_options = subject.values, [False]
+    else:
+        settings = [value for name, value in vars(subject).items() if name[0] != "_"]
+        gate_options = _gate_options(original_class(subject))
     hints = [
         tuple(shape)
-        for shape in numbers
+        for shape in [(value,) if type(value) is int else value for value in settings]
         if isinstance(shape, (tuple, list)) and all(type(n) is int and n > 1 for n in shape)
     ]
     hints += [(4 * shape[0],) for shape in hints if len(shape) == 1]
@@ -155,13 +253,16 @@ def _examples(module: nn.Module, tensors: dict[str, tuple[int, ...]]) -> Iterato
     guesses = [*stored[:1], *([] if tensors else [(_ANY_WIDTH,)]), *hints, (_ANY_WIDTH,)]
     shapes = [s for s in dict.fromkeys(guesses) if s and math.prod(s) <= _MAX_PARAMETER]
 
-    for shape, has_gate in itertools.product(shapes, _gate_options(original_class(module))):
+    for shape, has_gate in itertools.product(shapes, gate_options):
         as_stored = [shape] == stored[:1] == stored[-1:]
         parameters = {
-            f".{name}": _view(own if as_stored and own else shape) for name, own in tensors.items()
+            path: _view(own if as_stored and own else shape) for path, own in tensors.items()
         }
         width = math.prod(shape)
         xs = [(2, 3, *shape), (2, width, 3, 5), (2, width, 3), (2, 3, 5, *shape), (3, *shape)]
+        if len(shape) > 1 and shape[0] == width:
+            # A gain of shape (channels, 1, 1) would broadcast against a norm along any axis.
+            xs.insert(0, (2, width, 3, 5, 2)[: len(shape) + 1])
         for x in dict.fromkeys([*xs, (2, width, 3, 5, 2)]):
             yield {"x": _view(x), **({"gate": _view(x)} if has_gate else {}), **parameters}
 
@@ -170,7 +271,7 @@ def _gate_options(cls: type[nn.Module]) -> list[bool]:
     names = argument_names(cls)
     if len(names) < 2:
         return [False]
-    default = inspect.signature(cls.forward).parameters[names[1]].default
+    default = signature_of(cls.forward).parameters[names[1]].default
     if default is inspect.Parameter.empty:
         return [True]
     return [True, False] if default is None else [False]

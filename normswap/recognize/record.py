@@ -1,14 +1,15 @@
-"""Recording a module's `forward` as a list of operators, and replaying it in float64.
+"""Recording a piece of code as a list of operators, and replaying it in float64.
 
-Sampling cannot see a clamp that rarely bites; a list of operators can. Only smooth arithmetic,
-reductions, casts and reshapes are accepted, and two smooth formulas that agree on random points
-are the same formula. Recording never looks at values, so it runs on any device without waiting.
+Sampling cannot see a clamp that rarely bites; a list of operators can. Only smooth operators are
+accepted, and two smooth formulas that agree on random points are the same formula. The two kinks
+that real code needs, a floor under a length and a ReLU, must stand where a solver expects them.
+ Recording never looks at values, so it runs on any device without waiting.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,20 +17,43 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from normswap.layout import View, memory_order
+from normswap.layout import Views, memory_order
 from normswap.reference import default_rms_eps
 from normswap.torch_internals import TorchDispatchMode, unobserved
 
-NATIVE = {"native_layer_norm", "_fused_rms_norm"}
+NATIVE = {"native_layer_norm", "_fused_rms_norm", "native_group_norm"}
 REDUCTIONS = {"mean", "sum", "var", "var_mean", "std", "std_mean", "linalg_vector_norm"} | NATIVE
-_ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "neg", "reciprocal", "addcmul"}
-_ARITHMETIC |= {"pow", "sqrt", "rsqrt", "silu", "sigmoid"}
+CURVES = {"silu", "sigmoid", "gelu", "tanh", "erf", "relu"}
+_LINEAR = {"add", "sub", "rsub", "mul", "neg", "addcmul"}
+_ARITHMETIC = {"div", "reciprocal", "pow", "sqrt", "rsqrt"} | _LINEAR
 _ROOTS = {"rsqrt", "sqrt", "pow", "std", "std_mean", "linalg_vector_norm"}
 _RESHAPES = {"view", "_unsafe_view", "_reshape_alias"}
 _KEEP_ORDER = {"_to_copy", "clone", "alias", "detach", "squeeze", "unsqueeze"} | _RESHAPES
 _MOVES = {"permute", "transpose", "t", "expand"} | _KEEP_ORDER
-_SMOOTH = REDUCTIONS | _ARITHMETIC | _MOVES
+_CUTS = {"slice": 1, "select": 1, "unbind": 1, "split": 2, "split_with_sizes": 2}
+"""Operators that take part of an axis, and which of their arguments names it."""
 
+
+class Grammar(NamedTuple):
+    """The operators that one kind of code may use.
+
+    `row_sizes` are primes that divide only the sizes of axes that vary from call to call. Without
+    them, any size may.
+    """
+
+    kind: str
+    operators: set[str]
+    row_sizes: tuple[int, ...] = ()
+
+    def may_vary(self, size: int) -> bool:
+        return not self.row_sizes or any(size % prime == 0 for prime in self.row_sizes)
+
+
+NORM = Grammar("norm", REDUCTIONS | _ARITHMETIC | CURVES | _MOVES | {"clamp_min"})
+ACTIVATION = Grammar("activation", _ARITHMETIC | CURVES | {"_to_copy", "clone", "alias", "detach"})
+ROTATION = Grammar("rotation", _LINEAR | _MOVES | {*_CUTS, "cat", "stack", "repeat", "sum"})
+
+FOREIGN_TENSOR = "it reads a tensor that is neither its input, weight nor bias"
 _SIZE_READS = {"shape", "size", "numel", "nelement", "__len__", "nbytes"}
 _SIZE_READS |= {"stride", "is_contiguous", "storage_offset"}
 _WRITES = "it writes to its input, a parameter or a buffer"
@@ -71,6 +95,14 @@ class Value:
     numel: int
 
 
+class Output(NamedTuple):
+    """A result of a program. `layout` is `None` if it is contiguous."""
+
+    value: Value
+    dtype: torch.dtype
+    layout: tuple[int, ...] | None
+
+
 class Step(NamedTuple):
     name: str
     op: Any
@@ -84,24 +116,26 @@ class Step(NamedTuple):
 
     @property
     def values(self) -> list[Value]:
-        return [operand for operand in self.operands if isinstance(operand, Value)]
+        nested = [o if isinstance(o, list) else [o] for o in self.operands]
+        return [item for items in nested for item in items if isinstance(item, Value)]
 
 
 @dataclass
 class Program:
     """What one call did. `saves_input`: autograd kept `x` itself, not a copy."""
 
-    inputs: dict[str, View]
+    inputs: Views
     steps: list[Step] = field(default_factory=list)
-    result: int = 0
-    out_dtype: torch.dtype = torch.float32
-    layout: tuple[int, ...] | None = None
+    outputs: list[Output] = field(default_factory=list)
     reads_sizes: bool = False
     saves_input: bool = False
 
     @property
     def computing_steps(self) -> list[Step]:
         return [step for step in self.steps if step.name not in _MOVES]
+
+    def count(self, *names: str) -> int:
+        return sum(step.name in names for step in self.steps)
 
     @property
     def is_norm_like(self) -> bool:
@@ -110,88 +144,101 @@ class Program:
         after = names[min([names.index(n) for n in REDUCTIONS if n in names], default=len(names)) :]
         return bool(NATIVE & set(names) or (_ROOTS & set(after) and {"mul", "div"} & set(after)))
 
-    def replay(self, inputs: Mapping[str, Tensor]) -> Tensor:
+    def replay(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         """The same operators on float64 CPU tensors, without any rounding."""
         known = dict(enumerate(inputs[name] for name in self.inputs))
         for step in self.steps:
-            args: list[Any] = [known[a.index] if isinstance(a, Value) else a for a in step.args]
+            args = [_map_values(a, lambda value: known[value.index]) for a in step.args]
             kwargs = {key: a for key, a in step.kwargs.items() if key != "dtype"}
             if step.name == "_to_copy":
                 result = args[0].clone()
             elif step.name in _RESHAPES:
                 result = args[0].reshape(args[1])
+            elif step.name == "native_group_norm":
+                result = step.op(args[0].contiguous(), *args[1:])
             else:
                 result = step.op(*args, **kwargs)
-            results = result if isinstance(result, tuple) else (result,)
-            known.update({out.index: t for out, t in zip(step.outputs, results, strict=True)})
-        return known[self.result]
+            known.update(
+                {out.index: t for out, t in zip(step.outputs, _listed(result), strict=True)}
+            )
+        return [known[output.value.index] for output in self.outputs]
 
     def outline(self) -> list[Any]:
         """What must not change with the row count: all but casts, reshapes and sizes."""
-        steps = [step for step in self.steps if step.name not in _KEEP_ORDER | {"expand"}]
-        return [
-            (step.op, [a.origin if isinstance(a, Value) else a for a in step.operands])
-            + ((step.values[0].numel // step.outputs[0].numel,) if step.name in REDUCTIONS else ())
-            for step in steps
-        ] + [self.out_dtype]
+        outline: list[Any] = [(output.value.origin, output.dtype) for output in self.outputs]
+        for step in self.steps:
+            operands = [_map_values(a, lambda value: value.origin) for a in step.operands]
+            if step.name == "native_group_norm":
+                del operands[3:6]
+            elif step.name in REDUCTIONS:
+                operands.append(step.values[0].numel // step.outputs[0].numel)
+            if step.name not in _KEEP_ORDER | {"expand"}:
+                outline.append((step.op, operands))
+        return outline
 
 
-def record(forward: Callable[[dict[str, Tensor]], Any], inputs: dict[str, View]) -> Program:
-    """Runs `forward` on uninitialised tensors like `inputs`. Raises `Refusal` if it is unfit."""
+def _map_values(argument: Any, function: Callable[[Value], Any]) -> Any:
+    if isinstance(argument, list):
+        return [_map_values(item, function) for item in argument]
+    return function(argument) if isinstance(argument, Value) else argument
+
+
+def _listed(result: Any) -> Sequence[Any]:
+    return result if isinstance(result, (tuple, list)) else (result,)
+
+
+def record(
+    forward: Callable[[dict[str, Tensor]], Any], inputs: Views, grammar: Grammar, count: int = 1
+) -> Program:
+    """Runs `forward` on uninitialised tensors like `inputs`. Raises `Refusal` if it is unfit.
+
+    It must return `count` tensors, of the shapes of the first inputs.
+    """
     program, grad_enabled = Program(inputs), torch.is_grad_enabled()
-    saved: list[Tensor] = []
+    saved: list[int] = []
     with unobserved(), torch.set_grad_enabled(grad_enabled):
-        tensors = {
-            name: torch.empty_strided(v.shape, v.strides, dtype=v.dtype, device=v.device)
-            for name, v in inputs.items()
-        }
-        for tensor in tensors.values():
-            tensor.requires_grad_()
-        recorder = _Recorder(program, tensors)
-        keep = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: tensors["x"])
+        tensors = {name: view.empty().requires_grad_() for name, view in inputs.items()}
+        first = next(iter(tensors.values()))
+        recorder = _Recorder(program, tensors, grammar)
+        # Nothing is differentiated here, and a graph that held its tensors would never be freed.
+        note = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(_memory(t)), _never)
         try:
-            with keep, _Watcher(recorder, grad_enabled), recorder:
+            with note, _Watcher(recorder, grad_enabled), recorder:
                 output = forward(dict(tensors))
         except Exception as error:
             if recorder.refusal or isinstance(error, Refusal):
-                raise recorder.refusal or error from None
+                raise recorder.refuse(str(error)) from None
             # Autograd stops a write to one of our leaves before it becomes an operator.
             if "leaf Variable" in str(error):
                 raise Refusal(_WRITES) from None
             raise Unrunnable(f"{type(error).__name__}: {error}") from None
     if recorder.refusal:
         raise recorder.refuse("")
-    if not isinstance(output, Tensor):
-        raise recorder.refuse(f"it returns a {type(output).__name__}, not one tensor")
-    if output.shape != tensors["x"].shape or id(output) not in recorder.values:
-        raise Refusal("its output does not have the shape of its input")
-    _check_backward(output)
-    program.result = recorder.values[id(output)].index
-    program.out_dtype = output.dtype
-    program.layout = None if output.is_contiguous() else memory_order(output.shape, output.stride())
-    program.saves_input = any(_shares_memory(tensor, tensors["x"]) for tensor in saved)
+    outputs = output if count > 1 and type(output) is tuple else (output,)
+    if len(outputs) != count or not all(type(t) is Tensor for t in outputs):
+        expected = "one tensor" if count == 1 else f"{count} tensors"
+        raise recorder.refuse(f"it returns a {type(output).__name__}, not {expected}")
+    for result, given in zip(outputs, tensors.values(), strict=False):
+        if result.shape != given.shape or id(result) not in recorder.values:
+            raise Refusal("its output does not have the shape of its input")
+        layout = None if result.is_contiguous() else memory_order(result.shape, result.stride())
+        program.outputs.append(Output(recorder.values[id(result)], result.dtype, layout))
+    program.saves_input = _memory(first) in saved
     return program
 
 
-def _check_backward(output: Tensor) -> None:
-    nodes, seen = [output.grad_fn], set()
-    while nodes:
-        node = nodes.pop()
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
-            raise Refusal("it has a hand-written backward")
-        if node is not None and node not in seen:
-            seen.add(node)
-            nodes += [parent for parent, _ in node.next_functions]
+def _memory(tensor: Tensor) -> int:
+    return id(tensor.untyped_storage())
 
 
-def _shares_memory(a: Tensor, b: Tensor) -> bool:
-    return a.untyped_storage() is b.untyped_storage()
+def _never(saved: object) -> Tensor:
+    raise NotImplementedError
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, program: Program, tensors: dict[str, Tensor]) -> None:
+    def __init__(self, program: Program, tensors: dict[str, Tensor], grammar: Grammar) -> None:
         super().__init__()
-        self.program, self.inputs = program, list(tensors.values())
+        self.program, self.inputs, self.grammar = program, list(tensors.values()), grammar
         self.refusal: Refusal | None = None
         self.values: dict[int, Value] = {}
         self._alive: list[Tensor] = []
@@ -215,18 +262,18 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
-        if name.endswith("_") and any(_shares_memory(args[0], t) for t in self.inputs):
+        if name.endswith("_") and _memory(args[0]) in map(_memory, self.inputs):
             raise self.refuse(_WRITES)
         name = name.removesuffix("_")
-        if name not in _SMOOTH or kwargs.get("rounding_mode") or "out" in kwargs:
+        if not self._admits(name, args, kwargs):
             refusal = self.refuse(
-                f"it uses the operator `{name}`, which is no part of a plain norm"
+                f"it uses the operator `{name}`, which is no part of a plain {self.grammar.kind}"
             )
             # Going on past a cheap operator shows whether this is worth reporting as a norm.
             if not (op.is_view or torch.Tag.pointwise in op.tags):
                 raise refusal
             result = op(*args, **kwargs)
-            for tensor in result if isinstance(result, (tuple, list)) else (result,):
+            for tensor in _listed(result):
                 self._add(tensor, frozenset())
             return result
         if name == "_fused_rms_norm" and (len(args) < 4 or args[3] is None):
@@ -236,18 +283,32 @@ class _Recorder(TorchDispatchMode):
 
         result = op(*args, **kwargs)
         sources = frozenset().union(*[value.sources for value in step.values])
-        for tensor in result if isinstance(result, tuple) else (result,):
+        for tensor in _listed(result):
             if tensor.dtype not in self._dtypes or tensor.device != self.inputs[0].device:
                 raise self.refuse(f"it converts a value to {tensor.dtype} on {tensor.device.type}")
             step.outputs.append(self._add(tensor, sources, step if name in _MOVES else None))
         self.program.steps.append(step)
         return result
 
+    def _admits(self, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+        if name not in self.grammar.operators or kwargs.get("rounding_mode") or "out" in kwargs:
+            return False
+        if name in _CUTS:
+            axis = args[_CUTS[name]] if len(args) > _CUTS[name] else 0
+            is_whole = name == "slice" and args[2:] == (0, sys.maxsize)
+            return is_whole or not self.grammar.may_vary(args[0].shape[axis])
+        if name == "clamp_min":
+            lengths = [s.outputs[0] for s in self.program.steps if s.name == "linalg_vector_norm"]
+            return self.values.get(id(args[0])) in lengths and not self.program.count(name)
+        return True
+
     def _symbol(self, argument: Any) -> Any:
+        if isinstance(argument, list):
+            return list(map(self._symbol, argument))
         if not isinstance(argument, Tensor):
             return argument
         if id(argument) not in self.values:
-            raise self.refuse("it reads a tensor that is neither its input, weight nor bias")
+            raise self.refuse(FOREIGN_TENSOR)
         return self.values[id(argument)]
 
     def _add(self, tensor: Tensor, sources: frozenset[str], move: Step | None = None) -> Value:
@@ -281,7 +342,72 @@ class _Watcher(TorchFunctionMode):
                 raise refusal
         if torch.is_grad_enabled() != self.grad_enabled:
             self.recorder.refuse("it computes under no_grad or has a hand-written backward")
-        if name in _SIZE_READS:
+        result = func(*args, **(kwargs or {}))
+        if name in _SIZE_READS or name == "__getitem__":
             value = self.recorder.values.get(id(args[0] if args else None))
-            self.recorder.program.reads_sizes |= not value or bool(value.sources & {"x", "gate"})
-        return func(*args, **(kwargs or {}))
+            if self.recorder.grammar.row_sizes or not value or value.sources & {"x", "gate"}:
+                return self._sized(name, args, result)
+        return result
+
+    def _sized(self, name: str, args: Any, result: Any) -> Any:
+        """Notes whether the code can tell how many rows there are."""
+        program, grammar = self.recorder.program, self.recorder.grammar
+
+        def note(sizes: Iterable[int]) -> None:
+            program.reads_sizes |= any(map(grammar.may_vary, sizes))
+
+        if name == "__getitem__":
+            # A slice that reaches past the end of a short axis never becomes an operator.
+            note(_sliced_sizes(args[0].shape, args[1]))
+        elif grammar.row_sizes and type(result) is torch.Size:
+            return _Shape(result, note)
+        else:
+            note([result] if name == "size" and type(result) is int else args[0].shape or [0])
+        return result
+
+
+def _sliced_sizes(shape: Sequence[int], index: Any) -> list[int]:
+    items = [item for item in (index if type(index) is tuple else (index,)) if item is not None]
+    ellipsis = next((i for i, item in enumerate(items) if item is Ellipsis), len(items))
+    pairs = [
+        *zip(items[:ellipsis], shape, strict=False),
+        *zip(items[:ellipsis:-1], shape[::-1], strict=False),
+    ]
+    return [size for item, size in pairs if type(item) is not slice or item != slice(None)]
+
+
+class _Shape(tuple[int, ...]):
+    """A shape that tells which of its sizes are read."""
+
+    note: Callable[[Iterable[int]], None]
+
+    def __new__(cls, sizes: Iterable[int], note: Callable[[Iterable[int]], None]) -> _Shape:
+        shape = super().__new__(cls, sizes)
+        shape.note = note
+        return shape
+
+    def __getitem__(self, index: Any) -> Any:
+        sizes = super().__getitem__(index)
+        self.note(_listed(sizes))
+        return sizes
+
+
+def _reads_all(name: str) -> Callable[..., Any]:
+    return lambda shape, *others: getattr(torch.Size(shape[:]), name)(*others)
+
+
+for _name in (
+    "iter",
+    "eq",
+    "ne",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "hash",
+    "contains",
+    "add",
+    "radd",
+    "repr",
+):
+    setattr(_Shape, f"__{_name}__", _reads_all(f"__{_name}__"))

@@ -1,25 +1,43 @@
-"""Autograd for the Triton path. Eager calls skip `torch.library`, which doubles the host time."""
+"""A planned call as one autograd node. It skips `torch.library`, which doubles the host time."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
-from normswap import reference
-from normswap.layout import describe
-from normswap.runtime import backend
-from normswap.spec import Operands
-from normswap.torch_internals import direct_apply
+from normswap.layout import View, Views, describe, picker
+from normswap.runtime import backend, fallback, flops
+from normswap.runtime.cache import LayoutCache, Tensors
+from normswap.spec import DIFFERENTIABLE, Dropout, Kernel, Operands, Results, Spec
+from normswap.torch_internals import (
+    direct_apply,
+    dispatch_mode_count,
+    is_gradient_collector,
+    node_class,
+)
 
 if TYPE_CHECKING:
-    from normswap.launch.plan import ForwardPlan
+    from normswap.launch.compile import Card
+    from normswap.launch.plan import Bound
 
-COPY_SLOTS = 4
-_NO_COPIES = (None,) * COPY_SLOTS
+_new = tuple.__new__
+
+
+class Part(NamedTuple):
+    """A spec, and the operands that it gets."""
+
+    spec: Spec
+    operands: Views
+
+
+class _Backward(NamedTuple):
+    """`gradients` picks what the node returns from the tensors of `launch`, if Triton can run."""
+
+    launch: Bound | None
+    gradients: Callable[[Sequence[Any]], Sequence[Tensor | None]]
 
 
 def draw_seed(device: torch.device, generator: torch.Generator | None = None) -> Tensor:
@@ -27,146 +45,188 @@ def draw_seed(device: torch.device, generator: torch.Generator | None = None) ->
     return torch.empty((), dtype=torch.int64, device=device).random_(generator=generator)
 
 
-class _Norm(torch.autograd.Function):
-    """Takes a plan and the `Operands`, and returns the `Results`.
+class Plan:
+    """Every decision for some parts and their layouts, made once. Making it compiles the forward.
 
-    Both are cut after their last tensor, because autograd spends a microsecond on each `None`.
-    If the plan writes a low-precision copy, its readers may leave their gradients in the node's
-    `copy_gradients`, for the kernel to add.
+    The node takes and returns only the tensors that are present, because autograd spends a
+    microsecond on each `None`.
     """
 
+    def __init__(self, parts: Sequence[Part], kernel: Kernel, card: Card) -> None:
+        from normswap.launch.plan import Bound, Slot, describe_forward
+
+        self.kernel, self.spec, self.device = kernel, parts[0].spec, parts[0].operands["x"].device
+        inputs = [Slot(i, name) for i, part in enumerate(parts) for name in part.operands]
+        fields = Operands._fields
+        self._present = picker(*[s.part * len(fields) + fields.index(s.name) for s in inputs])
+        self._draws = any(isinstance(stage, Dropout) for stage in self.spec.stages)
+        if self._draws:
+            (part,) = parts
+            seed = View((), (), torch.int64, self.device)
+            parts, inputs = (
+                [Part(part.spec, {**part.operands, "seed": seed})],
+                [*inputs, Slot(0, "seed")],
+            )
+        self.parts, self.inputs = parts, inputs
+
+        described = [describe_forward(*part, card) for part in parts]
+        self.launch = launch = Bound(described, inputs, self.device, card)
+        every = [Slot(i, name) for i in range(len(parts)) for name in Results._fields]
+        self.outputs = outputs = [slot for slot in every if slot in launch.places]
+        kept = [part.spec.saved | set(one.kept) for part, one in zip(parts, described, strict=True)]
+        self.saved = [slot for slot in launch.places if slot.name in kept[slot.part]]
+        constant = [slot for slot in outputs if not self._carries_gradient(*slot)]
+        self.records = len(constant) < len(outputs)
+
+        self.pick_saved, self.pick_outputs = launch.picker(self.saved), launch.picker(outputs)
+        self.pick_constant = constant and launch.picker(constant)
+        self.only_output = launch.places[outputs[0]] if len(outputs) == 1 else None
+        self._results = picker(*[outputs.index(s) if s in outputs else -1 for s in every])
+        self.backwards: LayoutCache[_Backward] = LayoutCache()
+
+    def _carries_gradient(self, part: int, result: str) -> bool:
+        spec, operands = self.parts[part]
+        names = {"x", *[name for stage in spec.prologue for name in stage.operands]}
+        if result == "y" and not (spec.quant and not spec.quant.fake):
+            names = set(DIFFERENTIABLE)
+        elif result != "total":
+            return False
+        return any(view.requires_grad for name, view in operands.items() if name in names)
+
+    def run(self, operands: Tensors) -> Results:
+        """The results of a plan with one part, from its `Operands`."""
+        return _new(Results, self._results((*self.outputs_of(operands), None)))
+
+    def outputs_of(self, operands: Tensors) -> Sequence[Tensor]:
+        """The results that are present, from all parts' `Operands`, one after the other."""
+        tensors = self._present(operands)
+        if self._draws:
+            tensors = (*tensors, draw_seed(self.device))
+        if dispatch_mode_count():
+            for spec, views in self.parts:
+                flops.count(spec, views["x"].shape)
+        if not (self.records and is_grad_enabled()):
+            return self.pick_outputs(self.launch(tensors))
+        outputs = _apply(self, *tensors)
+        return outputs if self.only_output is None else (outputs,)
+
+    def plan_backward(self, given: Tensors) -> _Backward:
+        """`given` holds the outputs' gradients, and then what was saved."""
+        from normswap.launch.description import Description
+        from normswap.launch.links import GRADIENTS
+        from normswap.launch.plan import Bound, Slot, describe_backward
+
+        views = describe(given)
+        if views is None or not all(view is None or view.has_data for view in views):
+            return _IN_PYTORCH
+        slots = [Slot(s.part, GRADIENTS.get(s.name, "")) for s in self.outputs] + self.saved
+
+        def bind(card: Card) -> _Backward:
+            described = []
+            for i, (spec, operands) in enumerate(self.parts):
+                own = {s.name: v for s, v in zip(slots, views, strict=True) if v and s.part == i}
+                reached = ["x"] if "dy" in own or "dtotal" in own else []
+                stages = spec.stages if "dy" in own else spec.prologue if reached else ()
+                reached += [name for stage in stages for name in stage.operands]
+                wanted = [n for n in DIFFERENTIABLE if n in reached and operands[n].requires_grad]
+                described.append(
+                    describe_backward(spec, operands, own, wanted, card)
+                    if wanted
+                    else Description()
+                )
+            launch = Bound(described, slots, self.device, card)
+            gradients = [
+                Slot(s.part, GRADIENTS[s.name]) if s.name in GRADIENTS else None
+                for s in self.inputs
+            ]
+            return _Backward(launch, launch.picker([None, *gradients]))
+
+        built = backend.build(self.kernel, self.device, bind)
+        return self.backwards.put(
+            given, views, None, _IN_PYTORCH if isinstance(built, str) else built
+        )
+
+    def backward_in_pytorch(self, given: Tensors) -> list[Tensor | None]:
+        """For `create_graph`, and for gradients that no kernel can read."""
+        count, gradients = len(self.outputs), []
+        for i, (spec, operands) in enumerate(self.parts):
+            upstream, saved = [
+                {
+                    s.name: t
+                    for s, t in zip(slots, tensors, strict=True)
+                    if s.part == i and t is not None
+                }
+                for slots, tensors in ((self.outputs, given[:count]), (self.saved, given[count:]))
+            ]
+            keep = self._kept_elements(saved["seed"]) if self._draws else None
+            found = fallback.gradients(spec, operands, saved, upstream, keep)
+            gradients += [found.get(name) for name in operands]
+        return gradients
+
+    def _kept_elements(self, seed: Tensor) -> Tensor:
+        """Which elements dropout keeps with this seed, found by dropping ones and adding zeros."""
+        tensors = [
+            torch.full((1 + v.extent,), name == "x", dtype=v.dtype, device=v.device).as_strided(
+                v.shape, v.strides
+            )
+            for name, v in self.parts[0].operands.items()
+        ]
+        outputs = self.pick_outputs(self.launch((*tensors[:-1], seed)))
+        return Results(*self._results((*outputs, None))).total != 0  # type: ignore[return-value]
+
+
+_IN_PYTORCH = _Backward(None, list)
+
+
+class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        plan: ForwardPlan,
-        x: Tensor,
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        residual: Tensor | None = None,
-        gate: Tensor | None = None,
-        input_bias: Tensor | None = None,
-        fixed_scale: Tensor | None = None,
-    ) -> Any:
+    def forward(ctx: Any, plan: Plan, *inputs: Tensor) -> Any:
         ctx.plan = plan
-        if plan.is_plain:
-            ctx.save_for_backward(x, weight)
-            return plan((x, weight, bias, None, None, None, None, None))[0]
-
-        spec = plan.spec
-        seed = draw_seed(x.device) if spec.dropout else None
-        results = plan((x, weight, bias, residual, gate, input_bias, fixed_scale, seed))
-        h = x if results[1] is None else results[1]
-        reads_bias = spec.gate in ("after", "self") or spec.quant
-        ctx.save_for_backward(h, weight, bias if reads_bias else None, gate, fixed_scale, seed)
-        ctx.copy_gradients = []
+        tensors = plan.launch(inputs)
+        ctx.save_for_backward(*plan.pick_saved(tensors))
+        if plan.only_output is not None:
+            return tensors[plan.only_output]
         ctx.set_materialize_grads(False)
-        if plan.result_count > 2:
-            constant = results[2:] + (results[:1] if spec.quant and not spec.quant.fake else ())
-            ctx.mark_non_differentiable(*[t for t in constant if t is not None])
-        return results[: plan.result_count]
+        if plan.pick_constant:
+            ctx.mark_non_differentiable(*plan.pick_constant(tensors))
+        return plan.pick_outputs(tensors)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, dtotal: Tensor | None = None, *_: Any) -> Any:
-        forward, needs = ctx.plan, ctx.needs_input_grad
-        if forward.is_plain:
-            h, weight = ctx.saved_tensors
-            inputs: Any = (dy, None, None, None, None, None, h, weight, None, None, None, None)
-        else:
-            copies = _take(ctx.copy_gradients) if ctx.copy_gradients else _NO_COPIES
-            inputs = (dy, *copies, dtotal, *ctx.saved_tensors)
-        # Saved-tensor hooks may have moved the saved tensors, so they are looked at again.
-        if (plan := forward.backward_plans.get(inputs, needs)) is None:
-            plan = _plan_backward(forward, inputs, needs)
-        if not plan or torch.is_grad_enabled():
-            return None, *_differentiable_backward(forward, inputs, _padded(needs)), None
-        return plan(inputs)
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        plan, given = ctx.plan, gradients + ctx.saved_tensors
+        if not is_grad_enabled():
+            # Saved-tensor hooks may have moved the saved tensors, so they are looked at again.
+            launch, pick = plan.backwards.get(given) or plan.plan_backward(given)
+            if launch is not None:
+                return pick(launch(given))
+        return None, *plan.backward_in_pytorch(given)
 
 
-_apply = direct_apply(_Norm)
+def _register_prehook(node: Any, hook: Callable[..., Any]) -> Any:
+    """Before torch 2.13, a split backward takes the sum of a node's gradients for its first one."""
+    register = super(type(node), node).register_prehook
+    if node.plan.only_output is not None or not is_gradient_collector(hook):
+        return register(hook)
+    spec, operands = node.plan.parts[0]
+    trains_prologue = any(
+        operands[name].requires_grad
+        for stage in spec.prologue
+        for name in stage.operands
+        if name != "residual"
+    )
+    if len(node.plan.parts) > 1 or trains_prologue:
+        raise RuntimeError(
+            "this PyTorch's split backward gives wrong gradients for a fused call with several "
+            "results; use torch 2.13 or newer, or normswap.patch(model, fuse=False)."
+        )
+
+    def first_only(gradients: Tensors) -> None:
+        # The norm's parameters get their gradients from the first result alone.
+        hook(gradients[:1])
+
+    return register(first_only)
 
 
-def run(plan: ForwardPlan, operands: Sequence[Tensor | None]) -> Sequence[Any]:
-    """The `Results` of a planned call on `Operands`."""
-    if not torch.is_grad_enabled():
-        return plan((*operands, draw_seed(plan.inputs[0].device) if plan.spec.dropout else None))
-    results = _apply(plan, *operands[: plan.operand_count])
-    if plan.is_plain:
-        return results, None, None, None, None, None
-    return results + (None,) * (6 - plan.result_count)
-
-
-def _padded(needs_input_grad: Sequence[bool]) -> list[bool]:
-    """Whether each of the six differentiable `Operands` needs a gradient."""
-    return [*needs_input_grad[1:], *[False] * 6][:6]
-
-
-def _take(gradients: list[Tensor]) -> Sequence[Tensor | None]:
-    while len(gradients) > COPY_SLOTS:
-        gradients.append(gradients.pop().float() + gradients.pop())
-    taken = (*gradients, *_NO_COPIES)[:COPY_SLOTS]
-    gradients.clear()
-    return taken
-
-
-def _plan_backward(forward: ForwardPlan, inputs: Any, needs: Any) -> Any:
-    """A `BackwardPlan`, or `False` if PyTorch must compute the gradients."""
-    views = describe(inputs)
-    if views is None or backend.lacks_data(views) or not any(views[: COPY_SLOTS + 2]):
-        return False
-    from normswap.launch.plan import BackwardPlan
-
-    kernel, device, wanted = forward.kernel, forward.inputs[0].device, _padded(needs)
-    plan = backend.build(kernel, device, lambda _: BackwardPlan(forward, views, wanted).bind())[0]
-    return forward.backward_plans.put(inputs, views, needs, plan or False)
-
-
-def _differentiable_backward(
-    plan: ForwardPlan, inputs: Sequence[Any], needs: Sequence[bool]
-) -> list[Tensor | None]:
-    """The backward in PyTorch, for `create_graph` and for gradients that no kernel can read."""
-    *upstream, dtotal, h, weight, bias, gate, fixed_scale, seed = inputs
-    spec, views = plan.spec, Operands(*plan.inputs[:-1])
-    dh = dweight = dbias = dgate = None
-    if upstream := [gradient for gradient in upstream if gradient is not None]:
-        create_graph = torch.is_grad_enabled()
-        with torch.enable_grad(), torch.autocast(h.device.type, enabled=False):
-            if bias is None and views.bias is not None:
-                bias = h.new_zeros(views.bias.shape, dtype=views.bias.dtype)
-            sources = [t if t is None else _alias(t) for t in (h, weight, bias, gate)]
-            operands = Operands._make([*sources[:3], None, sources[3], None, fixed_scale])
-            y = reference.norm(dataclasses.replace(spec, dropout=0.0), operands).y
-        dy: Any = sum(gradient.to(y.dtype) for gradient in upstream)
-        present = [t for t in sources if t is not None]
-        found = iter(torch.autograd.grad(y, present, dy, create_graph=create_graph))
-        dh, dweight, dbias, dgate = [t if t is None else next(found) for t in sources]
-
-    if dtotal is not None:
-        dh = dtotal if dh is None else dh + dtotal
-    if dh is None:
-        return [None] * 6
-    dx = dh if seed is None else dh * _dropout_mask(plan, seed).to(dh.dtype) * spec.keep_scale
-    dinput_bias = None
-    if views.input_bias is not None:
-        rows_last = dh.movedim(spec.axes, tuple(range(len(spec.axes))))
-        dinput_bias = rows_last.reshape(*views.input_bias.shape, -1).sum(-1)
-    gradients = (dx, dweight, dbias, dh * spec.residual_scale, dgate, dinput_bias)
-    return [g if needed else None for g, needed in zip(gradients, needs, strict=False)]
-
-
-def _alias(tensor: Tensor) -> Tensor:
-    """Differentiating up to a new alias keeps autograd from re-entering this norm's own node."""
-    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
-
-
-def _dropout_mask(plan: ForwardPlan, seed: Tensor) -> Tensor:
-    """Which elements a seed keeps, found by dropping ones and adding zeros."""
-    inputs = [
-        view and torch.zeros(1 + view.extent, dtype=view.dtype, device=view.device)
-        for view in plan.inputs[:-1]
-    ]
-    inputs[0].fill_(1)
-    strided = [
-        view and flat.as_strided(view.shape, view.strides)
-        for flat, view in zip(inputs, plan.inputs, strict=False)
-    ]
-    return plan((*strided, seed))[1] != 0
+_apply = direct_apply(_Node)
+if _node := node_class(_Node):
+    _node.register_prehook = _register_prehook

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Hashable, Sequence
-from operator import itemgetter
+from collections.abc import Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
-from normswap.layout import describe
+from torch import Tensor
+
+from normswap.layout import PLAIN_TYPES, View, describe, picker
 from normswap.torch_internals import tensor_guards
 
 T = TypeVar("T")
+Tensors = Sequence[Tensor | None]
 
 LIMIT = 1024
 """Entries per cache. Each shape has its own plan, and making one again compiles nothing."""
@@ -24,16 +25,28 @@ def remember(cache: dict[Any, T], key: Any, value: T) -> T:
     return value
 
 
-@functools.cache
-def picker(*positions: int) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """`itemgetter`, but it returns a sequence for any number of positions."""
-    if len(positions) > 1:
-        return itemgetter(*positions)
-    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+class _Entry(Generic[T]):
+    """A value, and a quick test for the calls that it serves."""
+
+    __slots__ = ("check", "context", "nones", "pick", "pick_absent", "value")
+
+    def __init__(
+        self, value: T, context: Hashable, tensors: Tensors, views: Sequence[View | None]
+    ) -> None:
+        self.value, self.context = value, context
+        self.pick = picker(*[place for place, view in enumerate(views) if view])
+        self.pick_absent = picker(*[place for place, view in enumerate(views) if not view])
+        self.nones = self.pick_absent(tensors)
+        self.check: Any = None
+        if tensor_guards is not None and not any(view and view.misalignment for view in views):
+            guards = tensor_guards(
+                *self.pick(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None
+            )
+            self.check = guards.check
 
 
 class LayoutCache(Generic[T]):
-    """Values by the `View`s of some tensors, and by a context.
+    """Values by the `View`s of a fixed number of tensors, and by a context.
 
     A call usually repeats the one before it, which PyTorch's tensor guards can tell in C++.
     Callers that see different tensors each keep their own cache, over the same `entries`.
@@ -41,41 +54,38 @@ class LayoutCache(Generic[T]):
 
     __slots__ = ("_latest", "entries")
 
-    def __init__(self, entries: dict[Any, Any] | None = None) -> None:
+    def __init__(self, entries: dict[Any, _Entry[T]] | None = None) -> None:
         self.entries = {} if entries is None else entries
-        self._latest: Any = None
+        self._latest: _Entry[T] | None = None
 
-    def get(self, tensors: tuple[Any, ...], context: Hashable) -> T | None:
+    def get(self, tensors: Tensors, context: Hashable = None) -> T | None:
         latest = self._latest
-        if latest is not None:
-            value, its_context, pick, check, pick_rest, nones = latest
-            picked = pick(tensors)
-            if context == its_context and check(*picked) and pick_rest(tensors) == nones:
-                for tensor in picked:
-                    address = tensor.data_ptr()
-                    if address & 15 or not address:
+        if latest is not None and context == latest.context:
+            present = latest.pick(tensors)
+            try:
+                for tensor in present:
+                    # The guards abort the process on a tensor without strides. Of those, a nested
+                    # one has an address; the others raise here.
+                    if type(tensor) not in PLAIN_TYPES or tensor.is_nested:
+                        break
+                    if (address := tensor.data_ptr()) & 15 or not address:
                         break
                 else:
-                    return value
+                    if latest.check(*present) and latest.pick_absent(tensors) == latest.nones:
+                        return latest.value
+            except RuntimeError:
+                return None
         views = describe(tensors)
-        if (entry := self.entries.get((views, context))) is None:
+        if views is None or (entry := self.entries.get((views, context))) is None:
             return None
-        value, shortcut = entry
-        # Guards also compare what no plan depends on, such as `requires_grad`.
-        self._latest = _shortcut(value, context, tensors, views) if shortcut is latest else shortcut
-        return value
+        if entry is latest:
+            # The guards also compare what no plan depends on, such as a tensor's class.
+            entry = _Entry(entry.value, context, tensors, views)
+        self._latest = entry if entry.check else None
+        return entry.value
 
-    def put(self, tensors: tuple[Any, ...], views: Any, context: Hashable, value: T) -> T:
+    def put(self, tensors: Tensors, views: Sequence[View | None], context: Hashable, value: T) -> T:
         """`views` is `describe(tensors)`."""
-        self._latest = shortcut = _shortcut(value, context, tensors, views)
-        remember(self.entries, (views, context), (value, shortcut))
+        entry = remember(self.entries, (views, context), _Entry(value, context, tensors, views))
+        self._latest = entry if entry.check else None
         return value
-
-
-def _shortcut(value: Any, context: Hashable, tensors: tuple[Any, ...], views: Any) -> Any:
-    if tensor_guards is None or any(view and view[-1] for view in views):
-        return None
-    pick = picker(*[position for position, view in enumerate(views) if view])
-    pick_rest = picker(*[position for position, view in enumerate(views) if not view])
-    guards = tensor_guards(*pick(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    return value, context, pick, guards.check, pick_rest, pick_rest(tensors)

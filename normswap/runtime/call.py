@@ -1,106 +1,117 @@
-"""Running a `Request`: look up its route, or check it and make one."""
+"""The one path by which layers, functions, swapped norms and fused sites reach a kernel."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
+from torch import is_inference_mode_enabled
 
-from normswap import reference
-from normswap.layout import describe
-from normswap.runtime import autograd as ops
-from normswap.runtime import backend, flops
-from normswap.runtime import dtensor as sharded
-from normswap.runtime.backend import Route
-from normswap.runtime.cache import LayoutCache, remember
-from normswap.runtime.request import Request, specify, split_quant
-from normswap.spec import Kernel, Operands, Quant, Quantized, as_kernel
-from normswap.torch_internals import any_autocast, dispatch_mode_count, transformed
-
-_routes: dict[Request, LayoutCache[Route]] = {}
+from normswap.layout import Views, describe
+from normswap.runtime import backend, dtensor
+from normswap.runtime.autograd import Part, Plan
+from normswap.runtime.cache import LayoutCache, Tensors
+from normswap.runtime.modes import autocast_dtype, device_type, obstacle
+from normswap.spec import Kernel, Operands, Spec
+from normswap.torch_internals import any_autocast
 
 
-def norm(
-    request: Request,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    quant: Quant | None,
-) -> tuple[Any, str]:
-    """What the public functions and layers return, and why Triton did not compute it."""
-    fixed_scale = None
-    if quant is not None:
-        quantizer, fixed_scale = split_quant(quant, x)
-        request = Request(*request[:4], quantizer, *request[5:])
-    results, reason = run(request, (x, weight, bias, residual, None, None, fixed_scale))
-    y = results[0] if quant is None or quant.fake else Quantized(results[0], results[3])
-    return (y if residual is None else (y, results[1])), reason
+class Declined(Exception):
+    """Why a call must stay with PyTorch, and what it computes if that is known."""
+
+    def __init__(self, reason: str, spec: Spec | None = None) -> None:
+        super().__init__(reason)
+        self.spec = spec
 
 
-def run(request: Request, operands: tuple[Any, ...]) -> tuple[Sequence[Any], str]:
-    """The `Results` of a call on `Operands`, and why Triton did not compute them."""
-    if torch.compiler.is_compiling():
-        return _plain(request, Operands(*operands)), backend.COMPILED
-    if transformed():
-        return _plain(request, Operands(*operands)), backend.TRANSFORMED
-    try:
-        routes = _routes[request]
-    except (KeyError, TypeError):
-        routes = LayoutCache()
-    x = operands[0]
-    autocast = any_autocast() and isinstance(x, Tensor) and autocast_state(device_type(x))
-    route = routes.get(operands, autocast)
-    if route is None:
-        if (views := describe(operands)) is None:
-            return _run_unusual(request, Operands(*operands))
-        route = routes.put(operands, views, autocast, _route(request, Operands(*operands), views))
-        if not isinstance(request.axis, list):
-            remember(_routes, request, routes)
-    spec, plan, reason = route
-    assert spec is not None
-    if dispatch_mode_count():
-        flops.count(x, spec.width(x.shape))
-    if plan is None:
-        return reference.norm(spec, Operands(*operands)), reason
-    return ops.run(plan, operands), reason
+class Route(NamedTuple):
+    """How one kind of call runs: by `plan`, or in PyTorch because of `reason`."""
+
+    plan: Plan | dtensor.Sharded | None
+    reason: str = ""
+    spec: Spec | None = None
 
 
-def device_type(x: Tensor) -> str:
-    """`x.device.type`, which takes a microsecond to build."""
-    return "cuda" if x.is_cuda else x.device.type
+class Caller:
+    """Something that knows what its calls compute. A subclass says that in `specify`."""
+
+    def __init__(self, kernel: Kernel, routes: LayoutCache[Route] | None = None) -> None:
+        self.kernel, self.routes = kernel, routes or LayoutCache()
+
+    def specify(
+        self, subject: object, operands: Sequence[Views], variant: Hashable
+    ) -> Sequence[Spec]:
+        """A spec for each part of a new kind of call. May raise `Declined`."""
+        raise NotImplementedError
+
+    def whole_axes(self, subject: object, operands: Operands) -> Sequence[int] | None:
+        """The axes that a shard must hold whole, if this call can run on shards."""
+        return None
+
+    def route(self, subject: object, operands: Tensors, variant: Hashable = None) -> Route:
+        """`operands` holds each part's `Operands`. `variant` is all else that the spec depends on."""
+        if reason := obstacle():
+            return Route(None, reason)
+        x = operands[0]
+        autocast = autocast_dtype(device_type(x)) if any_autocast() else None  # type: ignore[arg-type]
+        context = (autocast, is_inference_mode_enabled(), variant)
+        if (route := self.routes.get(operands, context)) is None:
+            if (views := describe(operands)) is None:
+                return self._route_shards(subject, operands, variant)
+            count = len(Operands._fields)
+            named = [
+                {
+                    name: view
+                    for name, view in zip(Operands._fields, views[i:], strict=False)
+                    if view
+                }
+                for i in range(0, len(views), count)
+            ]
+            route = self.routes.put(operands, views, context, self._plan(subject, named, variant))
+        return route
+
+    def _plan(self, subject: object, operands: Sequence[Views], variant: Hashable) -> Route:
+        device = operands[0]["x"].device
+        views = [view for part in operands for view in part.values()]
+        if reason := backend.why_not_triton(self.kernel, device):
+            return Route(None, reason)
+        if not all(view.has_data for view in views):
+            return Route(None, "a tensor holds no data")
+        if any(view.is_inference for view in views) and not is_inference_mode_enabled():
+            return Route(None, "a tensor was made in inference mode, and cannot be saved")
+        try:
+            parts = list(map(Part, self.specify(subject, operands, variant), operands))
+        except Declined as reason:
+            return Route(None, str(reason), reason.spec)
+        plan = backend.build(self.kernel, device, lambda card: Plan(parts, self.kernel, card))
+        return Route(None, plan) if isinstance(plan, str) else Route(plan)
+
+    def _route_shards(self, subject: object, operands: Tensors, variant: Hashable) -> Route:
+        """Tensor subclasses. DTensors that hold whole rows run on their shards."""
+        local = None
+        if isinstance(operands, Operands) and dtensor.is_dtensor(operands.x):
+            if reason := backend.why_not_triton(self.kernel, operands.x.device):
+                return Route(None, reason)
+            axes = self.whole_axes(subject, operands)
+            local = None if axes is None else dtensor.to_local(operands, axes)
+        if local is None:
+            return Route(None, backend.NOT_PLAIN)
+        plan, reason, _ = self.route(subject, local, variant)
+        return Route(plan and dtensor.Sharded(plan, local, operands[0]), reason)
 
 
-def autocast_state(device_type: str) -> torch.dtype | None:
-    """The dtype that autocast computes in on this kind of device, if it is on."""
-    if device_type != "meta" and torch.is_autocast_enabled(device_type):
-        return torch.get_autocast_dtype(device_type)
-    return None
+class _Fixed(Caller):
+    def specify(self, subject: object, operands: Sequence[Views], variant: Hashable) -> list[Spec]:
+        assert isinstance(variant, Spec)
+        return [variant]
 
 
-def _route(request: Request, operands: Operands, views: Sequence[Any]) -> Route:
-    kernel, spec = as_kernel(request.kernel), specify(request, operands)
-    is_one_op = (
-        reference.is_native(spec, *operands[:3]) and operands.residual is None and not spec.dropout
-    )
-    return backend.choose(spec, views, kernel, is_one_op)
+@functools.lru_cache(maxsize=256)
+def _fixed(spec: Spec, kernel: Kernel) -> Caller:
+    return _Fixed(kernel)
 
 
-def _plain(request: Request, operands: Operands) -> Sequence[Any]:
-    as_kernel(request.kernel)
-    return reference.norm(specify(request, operands), operands)
-
-
-def _run_unusual(request: Request, operands: Operands) -> tuple[Sequence[Any], str]:
-    """Tensor subclasses. DTensors that hold whole rows run on their shards."""
-    kernel, spec = as_kernel(request.kernel), specify(request, operands)
-    if kernel is not Kernel.PYTORCH and not (spec.quant or spec.dropout or spec.statistics):
-        local = sharded.to_local(operands, spec.axes)
-        if local is not None:
-            results, reason = run(request, local)
-            return [r if r is None else sharded.from_local(r, operands.x) for r in results], reason
-    if dispatch_mode_count():
-        flops.count(operands.x, spec.width(operands.x.shape))
-    return reference.norm(spec, operands), backend.NOT_PLAIN
+def route_spec(spec: Spec, kernel: Kernel, operands: Operands) -> Route:
+    """For normswap's own calls, whose spec is known."""
+    return _fixed(spec, kernel).route(None, operands, spec)

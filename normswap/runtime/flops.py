@@ -12,18 +12,20 @@ from typing import Any
 
 import torch
 
+from normswap.spec import Spec
 from normswap.torch_internals import dispatch_modes
 
 
-def count(x: torch.Tensor, width: int) -> None:
-    """Tells the active counters, if any, of a norm of `x` in groups of `width` elements."""
+def count(spec: Spec, shape: tuple[int, ...]) -> None:
+    """Tells the active counters, if any, of a call on an input of this shape."""
+    width = spec.width(shape) if spec.normalize else 0
     counters = [getattr(mode, "counter", None) for mode in dispatch_modes()]
     registries = [c.flop_registry for c in counters if c and hasattr(c, "flop_registry")]
     if registries and width:
         # A counter copies the global table when it is made, so each gets the formula directly.
         for registry in registries:
             registry.setdefault(_operator()[0], _formula)
-        _operator()[0](list(x.shape), width)
+        _operator()[0](list(shape), width)
 
 
 def _formula(shape: list[int], width: int, **_: Any) -> int:

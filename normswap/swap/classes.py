@@ -1,34 +1,60 @@
-"""Changing an instance's class in place, to a cached subclass of its own.
+"""Changing an instance's class in place, to a generated subclass that passes for its base.
 
-A new instance would lose hooks and break sharding and offloading, and a rebound `forward` would
-silently come undone when pickled.
+A new instance would lose hooks and break sharding and offloading. A rebound `forward` would come
+undone when pickled, and stay bound to the original in `DataParallel`'s replicas.
 """
 
 from __future__ import annotations
 
 import copyreg
+import dis
+import functools
 import inspect
+import itertools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from types import FunctionType
+from typing import Any, ClassVar, NamedTuple
 
 from torch import nn
 
+from normswap.recognize.modules import core_class, is_generated
+from normswap.swap import forwards
+
+
+class Recipe(NamedTuple):
+    """The call that makes a generated class."""
+
+    make: Callable[..., type]
+    arguments: tuple[Any, ...]
+
+
+class Unswappable(Exception):
+    """Why a class cannot be given a subclass of ours."""
+
 
 class Swapped:
-    """The mixin of every generated class. `_normswap_recipe` is the call that made it.
-
-    The base's `__init_subclass__` must run: transformers wraps each subclass's `forward` there,
-    and without that wrapper a block silently stops checkpointing.
-    """
+    """The mixin of every generated class."""
 
     _normswap_base: ClassVar[type[nn.Module]]
-    _normswap_recipe: ClassVar[tuple[Callable[..., type], tuple[Any, ...]]]
+    _normswap_recipe: ClassVar[Recipe]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        # The base's hook may register the class, or demand arguments, so it does not see ours.
+        if not is_generated(cls) or _wraps_forward_of_subclasses(cls._normswap_base):
+            super().__init_subclass__(**kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         reduced = super().__reduce_ex__(max(protocol, 2))
-        if reduced[0] is not copyreg.__newobj__ or "_normswap_recipe" not in vars(type(self)):  # type: ignore[attr-defined]
+        if reduced[0] is not copyreg.__newobj__ or not is_generated(type(self)):  # type: ignore[attr-defined]
             return reduced
-        return (revive, self._normswap_recipe, *reduced[2:])
+        return (revive, tuple(self._normswap_recipe), *reduced[2:])
+
+
+def _wraps_forward_of_subclasses(base: type[nn.Module]) -> bool:
+    """transformers does, and only the outermost of its wrappers checkpoints."""
+    hooks = [getattr(vars(cls).get("__init_subclass__"), "__func__", None) for cls in base.__mro__]
+    code = getattr(base.forward, "__code__", None)
+    return any(constant is code for hook in hooks if hook for constant in hook.__code__.co_consts)
 
 
 def revive(make: Callable[..., type], arguments: tuple[Any, ...]) -> Any:
@@ -36,77 +62,91 @@ def revive(make: Callable[..., type], arguments: tuple[Any, ...]) -> Any:
     return object.__new__(make(*arguments))
 
 
-def subclass(base: type[nn.Module], forward: Any, recipe: Any, **members: Any) -> type[nn.Module]:
-    """`base` with another `forward`. It keeps its name, which libraries match on."""
-    # Dynamo caches per code object and gives up after a few entries, so each class gets its own.
-    forward.__code__ = forward.__code__.replace()
-    names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members.update(names, forward=forward, _normswap_base=base, _normswap_recipe=recipe)
-    return derive(base, Swapped, members)
+def _stock(cls: Any) -> Any:
+    return vars(cls).get("_normswap_base", cls) if isinstance(cls, type) else cls
 
 
-def derive(base: type, mixin: type, members: dict[str, Any]) -> Any:
-    return type(base)(base.__name__, (mixin, base), members)
+@functools.cache
+def _transparent(metaclass: Any) -> type:
+    """A metaclass under which a generated class equals, hashes and checks instances as its base.
+
+    Other libraries find modules by class: in tables, or by the first instance's class of a name.
+    """
+
+    class Transparent(metaclass):
+        def __eq__(cls, other: object) -> bool:
+            return _stock(cls) is _stock(other)
+
+        def __hash__(cls) -> int:
+            return type.__hash__(_stock(cls))
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return metaclass.__instancecheck__(_stock(cls), instance)
+
+        def __subclasscheck__(cls, subclass: type) -> bool:
+            return metaclass.__subclasscheck__(_stock(cls), subclass)
+
+    copyreg.pickle(
+        Transparent, lambda cls: (_stock, (_stock(cls),)) if is_generated(cls) else cls.__qualname__
+    )  # type: ignore[arg-type]
+    return Transparent
 
 
-def core_class(module: nn.Module) -> type[nn.Module]:
-    """The class beneath those that parametrisations and FSDP put on top."""
-    cls = type(module)
-    while not _is_generated(cls) and _is_wrapper(cls):
-        cls = cls.__bases__[-1]
-    return cls
+def subclass(base: type[nn.Module], recipe: Recipe, **members: Any) -> Any:
+    """`base` with other methods. It keeps its name, which libraries match on."""
+    if method := _asks_own_class_for_parent(base):
+        raise Unswappable(
+            f"its `{method}` calls `super` on its instance's class, which a subclass breaks"
+        )
+    for member in members.values():
+        if type(member) is FunctionType:
+            # Dynamo caches per code object and gives up after a few entries, so each gets its own.
+            member.__code__ = member.__code__.replace()
+    members |= {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members |= {"_normswap_base": base, "_normswap_recipe": recipe}
+    try:
+        return _transparent(type(base))(base.__name__, (Swapped, base), members)
+    except Exception as error:
+        raise Unswappable(f"its class cannot be subclassed ({error})") from None
 
 
-def original_class(module: nn.Module) -> type[nn.Module]:
-    cls = core_class(module)
-    return vars(cls).get("_normswap_base", cls)
+def _asks_own_class_for_parent(base: type) -> str:
+    """A method with `super(self.__class__, self)` or `super(type(self), self)`, but `__init__`."""
+    for name, method in itertools.chain.from_iterable(vars(cls).items() for cls in base.__mro__):
+        code = (
+            getattr(inspect.unwrap(method), "__code__", None)
+            if type(method) is FunctionType
+            else None
+        )
+        if (
+            code
+            and name != "__init__"
+            and "super" in code.co_names
+            and {"type", "__class__"} & {*code.co_names}
+        ):
+            steps = [
+                (i.opname, i.argval) for i in dis.get_instructions(code) if i.opname[:4] == "LOAD"
+            ]
+            for first, second, third in zip(steps, steps[1:], steps[2:], strict=False):
+                if first[1] == "super" and (
+                    second[1] == "type" or third == ("LOAD_ATTR", "__class__")
+                ):
+                    return name
+    return ""
 
 
 def is_swapped(module: nn.Module) -> bool:
-    return _is_generated(core_class(module))
-
-
-def is_shadowed(module: nn.Module) -> bool:
-    """Whether an instance's own `forward` would keep a new class's from running."""
-    return "forward" in vars(module) and not _bound_forwards(module)
+    return is_generated(core_class(module))
 
 
 def set_class(module: nn.Module, new: type[nn.Module]) -> None:
     """Makes `new` the module's core class."""
     old = core_class(module)
     if old is not new:
-        bound = _bound_forwards(module)
+        slots = forwards.holding_class_forward(module)
         module.__class__ = _rebase(type(module), old, new)
-        for name in bound:
-            vars(module)[name] = type(module).forward.__get__(module)
-
-
-def _bound_forwards(module: nn.Module) -> list[str]:
-    """Attributes that hold the class's `forward`. Accelerate's hooks call it by `_old_forward`."""
-    return [
-        name
-        for name in ("forward", "_old_forward")
-        if inspect.ismethod(method := vars(module).get(name))
-        and method.__self__ is module
-        and method.__func__ is type(module).forward
-    ]
-
-
-def _is_generated(cls: type) -> bool:
-    return "_normswap_base" in vars(cls)
-
-
-def _is_wrapper(cls: type) -> bool:
-    made_by = getattr(vars(cls).get("__getstate__"), "__module__", None)
-    if made_by == "torch.nn.utils.parametrize":
-        return True
-    mixin = cls.__bases__[0]
-    return (
-        len(cls.__bases__) == 2
-        and mixin.__module__.startswith("torch.distributed.")
-        and not issubclass(mixin, nn.Module)
-        and cls.__name__.endswith(cls.__bases__[1].__name__)
-    )
+        for slot in slots:
+            slot.bind(module, type(module).forward)
 
 
 def _rebase(cls: type, old: type, new: type) -> Any:
@@ -118,6 +158,10 @@ def _rebase(cls: type, old: type, new: type) -> Any:
     stale = ("__dict__", "__weakref__", "forward")
     members = {name: value for name, value in vars(cls).items() if name not in stale}
     before = members.pop("_normswap_before", None)
-    if before and before.__bases__ == bases and set(members) <= set(vars(before)):
+    if (
+        before
+        and [*map(id, before.__bases__)] == [*map(id, bases)]
+        and set(members) <= set(vars(before))
+    ):
         return before
-    return type(cls)(cls.__name__, bases, {**members, "_normswap_before": before or cls})
+    return type(bases[-1])(cls.__name__, bases, {**members, "_normswap_before": before or cls})

@@ -9,13 +9,15 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from normswap.fuse.flow import changed_in_place
 from normswap.fuse.source import Unreadable, child_name, read_definition
-from normswap.runtime import autograd as ops
+from normswap.layout import PLAIN_TYPES, view_of
+from normswap.spec import Operands, Results
+from normswap.torch_internals import version_of, without_modes
 
 
 class InputGuard:
@@ -24,24 +26,24 @@ class InputGuard:
     def __init__(self, always_copy: bool) -> None:
         self.always_copy, self.trusted = always_copy, False
 
-    def run(self, plan: Any, operands: Sequence[Any]) -> Sequence[Any]:
-        x, *rest = operands
-        if not torch.is_grad_enabled() or x.is_inference():
-            return ops.run(plan, operands)
-        view = plan.inputs[0]
-        # The plan is for the input's own strides and alignment, so the copy has them too.
-        start = view.misalignment // x.element_size()
-        copy = x.new_empty(start + view.extent + 1).as_strided(x.shape, x.stride(), start)
-        results = ops.run(plan, (_Copy.apply(x, copy), *rest))
-        if results[0].grad_fn is not None and not self.always_copy:
+    def run(self, plan: Any, operands: Operands) -> tuple[Operands, Results]:
+        """Also returns the operands that the plan got."""
+        x = operands.x
+        if not torch.is_grad_enabled() or type(x) not in PLAIN_TYPES:
+            return operands, plan.run(operands)
+        # A checkpoint's two runs may fall on either side of the verdict, so no mode sees the copy.
+        with without_modes():
+            operands = operands._replace(x=_Copy.apply(x))
             # This alias shares the input's version counter, but lets go of its memory.
             witness = x.detach()
             witness.data = x.new_empty(0)
-            results[0].grad_fn.register_hook(functools.partial(self._judge, witness, x._version))
-        return results
+        results = plan.run(operands)
+        if results.y.grad_fn is not None and not self.always_copy:
+            results.y.grad_fn.register_hook(functools.partial(self._judge, witness, version_of(x)))
+        return operands, results
 
     def _judge(self, witness: torch.Tensor, version: int, *_: Any) -> None:
-        self.always_copy |= witness._version != version
+        self.always_copy |= version_of(witness) != version
         self.trusted = not self.always_copy
 
 
@@ -49,14 +51,17 @@ class _Copy(torch.autograd.Function):
     """Copies the memory that `x` spans, which also works where its elements overlap."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, copy: torch.Tensor) -> torch.Tensor:
-        span = (copy.untyped_storage().nbytes() // copy.element_size() - copy.storage_offset(),)
-        copy.as_strided(span, (1,)).copy_(x.as_strided(span, (1,)))
-        return copy.detach()
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+        # The plan is for the input's own strides and alignment, so the copy has them too.
+        view = view_of(x)
+        start, span = view.misalignment // x.element_size(), view.extent + 1
+        memory = x.new_empty(start + span)
+        memory[start:].copy_(x.as_strided((span,), (1,)))
+        return memory.as_strided(view.shape, view.strides, start).detach()
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return gradients[0], None
+    def backward(ctx: Any, *gradients: torch.Tensor) -> torch.Tensor:
+        return gradients[0]
 
 
 def children_with_changed_input(forward: Any) -> set[str]:
@@ -65,21 +70,8 @@ def children_with_changed_input(forward: Any) -> set[str]:
         function = read_definition(forward).node
     except Unreadable:
         return set()
-    changed: set[str] = set()
-    copies: list[set[str]] = []
-    calls: list[tuple[str, str]] = []
-    for node in ast.walk(function):
-        match node:
-            case ast.AugAssign(target=ast.Name(name)):
-                changed.add(name)
-            case ast.Subscript(value=ast.Name(name), ctx=ast.Store()):
-                changed.add(name)
-            case ast.Call(func=ast.Attribute(ast.Name(name), method)) if method.endswith("_"):
-                changed.add(name)
-            case ast.Assign(targets=[ast.Name(target)], value=ast.Name(name)):
-                copies.append({target, name})
-            case ast.Call(args=[ast.Name(name), *_]) if child := child_name(node.func, function):
-                calls.append((child, name))
-    for _ in copies:
-        changed.update(*[pair for pair in copies if pair & changed])
-    return {child for child, name in calls if name in changed}
+    changed = changed_in_place(function)
+    calls = [node for node in ast.walk(function) if isinstance(node, ast.Call) and node.args]
+    return {
+        child_name(c.func, function) or "" for c in calls if getattr(c.args[0], "id", "") in changed
+    }

@@ -6,6 +6,8 @@ All state lives on the modules, in the attributes named in `STATE`.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
 import warnings
 from collections.abc import Iterable
@@ -15,18 +17,34 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from normswap.fuse import rewrite
+from normswap.fuse.marks import Kind, Role
+from normswap.fuse.sites import takes_add
+from normswap.fuse.state import Sites
+from normswap.integrations import peft
+from normswap.recognize.modules import core_class, original_class
 from normswap.spec import Kernel, as_kernel
-from normswap.swap import classes, residual, sharing
+from normswap.swap import adapters, blocks, classes, forwards, sharing, targets
 from normswap.swap import exclude as exclusions
 from normswap.swap.exclude import Rule
 from normswap.swap.inplace import InputGuard, children_with_changed_input
 from normswap.swap.norms import Binding, kind_of, norm_class
 from normswap.swap.reporting import report
-from normswap.swap.survey import SHADOWED, Finding, survey
+from normswap.swap.survey import Finding, has_code, survey
+from normswap.torch_internals import children_of
 
-Model = TypeVar("Model", bound=nn.Module)
+Target = TypeVar("Target")
 
-STATE = ("_normswap", "_normswap_excluded", "_normswap_rules", "_normswap_block")
+STATE = (
+    "_normswap",
+    "_normswap_excluded",
+    "_normswap_rules",
+    "_normswap_block",
+    "_normswap_places_left",
+    "_normswap_scope",
+    rewrite.STATE,
+    adapters.STATE,
+)
 
 logger = logging.getLogger("normswap")
 
@@ -35,37 +53,39 @@ logger = logging.getLogger("normswap")
 class _Change:
     cls: type[nn.Module] | None = None
     state: dict[str, Any] = field(default_factory=dict)
+    drops_input: bool = False
 
 
 def patch(
-    model: Model,
+    model: Target,
     *,
     kernel: Kernel | str = "auto",
     fuse: bool = True,
     exclude: Rule | Iterable[Rule] = (),
     strict: bool = False,
-) -> Model:
+    recompute: bool = False,
+) -> Target:
     """Swaps the norms of `model` for fused kernels, in place, and returns it.
 
     Args:
+        model: a module, or an object that holds some in its attributes: a trainer, a pipeline.
         kernel: `"auto"` for the fastest correct path, `"triton"` or `"pytorch"`.
-        fuse: also fuse residual adds and autocast's copies into the norms.
+        fuse: also take the element-wise work beside the norms.
         exclude: classes, or glob patterns for any tail of a module's dotted name. They cover
             all beneath a match, and add up over calls until `unpatch`.
         strict: raise, before anything changes, if a norm is skipped or there is none.
+        recompute: linear layers do not keep a fused kernel's output for their backward.
     """
-    for complaint in apply(model, kernel, fuse, exclude, strict):
+    for complaint in apply(model, kernel, fuse, exclude, strict, recompute):
         warnings.warn(complaint, stacklevel=2)
     if is_rank_zero() and logger.isEnabledFor(logging.INFO):
         logger.info(report(model).summary)
     return model
 
 
-def unpatch(model: Model) -> Model:
+def unpatch(model: Target) -> Target:
     """Undoes `patch` exactly, in place, and returns `model`."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
-    for module in model.modules():
+    for module in targets.as_module(model).modules():
         _commit(module, _Change())
     return model
 
@@ -78,102 +98,167 @@ def is_rank_zero() -> bool:
 
 
 def apply(
-    model: nn.Module, kernel: Kernel | str, fuse: bool, exclude: Rule | Iterable[Rule], strict: bool
+    target: object,
+    kernel: Kernel | str,
+    fuse: bool,
+    exclude: Rule | Iterable[Rule],
+    strict: bool,
+    recompute: bool = False,
 ) -> list[str]:
-    """Patches `model`, and returns what to warn about."""
-    kernel, new_rules = as_kernel(kernel), exclusions.as_rules(exclude)
-    findings = survey(model)
-    changes = {module: _Change() for module in model.modules()}
-    excluded = _plan_exclusions(model, new_rules, changes)
-    findings = {module: f for module, f in findings.items() if module not in excluded}
-    skipped = [finding for finding in findings.values() if finding.reason]
-    norms = {module: f for module, f in findings.items() if not f.reason}
+    """Patches `target`, and returns what to warn about."""
+    model, new_rules = targets.as_module(target), exclusions.as_rules(exclude)
+    if recompute and not fuse:
+        raise ValueError("recompute=True needs fuse=True.")
+    plan = _Plan(model, as_kernel(kernel), recompute)
+    plan.exclusions(new_rules)
+    findings = {module: f for module, f in survey(model).items() if module not in plan.excluded}
+    plan.norms(findings)
+    inline = plan.fusions(findings) if fuse else set()
 
     used = exclusions.match(model, new_rules)[1]
     complaints = [f"normswap: exclude {r!r} matches no module." for r in new_rules if r not in used]
+    skipped = [
+        f
+        for module, f in findings.items()
+        if f.reason and not f.is_grouped and module not in inline
+    ]
     if strict and skipped:
         lines = [f"  {finding.name}: {finding.reason}" for finding in skipped[:10]]
         raise ValueError("\n".join([f"strict=True, but {len(skipped)} norms are skipped:", *lines]))
-    if not norms:
-        nothing = f"no norm was swapped in {type(model).__name__}"
+    if not inline and all(finding.reason for finding in findings.values()):
+        nothing = f"no norm was swapped in {type(target).__name__}"
         if strict:
             raise ValueError(f"strict=True, but {nothing}.")
         complaints.append(f"normswap: {nothing}; print normswap.report(model) to see why.")
-
-    _plan_norms(model, norms, kernel, sharing.Readers(model) if fuse else None, changes)
-    if fuse:
-        for module in model.modules():
-            if module not in excluded:
-                _plan_block(module, norms, changes[module])
-    for module, change in changes.items():
+    for module, change in plan.changes.items():
         _commit(module, change)
     return complaints
 
 
-def _plan_exclusions(
-    model: nn.Module, new_rules: tuple[Rule, ...], changes: dict[nn.Module, _Change]
-) -> set[nn.Module]:
-    """Rules stay with the module that was patched, to cover what is added beneath it later."""
-    for module, change in changes.items():
-        rules = vars(module).get("_normswap_rules", ()) + (new_rules if module is model else ())
-        if rules:
-            change.state["_normswap_rules"] = rules = tuple(dict.fromkeys(rules))
-            for inner, rule in exclusions.match(module, rules)[0].items():
-                label = rule.__name__ if isinstance(rule, type) else repr(rule)
-                changes[inner].state["_normswap_excluded"] = f"excluded by {label}"
-        if "_normswap_excluded" in vars(module):
-            change.state["_normswap_excluded"] = module._normswap_excluded
-    return {module for module, change in changes.items() if "_normswap_excluded" in change.state}
+class _Plan:
+    """What is to change on each module."""
 
+    def __init__(self, model: nn.Module, kernel: Kernel, recompute: bool) -> None:
+        self.model, self.kernel, self.recompute = model, kernel, recompute
+        self.changes = {module: _Change() for module in model.modules()}
+        self.excluded: set[nn.Module] = set()
+        self.parents = {child: parent for parent in self.changes for child in parent.children()}
 
-def _plan_norms(
-    model: nn.Module,
-    norms: dict[nn.Module, Finding],
-    kernel: Kernel,
-    readers: sharing.Readers | None,
-    changes: dict[nn.Module, _Change],
-) -> None:
-    spoiled: dict[type, set[str]] = {}
-    needs_copy: set[nn.Module | None] = set()
-    for parent in model.modules():
-        if any(child in norms for child in parent.children()):
-            base = classes.original_class(parent)
-            if base not in spoiled:
-                spoiled[base] = children_with_changed_input(base.forward)
-            needs_copy.update(parent._modules.get(name) for name in spoiled[base])
-    for module, finding in norms.items():
-        if finding.form is not None:
-            before = vars(module).get("_normswap")
-            guard = before.guard if before else InputGuard(module in needs_copy)
-            binding = Binding(kernel, readers, guard)
-            binding.adopt(finding.form)
-            if before and before.kernel is kernel:
-                binding.reason = before.reason
-            original: Any = classes.original_class(module)
-            changes[module].cls = norm_class(original, kind_of(finding.form))
-            changes[module].state["_normswap"] = binding
+    def exclusions(self, new_rules: tuple[Rule, ...]) -> None:
+        """Rules stay with the module that was patched, to cover what is added beneath it later."""
+        roots = {self.model, *targets.roots_of(self.model)}
+        for module, change in self.changes.items():
+            rules = vars(module).get("_normswap_rules", ()) + (new_rules if module in roots else ())
+            if rules:
+                change.state["_normswap_rules"] = rules = tuple(dict.fromkeys(rules))
+                for inner, rule in exclusions.match(module, rules)[0].items():
+                    label = rule.__name__ if isinstance(rule, type) else repr(rule)
+                    self.changes[inner].state["_normswap_excluded"] = f"excluded by {label}"
+            if "_normswap_excluded" in vars(module):
+                change.state["_normswap_excluded"] = vars(module)["_normswap_excluded"]
+        self.excluded = {
+            m for m, change in self.changes.items() if "_normswap_excluded" in change.state
+        }
 
+    def norms(self, findings: dict[nn.Module, Finding]) -> None:
+        spoiled = functools.cache(children_with_changed_input)
+        needs_copy = {
+            children_of(parent).get(name)
+            for parent in self.changes
+            if has_code(parent) and any(child in findings for child in parent.children())
+            for name in spoiled(original_class(parent).forward)
+        }
+        for module, finding in findings.items():
+            if finding.form is not None:
+                before = vars(module).get("_normswap")
+                guard = before.guard if before else InputGuard(module in needs_copy)
+                binding = Binding(self.kernel, None, guard, self.recompute)
+                binding.adopt(finding.form)
+                if before and before.kernel is self.kernel:
+                    binding.reason = before.reason
+                self.changes[module].cls = norm_class(
+                    original_class(module), kind_of(finding.form.spec)
+                )  # type: ignore[arg-type]
+                self.changes[module].state["_normswap"] = binding
 
-def _plan_block(module: nn.Module, norms: dict[nn.Module, Finding], change: _Change) -> None:
-    names = tuple(
-        name
-        for name, child in module._modules.items()
-        if child is not None and child in norms and (norms[child].form or residual.takes_add(child))
-    )
-    if not names:
-        return
-    cls, outcome = residual.analyze(classes.original_class(module), names)
-    reasons = {**outcome.refused, **dict.fromkeys(outcome.fused, "")}
-    if classes.is_shadowed(module):
-        cls, reasons = None, {name: reason or SHADOWED for name, reason in reasons.items()}
-    change.cls = cls
-    if reasons:
-        change.state["_normswap_block"] = reasons
+    def fusions(self, findings: dict[nn.Module, Finding]) -> set[nn.Module]:
+        """Returns the modules with an inline norm that is taken."""
+        norms = {
+            m: Role.GROUP_NORM if f.is_grouped else Role.NORM
+            for m, f in findings.items()
+            if f.form or takes_add(m)
+        }
+        inline = set()
+        for module, change in self.changes.items():
+            if module in self.excluded or not has_code(module):
+                continue
+            if peft.is_lora_layer(module):
+                with contextlib.suppress(classes.Unswappable):
+                    change.cls = adapters.adapter_class(original_class(module))  # type: ignore[arg-type]
+                    change.state[adapters.STATE] = None
+            elif module not in findings or findings[module].is_inline:
+                if self._block(module, blocks.analyze(module, norms), change):
+                    inline.add(module)
+        self._readers()
+        return inline
+
+    def _block(self, module: nn.Module, block: blocks.Block, change: _Change) -> bool:
+        refused, hidden = dict(block.refused_adds), forwards.why_hidden(module, is_norm=False)
+        if block.cls is None or hidden:
+            refused |= {
+                p.name: p.refusal or hidden
+                for p in block.places
+                if p.kind is Kind.NORM and p.takes_add
+            }
+            left = [
+                (p.kind.value, p.name, p.refusal or hidden)
+                for p in block.places
+                if p.kind is not Kind.NORM
+            ]
+            change.state |= {"_normswap_places_left": left} if left else {}
+        else:
+            before = vars(module).get(rewrite.STATE)
+            is_same = before and (before.kernel, before.recompute) == (self.kernel, self.recompute)
+            keeps = is_same and core_class(module) is block.cls
+            change.cls, change.state[rewrite.STATE] = (
+                block.cls,
+                before if keeps else Sites(self.kernel, self.recompute),
+            )
+        change.state |= {"_normswap_block": refused} if refused else {}
+        return change.cls is not None and any(
+            p.kind is Kind.INLINE_NORM and not p.refusal for p in block.places
+        )
+
+    def _readers(self) -> None:
+        """A norm's readers are the linear layers beneath its parent's parent."""
+        readable = set(sharing.linear_layers(self.model, self.excluded))
+        scopes: dict[nn.Module, list[sharing.Readers]] = {}
+        for module, change in self.changes.items():
+            change.drops_input = self.recompute and module in readable
+            if (binding := change.state.get("_normswap")) and (parent := self.parents.get(module)):
+                near = {m.in_features for m in parent.modules() if m in readable}
+                binding.readers = sharing.Readers(sorted(near))
+                above = self.parents.get(parent, parent)
+                scopes.setdefault(
+                    parent if isinstance(above, targets.Holder) else above, []
+                ).append(binding.readers)
+        for module, readers in scopes.items():
+            if tables := sharing.tables_of(m for m in module.modules() if m in readable):
+                self.changes[module].state["_normswap_scope"] = sharing.Scope(tables, readers)
 
 
 def _commit(module: nn.Module, change: _Change) -> None:
-    classes.set_class(module, change.cls or classes.original_class(module))
+    before, binding = vars(module).get("_normswap"), change.state.get("_normswap")
+    classes.set_class(module, change.cls or original_class(module))
     sharing.unhook(module)
     for name in STATE:
         vars(module).pop(name, None)
     vars(module).update(change.state)
+    if change.drops_input:
+        sharing.drop_inputs_of(module)
+    displaced = before and before.displaced
+    if binding:
+        binding.displaced = displaced
+        binding.reclaim(module)
+    elif displaced:
+        forwards.give_back(module, displaced)

@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
 
+from normswap.fuse import rewrite
+from normswap.fuse.marks import Kind, Place
 from normswap.recognize import lookalike
-from normswap.spec import NormSpec
-from normswap.swap import classes
+from normswap.recognize.modules import original_class
+from normswap.spec import Activate, Gate, Multiply, Spec
+from normswap.swap import adapters, blocks, classes, forwards, targets
+from normswap.swap.norms import kind_of
 from normswap.swap.survey import is_layer, survey
+from normswap.torch_internals import children_of
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One norm.
+    """One norm, or one site.
 
     Attributes:
         name: its dotted name in the model.
@@ -43,7 +49,8 @@ class Report:
         skipped: those left as they are.
         fused: those that take over a residual add.
         unfused: those that follow an add, or may, but do not take it over.
-        out_of_scope: how many BatchNorm, GroupNorm and InstanceNorm layers each class has.
+        out_of_scope: how many BatchNorm and InstanceNorm layers each class has.
+        sites: the other places that were found, such as rotary embeddings and gated activations.
     """
 
     swapped: list[Entry]
@@ -51,6 +58,7 @@ class Report:
     fused: list[Entry]
     unfused: list[Entry]
     out_of_scope: dict[str, int]
+    sites: list[Entry] = field(default_factory=list)
 
     @property
     def summary(self) -> str:
@@ -71,6 +79,9 @@ class Report:
             rows[_pattern(entry.name), entry.type, computes, backend, "; ".join(notes)] += 1
         for entry in self.skipped:
             rows[_pattern(entry.name), entry.type, entry.computes, "skipped", entry.reason] += 1
+        for entry in self.sites:
+            backend = entry.backend or ("left alone" if entry.reason else "not run yet")
+            rows[_pattern(entry.name), entry.type, entry.computes, backend, entry.reason] += 1
 
         table: list[Any] = (
             [("layers", "count", "class", "computes", "runs on", "note")] if rows else []
@@ -86,57 +97,125 @@ class Report:
     __repr__ = __str__
 
 
-def report(model: nn.Module) -> Report:
-    """The state of each norm in `model`, as of now."""
-    findings = survey(model)
+def report(model: object) -> Report:
+    """The state of each norm and each site in `model`, as of its latest call."""
+    root = targets.as_module(model)
+    others = [m for m in root.modules() if lookalike.is_other_family(original_class(m))]
+    result = Report([], [], [], [], dict(Counter(type(module).__name__ for module in others)))
     adds: dict[nn.Module | None, str] = {}
-    others: Counter[str] = Counter()
-    for module in model.modules():
-        for name, reason in vars(module).get("_normswap_block", {}).items():
-            if not reason and not classes.is_swapped(module):
-                reason = "the block could not be rewritten after it was loaded"
-            adds[module._modules.get(name)] = reason
-        if lookalike.is_other_family(classes.original_class(module)):
-            others[type(module).__name__] += 1
+    inline = set()
+    for name, module in root.named_modules():
+        adds |= {children_of(module).get(norm): reason for norm, reason in _adds(module).items()}
+        entries = list(_sites(name, module))
+        result.sites.extend(entries)
+        if classes.is_swapped(module) and any(e.computes == Kind.INLINE_NORM for e in entries):
+            inline.add(module)
 
-    result = Report([], [], [], [], dict(others))
-    for module, (name, form, refusal) in findings.items():
-        cls, binding = classes.original_class(module).__name__, vars(module).get("_normswap")
-        computes = describe_spec(form.solution.spec) if form and form.solution else ""
+    for module, finding in survey(root).items():
+        name, cls, binding = (
+            finding.name,
+            original_class(module).__name__,
+            vars(module).get("_normswap"),
+        )
+        computes = describe_spec(finding.form.spec) if finding.form else ""
+        hidden = forwards.why_hidden(module, is_norm=True)
         if is_layer(module):
             computes, reason = _LAYER_FORMULAS[str(module._kind)], module._reason
-        elif binding and not classes.is_shadowed(module):
+        elif binding and not hidden:
             reason = binding.reason
         else:
-            reason = vars(module).get("_normswap_excluded") or refusal or "it has not been patched"
-            result.skipped.append(Entry(name, cls, computes, None, reason))
+            reason = (
+                vars(module).get("_normswap_excluded")
+                or finding.reason
+                or "it has not been patched"
+            )
+            if finding.is_grouped:
+                result.sites.append(Entry(name, cls, "GroupNorm", None, reason))
+            elif module not in inline:
+                result.skipped.append(Entry(name, cls, computes, None, reason))
             continue
-        backend = None if reason is None else "pytorch" if reason else "triton"
-        entry = Entry(name, cls, computes, backend, reason or "")
+        entry = _entry(name, cls, computes, reason)
         result.swapped.append(entry)
-        if adds.get(module):
-            result.unfused.append(Entry(name, cls, computes, backend, adds[module]))
+        # An add that only shares its norm's reason for running in PyTorch is still that norm's.
+        if adds.get(module) not in (None, "", reason):
+            result.unfused.append(Entry(name, cls, computes, entry.backend, adds[module]))
         elif module in adds:
             result.fused.append(entry)
     return result
 
 
-_LAYER_FORMULAS = {"layer": "LayerNorm", "rms": "RMSNorm", "swish": "swish LayerNorm"}
+def _entry(name: str, cls: str, computes: str, reason: str | None) -> Entry:
+    backend = None if reason is None else "pytorch" if reason else "triton"
+    return Entry(name, cls, computes, backend, reason or "")
 
 
-def describe_spec(spec: NormSpec) -> str:
-    parts = [
-        ("swish " if spec.gate == "self" else "") + ("LayerNorm" if spec.centered else "RMSNorm")
+def _latest(module: nn.Module) -> list[tuple[Place, str | None]]:
+    """Each place of a rewritten module, and how its latest call went."""
+    places = getattr(module, "_normswap_places", ()) if classes.is_swapped(module) else ()
+    sites, hidden = (
+        vars(module).get(rewrite.STATE),
+        places and forwards.why_hidden(module, is_norm=False),
+    )
+    reasons = [site.reason for site in sites.at] if sites and sites.at else [None] * len(places)
+    return [
+        (p, hidden or (sites and sites.bypass) or reason)
+        for p, reason in zip(places, reasons, strict=True)
     ]
-    if spec.weight_offset:
-        parts.append(f"{spec.weight_offset:g} + weight")
-    if spec.groups > 1:
-        parts.append("grouped")
-    if spec.gate in ("before", "after"):
-        parts.append(f"{spec.activation} gate {spec.gate}")
-    if spec.axes == (1,):
-        parts.append("axis 1")
-    return ", ".join(parts)
+
+
+def _adds(module: nn.Module) -> dict[str, str]:
+    """By the name of a child that follows an add, why it does not take it over, or ""."""
+    stored = vars(module).get("_normswap_block", {})
+    adds = {
+        name: reason or "the block could not be rewritten after it was loaded"
+        for name, reason in stored.items()
+    }
+    latest = [
+        (p.name, reason) for p, reason in _latest(module) if p.kind is Kind.NORM and p.takes_add
+    ]
+    # A norm may be called in several branches, of which only one has run.
+    for name, reason in sorted(latest, key=lambda pair: (pair[1] is not None, pair[1] == "")):
+        adds[name] = reason or ""
+    return adds
+
+
+def _sites(name: str, module: nn.Module) -> Iterator[Entry]:
+    cls, prefix = original_class(module).__name__, f"{name}." if name else ""
+    for place, reason in _latest(module):
+        if place.kind is not Kind.NORM:
+            entry = _entry(
+                prefix + place.name, cls, place.kind.value, None if place.refusal else reason
+            )
+            yield entry if entry.backend else replace(entry, reason=blocks.foresee(module, place))
+    for kind, callee, refusal in vars(module).get("_normswap_places_left", ()):
+        yield Entry(prefix + callee, cls, kind, None, refusal)
+    if adapters.STATE in vars(module):
+        reason = vars(module)[adapters.STATE]
+        yield Entry(
+            name, cls, "LoRA without its cast", None if reason is None else "pytorch", reason or ""
+        )
+
+
+_LAYER_FORMULAS = {
+    "layer": "LayerNorm",
+    "rms": "RMSNorm",
+    "swish": "swish LayerNorm",
+    "group": "GroupNorm",
+}
+
+
+def describe_spec(spec: Spec) -> str:
+    norm = spec.normalize
+    assert norm is not None
+    parts = ["unit length" if norm.clamps else _LAYER_FORMULAS[kind_of(spec)]]
+    parts += [
+        f"{s.offset:g} + weight" for s in spec.epilogue if isinstance(s, Multiply) and s.offset
+    ]
+    parts += ["grouped"] if norm.groups > 1 and not spec.per_channel else []
+    for place, stages in (("before", spec.prologue), ("after", spec.epilogue)):
+        parts += [f"{s.function} gate {place}" for s in stages if isinstance(s, Gate)]
+    parts += [f"then {s.function}" for s in spec.epilogue if isinstance(s, Activate)]
+    return ", ".join(parts + ["axis 1"] * (spec.axes == (1,)))
 
 
 def _pattern(name: str) -> str:

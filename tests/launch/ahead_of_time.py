@@ -9,11 +9,25 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from normswap.kernels import pointwise as elementwise
+from normswap.launch import pointwise
 from normswap.launch.compile import Card
-from normswap.launch.plan import BackwardPlan, ForwardPlan
+from normswap.launch.plan import describe_backward, describe_forward
 from normswap.layout import View
-from normswap.spec import NormSpec, Quantizer
+from normswap.spec import (
+    DIFFERENTIABLE,
+    Activate,
+    Add,
+    Dropout,
+    Gate,
+    GateInput,
+    Multiply,
+    Normalize,
+    Quantizer,
+    Rotate,
+    Round,
+    Spec,
+    Times,
+)
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 CARDS = {
@@ -24,64 +38,129 @@ CARDS = {
 }
 
 
-def view(shape, dtype):
-    return View(shape, (), dtype, torch.device("cuda", 0)).dense()
+RMS, LAYER = Normalize(False, 1e-5), Normalize(True, 1e-5)
+WEIGHT, BIAS = Multiply("weight"), Add("bias")
 
 
-def launches(card, shape, centered, dtype=BF16, residual=None, input_bias=False, **options):
-    """The forward's and the backward's. `residual` is that tensor's dtype."""
-    wide = residual or dtype
-    spec = NormSpec(centered, (1,), 1e-5, wide, **options)
-    x, total, parameter = view(shape, dtype), view(shape, wide), view(shape[1:2], wide)
-    bias, dtotal = parameter if centered else None, residual and total
-    gate = x if spec.gate in ("before", "after") else None
-    seed = view((), torch.int64) if spec.dropout else None
-    extra = parameter if input_bias else None
-    forward = ForwardPlan(spec, [x, parameter, bias, dtotal, gate, extra, None, seed], card)
-    upstream = [None, x, x, x, None] if spec.copy_dtype else [total, None, None, None, None]
-    saved = [total, parameter, bias, gate, None, seed]
+def view(shape, dtype=BF16, order=None):
+    return View(shape, (), dtype, torch.device("cuda", 0)).dense(order)
+
+
+def launches(card, spec, x, **others):
+    """The forward's and the backward's. Operands that are not in `others` get a usual shape."""
+    parameter = view(tuple(x.shape[axis] for axis in spec.parameter_axes), spec.out_dtype)
+    usual = dict.fromkeys(("weight", "bias", "input_bias"), parameter)
+    usual |= {"residual": x.dense(None, spec.total_dtype), "seed": view((), torch.int64)}
+    names = ["x", *[name for stage in spec.stages for name in stage.operands]]
+    operands = {name: (usual | others).get(name, x) for name in names}
+    forward = describe_forward(spec, operands, card)
+    saved = {
+        n: v for n, v in (operands | forward.writes).items() if n in {*spec.saved, *forward.kept}
+    }
+    upstream = {
+        f"d{n}": forward.writes[n].dense(spec.layout, d)
+        for n, d in (("y", spec.out_dtype), ("total", spec.total_dtype))
+        if d
+    }
+    wanted = [name for name in DIFFERENTIABLE if name in operands]
     return (
-        forward.launches + BackwardPlan(forward, [*upstream, dtotal, *saved], [True] * 6).launches
+        forward.launches
+        + describe_backward(spec, operands, saved | upstream, wanted, card).launches
     )
+
+
+def norm(card, shape, normalize, dtype=BF16, residual=None, before=(), after=None, **options):
+    """`residual` is that tensor's dtype."""
+    prologue = (*before, Add("residual"), Round(residual)) if residual else before
+    epilogue = after or ((WEIGHT, BIAS) if normalize.centered else (WEIGHT,))
+    spec = Spec(
+        (1,), residual or dtype, prologue, normalize, epilogue, total_dtype=residual, **options
+    )
+    return launches(card, spec, view(shape, dtype))
+
+
+def rotation(card, head, normalize=None, axes=(3,), extent=None, pairing="halves", per_pair=False):
+    rotate = Rotate(head, extent or head, pairing, per_pair, False, (0, 2))
+    epilogue = (Round(BF16), WEIGHT, Round(BF16), rotate) if normalize else (rotate,)
+    spec = Spec(axes, BF16, (), normalize, epilogue, layout=(0, 2, 1, 3))
+    table = view((1, 99, rotate.extent // (1 + per_pair)))
+    return launches(card, spec, view((4, 12, 99, head), order=spec.layout), cos=table, sin=table)
+
+
+def gated(card, function, dtype=BF16):
+    spec = Spec((1,), dtype, epilogue=(Activate(function), Round(dtype), Multiply("gate")))
+    return launches(card, spec, view((99, 3072), dtype))
+
+
+def modulated(card, width):
+    prologue = (Multiply("branch_gate"), Round(BF16), Add("residual"), Round(BF16))
+    epilogue = (Round(BF16), Multiply("scale", 1.0, BF16), Round(BF16), Add("shift"))
+    spec = Spec((2,), BF16, prologue, LAYER, epilogue, total_dtype=BF16)
+    small = dict.fromkeys(("branch_gate", "scale", "shift"), view((4, 1, width)))
+    return launches(card, spec, view((4, 99, width)), **small)
+
+
+def group_norm(card, shape, order=None, layout=None, dtype=BF16):
+    epilogue = (WEIGHT, BIAS, Round(dtype), Activate("silu"))
+    spec = Spec((1, 2, 3), dtype, (), Normalize(True, 1e-5, 32), epilogue, True, layout)
+    return launches(card, spec, view(shape, dtype, order))
 
 
 def every_feature(card):
     int8 = Quantizer(torch.int8, "multiply", 2.0, -127, 127, "away")
-    yield from launches(card, (99, 768), True, residual=FP32, copy_dtype=BF16)
-    yield from launches(
-        card, (99, 1), False, FP16, weight_offset=1.0, round_weight=FP16, round_normed=FP16
-    )
-    yield from launches(card, (99, 512), False, gate="before", groups=4)
-    yield from launches(card, (99, 50), True, FP32, gate="after", activation="sigmoid")
-    yield from launches(card, (8, 96, 56), True, FP64, gate="self")
-    paddle = {"residual": BF16, "input_bias": True, "residual_scale": 0.5, "statistics": True}
-    yield from launches(card, (99, 64), True, dropout=0.1, quant=int8, **paddle)
-    yield from launches(
-        card, (99, 100_000), True, dropout=0.1, quant=int8._replace(scaling="row"), **paddle
-    )
+    yield from norm(card, (99, 768), LAYER, residual=FP32, copy_dtype=BF16)
+    yield from norm(card, (99, 1), RMS, FP16, after=(Round(FP16), Multiply("weight", 1.0, FP16)))
+    yield from norm(card, (99, 512), Normalize(False, 1e-5, 4), before=(Gate("silu"),))
+    yield from norm(card, (99, 50), LAYER, FP32, after=(WEIGHT, Gate("sigmoid")))
+    yield from norm(card, (8, 96, 56), LAYER, FP64, after=(WEIGHT, BIAS, GateInput()))
+    yield from norm(card, (99, 48), Normalize(False, 1e-5, clamps=True), after=(Times(2.0), WEIGHT))
+    paddle = {
+        "residual": BF16,
+        "before": (Dropout(0.1, 1.1), Add("input_bias")),
+        "statistics": True,
+    }
+    yield from norm(card, (99, 64), LAYER, quant=int8, **paddle)
+    yield from norm(card, (99, 100_000), LAYER, quant=int8._replace(scaling="row"), **paddle)
     if card.has_fp8:
         for scaling, fake in (("row", False), ("divide", True)):
             fp8 = Quantizer(torch.float8_e4m3fn, scaling, 1.0, -448, 448, fake=fake)
-            yield from launches(card, (99, 64), False, quant=fp8)
-    seed = view((), torch.int64)
+            yield from norm(card, (99, 64), RMS, quant=fp8)
+    yield from rotation(card, 64, extent=32, pairing="neighbours", per_pair=True)
+    yield from rotation(card, 64, pairing="unzipped", per_pair=True)
+    yield from rotation(card, 64, RMS, axes=(1, 3))
+    yield from gated(card, "gelu", FP64)
+    yield from gated(card, "relu")
+    yield from group_norm(card, (2, 320, 9, 9), (0, 2, 3, 1), dtype=FP32)
     for dtype in (BF16, FP32, FP64):
         x = view((64, 48), dtype)
-        yield elementwise.plan(
-            "normal", [x, x._replace(strides=(0, 1)), None, seed], (0.0, 1.0), card
-        )
-        yield elementwise.plan("logit", [x], (0.1,), card)
+        draws = {"out": x, "mean": x._replace(strides=(0, 1)), "seed": view((), torch.int64)}
+        for views in (draws, {"out": x}):
+            yield pointwise.launch(views, pointwise.Numbers(), card)
 
 
 def usual_configurations(card):
     for width in (128, 576, 768, 1024, 1152, 2048, 3584, 4096, 5120, 8192):
-        for centered in (False, True):
-            yield from launches(card, (999, width), centered)
-        yield from launches(card, (999, width), width <= 1024, residual=BF16)
+        for normalize in (RMS, LAYER):
+            yield from norm(card, (999, width), normalize)
+        yield from norm(card, (999, width), LAYER if width <= 1024 else RMS, residual=BF16)
     for width in (768, 2048, 4096):
-        yield from launches(card, (999, width), width <= 1024, residual=FP32, copy_dtype=BF16)
-    yield from launches(card, (999, 16384), False)
+        normalize = LAYER if width <= 1024 else RMS
+        yield from norm(card, (999, width), normalize, residual=FP32, copy_dtype=BF16)
+    yield from norm(card, (999, 16384), RMS)
     for channels in (96, 256):
-        yield from launches(card, (8, channels, 3136), True)
+        yield from norm(card, (8, channels, 3136), LAYER)
+
+
+def usual_fusions(card):
+    for head, normalize in ((64, None), (128, RMS), (256, RMS)):
+        yield from rotation(card, head, normalize)
+    for function in ("silu", "gelu_tanh"):
+        yield from gated(card, function)
+    for width in (1536, 3072):
+        yield from modulated(card, width)
+    for shape in ((8, 128, 256, 256), (16, 320, 64, 64)):
+        yield from group_norm(card, shape)
+    yield from group_norm(card, (8, 128, 256, 256), (0, 2, 3, 1))
 
 
 def spilled_bytes(compiled):
@@ -101,7 +180,7 @@ if __name__ == "__main__":
             print("needs too much shared memory:", constants)
         elif card.target.backend == "cuda" and launch.scalars(compiled) is None:
             print("takes other parameters than we pass:", constants)
-        elif what == "usual_configurations" and (spilled := spilled_bytes(compiled)):
+        elif what.startswith("usual") and (spilled := spilled_bytes(compiled)):
             print(f"spills {spilled} bytes:", launch.warps, constants)
         else:
             print("ok")

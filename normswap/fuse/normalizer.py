@@ -1,0 +1,157 @@
+"""Running a recognised norm, alone or with the steps beside it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, is_grad_enabled, nn
+
+from normswap.fuse.chain import RESIDUAL, Chain, lower
+from normswap.layout import Views
+from normswap.recognize.probe import NormForm, Subject, recognize
+from normswap.recognize.record import Refusal
+from normswap.runtime import backend, offers
+from normswap.runtime.cache import LayoutCache
+from normswap.runtime.call import Caller, Declined
+from normswap.runtime.modes import autocast_dtype
+from normswap.spec import Kernel, Operands, Results, Round, Spec
+from normswap.torch_internals import any_autocast
+
+_ALONE = Chain()
+
+
+class Neighbours(NamedTuple):
+    """A chain, its tensors by their names in `Operands`, and the activation that it calls."""
+
+    chain: Chain
+    tensors: dict[str, Tensor]
+    activation: Any = None
+
+
+class Normalizer(Caller):
+    """One norm's state. A subject is the module or the call that it stands for.
+
+    Attributes:
+        reason: why the latest call did not use Triton; "" if it did, `None` before the first.
+        small_width: if not zero, `auto` leaves inputs that are small for this width to ATen.
+    """
+
+    copies_input = False
+    """Whether somebody changes the input in place later, so that the backward needs its own."""
+
+    def __init__(self, kernel: Kernel, recompute: bool = False) -> None:
+        super().__init__(kernel)
+        self.recompute, self.small_width = recompute, 0
+        self.reason: str | None = None
+        self.form: Any = None
+
+    def adopt(self, form: NormForm) -> None:
+        self.routes = LayoutCache(form.routes.setdefault(self.kernel, {}))
+        self.form, self.small_width = form, 0
+        if self.kernel is Kernel.AUTO and form.is_one_operator:
+            self.small_width = (
+                backend.GROUP_WIDTH if form.spec.per_channel else form.spec.width(form.example)
+            )
+
+    def parameters(self, subject: Subject) -> tuple[Any, ...]:
+        """The weight and the bias, once `form` is known to hold."""
+        found = self.form and self.form.check(subject)
+        if found is None:
+            self.adopt(recognize(subject))
+            # A value that differs from itself, or from read to read, fails even a new guard.
+            found = self.form.check(subject)
+        return found or ()
+
+    def admits(self, module: nn.Module) -> bool:
+        """Whether calling `module` would do nothing but what `run` does."""
+        return True
+
+    def wants_copy(self, x: Tensor) -> bool:
+        """Whether linear layers may read a low-precision copy of the output."""
+        return False
+
+    def execute(self, plan: Any, operands: Operands) -> Results:
+        results = plan.run(operands)
+        if self.recompute:
+            self.offer(plan, operands, results)
+        return results
+
+    def offer(self, plan: Any, operands: Operands, results: Results) -> None:
+        if type(results.y) is Tensor and is_grad_enabled():
+            offers.offer(plan.spec, self.kernel, operands, results, self.recompute)
+
+    def run(
+        self,
+        subject: Subject,
+        x: Tensor,
+        gate: Tensor | None = None,
+        neighbours: Neighbours | None = None,
+    ) -> Results | None:
+        """`None` if the original code must take the call."""
+        if self.form is None:
+            self.parameters(subject)
+        # This needs no other check, because the original is always right.
+        if self.small_width and backend.is_small(x, self.small_width):
+            self.reason = backend.TOO_SMALL
+            return None
+        if not (found := self.form.check(subject) or self.parameters(subject)):
+            self.reason = "what its forward reads changes from call to call"
+            return None
+        weight, bias = found
+        if neighbours is None:
+            operands, chain = Operands(x, weight, bias, None, gate), _ALONE
+        else:
+            operands, chain = Operands(x, weight, bias, **neighbours.tensors), neighbours.chain
+        copies = any_autocast() and is_grad_enabled() and self.wants_copy(x)
+        plan, self.reason, _ = self.route((subject, neighbours), operands, (chain, copies))
+        return plan and self.execute(plan, operands)
+
+    def whole_axes(self, subject: Any, operands: Operands) -> Sequence[int] | None:
+        form = self.form
+        if form.solution is None or form.reads_sizes or form.spec.per_channel:
+            return None
+        return form.whole_axes(operands.x.ndim)
+
+    def specify(self, subject: Any, operands: Sequence[Views], variant: Hashable) -> list[Spec]:
+        (views,), (norm, neighbours) = operands, subject
+        chain, copies = variant  # type: ignore[misc]
+        try:
+            prologue, total = lower(chain.before, views["x"], views)
+            casts, h = lower(chain.casts, total, views)
+            own = ("weight", "bias") if neighbours else ("weight", "bias", "gate")
+            spec, program = self.form.solve_call(
+                norm, {"x": h, **{n: views[n] for n in own if n in views}}
+            )
+            normed = h.dense(spec.layout, spec.out_dtype)
+            after, y = lower(chain.after, normed, views, neighbours and neighbours.activation)
+        except Refusal as refusal:
+            raise Declined(f"this call is not covered: {refusal}") from None
+        if spec.per_channel and (prologue or any(stage.operands for stage in after)):
+            raise Declined("a GroupNorm takes only an activation along")
+        is_broadcast = any(views[name].shape != h.shape for name in views if name not in own)
+        if is_broadcast and (spec.axes != (len(h.shape) - 1,) or spec.groups > 1):
+            raise Declined("an operand is broadcast, and the norm is not over the last axis")
+        self.form.frees_input |= bool(casts) or not program.saves_input
+
+        is_small = self.kernel is Kernel.AUTO and math.prod(h.shape) < backend.smallest_input(
+            spec.width(h.shape)
+        )
+        has_copy = copies and y.dtype is torch.float32 and spec.layout is None and not is_small
+        has_total = RESIDUAL in chain.before
+        epilogue = spec.epilogue + ((Round(spec.out_dtype), *after[:-1]) if after else ())
+        return [
+            dataclasses.replace(
+                spec,
+                prologue=prologue + spec.prologue,
+                epilogue=epilogue,
+                out_dtype=y.dtype,
+                total_dtype=total.dtype if has_total else None,
+                copy_dtype=autocast_dtype(h.device.type)
+                if has_copy and not spec.per_channel
+                else None,
+            )
+        ]

@@ -1,0 +1,173 @@
+"""The places in a rewritten `forward`, at run time. Each knows how its latest call went."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from torch import Tensor, is_grad_enabled, nn
+
+from normswap.fuse import chain, pending
+from normswap.fuse.normalizer import Normalizer
+from normswap.fuse.pending import Norm, Step, force
+from normswap.layers import FusedNorm
+from normswap.layout import Views
+from normswap.recognize import activation
+from normswap.recognize.modules import is_plain_call
+from normswap.recognize.probe import Call
+from normswap.recognize.record import Refusal
+from normswap.runtime import offers
+from normswap.runtime.cache import LayoutCache
+from normswap.runtime.call import Caller, Declined
+from normswap.runtime.modes import as_at_first
+from normswap.spec import Kernel, Operands, Spec
+
+HOOKED = "it has hooks or a `forward` of its own, which must see the call"
+APART = "the norm before it had to run on its own"
+_NO_SUM = "its input was not the sum of two tensors of one shape"
+
+
+class Site:
+    """`reason` says why the latest call did not use Triton: "" if it did, `None` before the first."""
+
+    reason: str | None = None
+
+    def __init__(self, kernel: Kernel, recompute: bool) -> None:
+        self.kernel, self.recompute = kernel, recompute
+
+
+class NormSite(Site):
+    """A call of a child that is a norm. Its `reason` is about the add before it."""
+
+    is_inline = False
+
+    def note(self, reason: str, has_sum: bool) -> None:
+        self.reason = reason if has_sum else _NO_SUM
+
+    def call(self, norm: Any, x: Any) -> Any:
+        """`norm(x)`, which may be left pending."""
+        normalizer = getattr(norm, "__dict__", {}).get("_normswap")
+        self.reason = _NO_SUM
+        if normalizer is not None and isinstance(pending.like(x), Tensor):
+            if as_at_first(self, normalizer.admits(norm)):
+                return Norm(x, normalizer, norm, norm, self)
+            self.reason = HOOKED
+        elif takes_add(norm) and type(x) is Step:
+            if _is_plain_sum(x) and is_plain_call(norm):
+                y, x.value = norm.forward(x.source, residual=x.operand)
+                self.reason = ""
+                return y
+            self.reason = _NO_SUM if is_plain_call(norm) else HOOKED
+        return norm(force(x))
+
+
+def takes_add(layer: object) -> bool:
+    """Whether one of our own layers computes `layer(a + b)` when given a residual."""
+    return getattr(type(layer), "forward", None) is FusedNorm.forward and not layer.dropout  # type: ignore[attr-defined]
+
+
+def _is_plain_sum(step: Step) -> bool:
+    a, b = step.source, step.operand
+    return (
+        step.is_open
+        and step.link is chain.RESIDUAL
+        and type(a) is type(b) is Tensor
+        and (a.stride(), a.device) == (b.stride(), b.device)
+        and a.is_floating_point()
+        and b.is_floating_point()
+    )
+
+
+class InlineSite(Site):
+    """A call of a function that may be a norm."""
+
+    is_inline = True
+
+    def __init__(self, kernel: Kernel, recompute: bool) -> None:
+        super().__init__(kernel, recompute)
+        self.normalizer = Normalizer(kernel, recompute)
+
+    def note(self, reason: str, has_sum: bool) -> None:
+        self.reason = reason
+
+    def call(self, callee: Any, x: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        def original(x: Any) -> Any:
+            return callee(x, *arguments, **keywords)
+
+        if not isinstance(pending.like(x), Tensor):
+            self.reason = "its first argument is not a tensor"
+            return original(force(x))
+        subject = Call(callee, (*arguments, *keywords.values()), tuple(keywords))
+        return Norm(x, self.normalizer, subject, original, self)
+
+
+class ActivationSite(Site, Caller):
+    """An activation that follows a norm, or whose result is multiplied by another tensor."""
+
+    def __init__(self, kernel: Kernel, recompute: bool) -> None:
+        Site.__init__(self, kernel, recompute)
+        Caller.__init__(self, kernel)
+        self.form: Any = None
+
+    def call(self, callee: Any, x: Any) -> Any:
+        self.reason = APART
+        if not as_at_first(self, not isinstance(callee, nn.Module) or is_plain_call(callee)):
+            self.reason = HOOKED
+        elif type(x) is Tensor or isinstance(x, pending.Pending):
+            if self.form is None or self.form.check((callee,)) is None:
+                self.form = activation.recognize(callee)
+                self.routes = LayoutCache(self.form.routes.setdefault(self.kernel, {}))
+            return Step(x, self.form, callee, lambda: callee(force(x)), self)
+        else:
+            self.reason = "its input is not a plain tensor"
+        return callee(force(x))
+
+    def fused(self, start: Any, steps: Sequence[Step]) -> Tensor | None:
+        """`activation(a) * b`, where `steps` end in these two."""
+        *_, curve, product = steps
+        curve.check()
+        operands = Operands(force(curve.source), gate=product.operand)
+        plan, self.reason, _ = self.route(curve.operand, operands, curve.link)
+        if plan is None:
+            return None
+        results = plan.run(operands)
+        if self.recompute and is_grad_enabled():
+            offers.offer(plan.spec, self.kernel, operands, results, True)  # type: ignore[union-attr]
+        return results.y
+
+    def specify(self, subject: object, operands: Sequence[Views], variant: Hashable) -> list[Spec]:
+        (views,) = operands
+        if views["x"].shape != views["gate"].shape:
+            raise Declined("its two factors differ in shape")
+        try:
+            stages, y = chain.lower([variant, chain.GATE], views["x"], views, subject)  # type: ignore[list-item]
+        except Refusal as refusal:
+            raise Declined(str(refusal)) from None
+        return [Spec(y.order[-1:], y.dtype, epilogue=stages[:-1], layout=y.order)]
+
+
+def multiply(left: Any, right: Any) -> Any:
+    """`left * right`, where one may be a pending activation."""
+    curve, other = (left, right) if type(left) is Step else (right, left)
+    if type(curve) is Step and curve.is_open:
+        if isinstance(other, Tensor):
+            return Step(curve, chain.GATE, other, lambda: force(left) * force(right), curve.site)
+        curve.site.reason = "its other factor is not a tensor"
+    return force(left) * force(right)
+
+
+class ModulationSite(Site):
+    """`norm(x) * (offset + scale) + shift`."""
+
+    def scale(self, normed: Any, offset: float, scale: Any) -> Any:
+        self.reason = APART
+        if isinstance(normed, pending.Pending) and isinstance(scale, Tensor):
+            return Step(
+                normed, chain.scale(offset), scale, lambda: force(normed) * (offset + scale), self
+            )
+        return force(normed) * (offset + scale)
+
+    def shift(self, scaled: Any, shift: Any) -> Any:
+        if type(scaled) is Step and isinstance(shift, Tensor):
+            return Step(scaled, chain.SHIFT, shift, lambda: force(scaled) + shift, self)
+        return force(scaled) + shift

@@ -1,0 +1,88 @@
+"""What some code computes, for as long as all that it was seen to read stays the same."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from normswap.layout import Views
+from normswap.recognize.guard import Guard
+from normswap.recognize.record import Grammar, Program, Refusal, record
+from normswap.recognize.sandbox import Sandbox
+from normswap.runtime.cache import remember
+
+T = TypeVar("T")
+Code = Callable[[Sandbox, dict[str, Tensor]], Any]
+
+_FORMS_PER_KIND = 64
+
+
+class Form:
+    """It is shared by all code for which its guard holds, such as each layer's like norm.
+
+    A call of another rank or dtype may take another branch and read more. The guard then grows,
+    and whatever differs there drops out to a form of its own.
+
+    Attributes:
+        check: takes the code's root object. It returns what `fetch` names, or `None`.
+        routes: the callers' cached routes.
+    """
+
+    fetch: tuple[str | None, ...] = (None,)
+
+    def __init__(self) -> None:
+        self.guard = Guard()
+        self.check = self.guard.compile()
+        self.routes: dict[Hashable, Any] = {}
+        self._solved: dict[Hashable, Any] = {}
+
+    def record(
+        self,
+        root: object,
+        code: Code,
+        inputs: Views,
+        grammar: Grammar,
+        given: Mapping[str, object] = {},
+        count: int = 1,
+    ) -> Program:
+        """An input whose name is an expression, such as `m.weight`, stands in for that tensor."""
+
+        def forward(tensors: dict[str, Tensor]) -> Any:
+            return Sandbox(root, self.guard, {**tensors, **given}).run(
+                lambda box: code(box, tensors)
+            )
+
+        before = len(self.guard)
+        try:
+            return record(forward, inputs, grammar, count)
+        finally:
+            if len(self.guard) > before:
+                self.check = self.guard.compile(self.fetch)
+
+    def solved(self, key: Hashable, solve: Callable[[], T]) -> T:
+        """`solve()`, remembered along with its refusal."""
+        if (found := self._solved.get(key)) is None:
+            try:
+                found = solve()
+            except Refusal as refusal:
+                found = str(refusal)
+            remember(self._solved, key, found)
+        if isinstance(found, str):
+            raise Refusal(found)
+        return found
+
+
+F = TypeVar("F", bound=Form)
+
+
+def find(
+    known: list[F], root: object, make: Callable[[], F], fits: Callable[[F], bool] = bool
+) -> F:
+    """The form among `known` that holds for `root`, or a new one."""
+    for form in known:
+        if fits(form) and form.check(root) is not None:
+            return form
+    known[:] = [form := make(), *known[: _FORMS_PER_KIND - 1]]
+    return form

@@ -1,0 +1,89 @@
+"""The calls of normswap's own layers and functions, which fall back to the reference formulas."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from normswap import reference
+from normswap.layout import Views
+from normswap.runtime import backend, flops
+from normswap.runtime.cache import remember
+from normswap.runtime.call import Caller, Declined
+from normswap.runtime.request import Request, check_float, specify, split_quant
+from normswap.spec import Kernel, Operands, Quant, Quantized, Results, Spec, as_kernel
+from normswap.torch_internals import any_transform, dispatch_mode_count, unobserved
+
+
+class _Direct(Caller):
+    """Runs the calls of one `Request`."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(as_kernel(request.kernel))
+        self.request = request
+
+    def specify(self, subject: Any, operands: Sequence[Views], variant: Hashable) -> list[Spec]:
+        with unobserved():
+            spec = specify(self.request, operands[0])
+        if (
+            self.kernel is Kernel.AUTO
+            and not spec.prologue
+            and reference.is_one_operator(spec, subject)
+        ):
+            width = backend.GROUP_WIDTH if spec.per_channel else spec.width(subject.x.shape)
+            if backend.is_small(subject.x, width):
+                raise Declined(backend.TOO_SMALL, spec)
+        return [spec]
+
+    def whole_axes(self, subject: object, operands: Operands) -> Sequence[int] | None:
+        spec = _specify(self.request, operands)
+        return None if spec.quant or spec.statistics or self.request.dropout else spec.axes
+
+
+_callers: dict[Request, _Direct] = {}
+
+
+def norm(request: Request, operands: Operands, quant: Quant | None, layer: Any = None) -> Any:
+    """What the public functions and layers return."""
+    if quant is not None:
+        check_float("x", operands.x)
+        quantizer, fixed_scale = split_quant(quant, operands.x)
+        request = Request(*request[:4], quantizer, *request[5:])
+        operands = Operands(*operands[:4], fixed_scale=fixed_scale)
+    results = run(request, operands, layer)
+    y = results.y if quant is None or quant.fake else Quantized(results.y, results.quant_scale)  # type: ignore[arg-type]
+    return y if operands.residual is None else (y, results.total)
+
+
+def run(request: Request, operands: Operands, layer: Any = None) -> Results:
+    """A `layer` is told why Triton did not compute the results."""
+    if is_compiling():
+        as_kernel(request.kernel)
+        return reference.run(_specify(request, operands), operands)
+    try:
+        caller = _callers[request]
+    except KeyError:
+        caller = remember(_callers, request, _Direct(request))
+    except TypeError:
+        caller = _Direct(request)
+    if not isinstance(operands.x, Tensor):
+        check_float("x", operands.x)
+    plan, reason, spec = caller.route(operands, operands)
+    if layer is not None:
+        layer.__dict__["_reason"] = reason
+    if plan is not None:
+        return plan.run(operands)
+    spec = spec or _specify(request, operands)
+    if dispatch_mode_count() and not any_transform():
+        flops.count(spec, operands.x.shape)
+    return reference.run(spec, operands)
+
+
+def _specify(request: Request, operands: Operands) -> Spec:
+    given = {name: t for name, t in zip(Operands._fields, operands, strict=True) if t is not None}
+    for name, tensor in given.items():
+        check_float(name, tensor)
+    return specify(request, given)

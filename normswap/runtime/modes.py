@@ -1,0 +1,71 @@
+"""The thread's state: autocast, modes that must see every operator, and checkpointing."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import TypeVar
+
+import torch
+from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
+
+from normswap.torch_internals import (
+    any_transform,
+    checkpoint_frame,
+    dispatch_mode_count,
+    dispatch_modes,
+    function_mode_count,
+    function_modes,
+    is_harmless_mode,
+    saved_tensor_hooks,
+)
+
+T = TypeVar("T")
+
+TRANSFORMED = "a tracer or a torch.func transform needs the plain formula"
+
+
+def device_type(x: Tensor) -> str:
+    """`x.device.type`, which takes a microsecond to build."""
+    return "cuda" if x.is_cuda else x.device.type
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    """The dtype that autocast computes in on this kind of device, if it is on."""
+    if _has_autocast(device_type) and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return None
+
+
+def _has_autocast(device_type: str) -> bool:
+    return device_type in ("cuda", "cpu") or torch.amp.is_autocast_available(device_type)
+
+
+def obstacle() -> str:
+    """Why no raw kernel may run on this thread now, or ""."""
+    if any_transform():
+        return TRANSFORMED
+    reason = ""
+    if dispatch_mode_count() or function_mode_count():
+        unknown = [m for m in (*dispatch_modes(), *function_modes()) if not is_harmless_mode(m)]
+        reason = f"the mode {type(unknown[0]).__name__} must see each operator" if unknown else ""
+    if is_inference_mode_enabled() and is_grad_enabled():
+        reason = "gradients are enabled inside inference mode"
+    return as_at_first("modes", reason) if saved_tensor_hooks(True) else reason
+
+
+def as_at_first(question: Hashable, answer: T) -> T:
+    """`answer`, but in a checkpoint's recomputation, the one that its first run got.
+
+    Both runs must save the same tensors, also if a hook or a mode has come or gone in between.
+    """
+    hooks = saved_tensor_hooks(True)
+    if hooks is None:
+        return answer
+    frame, is_recomputing = checkpoint_frame(hooks[0])
+    if frame is None:
+        return answer
+    answers = vars(frame).setdefault("_normswap_answers", {})
+    if is_recomputing:
+        return answers.get(question, answer)
+    answers[question] = answer
+    return answer

@@ -1,0 +1,159 @@
+"""A module whose methods are rewritten, so that their sites can run as one kernel each."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.compiler import is_compiling
+
+from normswap.fuse import roles as callees
+from normswap.fuse.marks import Kind, Place, Role
+from normswap.fuse.rewrite import STATE, rewrite
+from normswap.fuse.roles import Roles
+from normswap.fuse.source import Unreadable, read_definition, with_code
+from normswap.fuse.state import Sites
+from normswap.recognize.modules import original_class
+from normswap.runtime.backend import COMPILED
+from normswap.spec import Kernel
+from normswap.swap import classes
+from normswap.torch_internals import compiler_allows_side_effects
+
+_UNREADABLE_KINDS = {
+    Role.ROTATION: Kind.ROTARY,
+    Role.INLINE_NORM: Kind.INLINE_NORM,
+    Role.ACTIVATION: Kind.GATED,
+}
+
+
+class Block(NamedTuple):
+    """The class with the rewritten methods, if a site is taken, and all that was found."""
+
+    cls: type[nn.Module] | None
+    places: list[Place]
+    refused_adds: dict[str, str]
+
+
+class _Methods(NamedTuple):
+    methods: dict[str, FunctionType]
+    names: set[str]
+    roles: dict[str, Role]
+
+
+@functools.lru_cache(maxsize=1024)
+def _methods(base: type[nn.Module], forward: object) -> _Methods:
+    methods = callees.methods_of(base)
+    names = {name for method in methods.values() for name in callees.names_in(method)}
+    return _Methods(methods, names, callees.class_roles(base, methods))
+
+
+def analyze(module: nn.Module, norms: Mapping[nn.Module, Role]) -> Block:
+    """How `module` can be fused, given which modules are norms of ours."""
+    base = original_class(module)
+    _, names, own = _methods(base, base.forward)
+    roles = own | callees.instance_roles(module, names, norms)
+    return analyze_class(base, tuple(sorted((name, role.value) for name, role in roles.items())))
+
+
+def analyze_class(base: type[nn.Module], roles: Roles) -> Block:
+    return _analyze(base, base.forward, roles) if roles else Block(None, [], {})
+
+
+def fused_class(base: type[nn.Module], roles: Roles) -> type[nn.Module]:
+    """The class of an unpickled module: stock, if it can no longer be fused. Pickles name this."""
+    return analyze_class(base, roles).cls or base
+
+
+@functools.cache
+def _analyze(base: type[nn.Module], forward: object, given: Roles) -> Block:
+    places: list[Place] = []
+    refused: dict[str, str] = {}
+    members: dict[str, Any] = {}
+    for name, method in _methods(base, forward).methods.items():
+        used = callees.names_in(method)
+        roles = {
+            callee: Role(role) for callee, role in given if callee.removeprefix("self.") in used
+        }
+        if not set(roles.values()) - {Role.ADDS, Role.ACTIVATION}:
+            if Role.ACTIVATION not in roles.values() or not callees.uses_operator(method, "*"):
+                continue
+        try:
+            definition = read_definition(method).editable()
+            found = rewrite(definition.node, roles, len(places))
+            if not all(place.refusal for place in found.places):
+                members[name] = _switch(base, name, with_code(method, definition.compile()), places)
+        except Unreadable as reason:
+            places += _unreadable(roles, str(reason), refused)
+        else:
+            places += found.places
+            refused = found.refused_adds | refused
+    cls = None
+    try:
+        recipe = classes.Recipe(fused_class, (base, given))
+        cls = (
+            classes.subclass(base, recipe, _normswap_places=places, **members) if members else None
+        )
+    except classes.Unswappable as reason:
+        for place in places:
+            place.refusal = str(reason)
+    refused |= {
+        place.name: place.refusal
+        for place in places
+        if place.kind is Kind.NORM and place.takes_add and place.refusal
+    }
+    return Block(cls, places, refused)
+
+
+def _unreadable(roles: Mapping[str, Role], reason: str, refused: dict[str, str]) -> list[Place]:
+    """Without the source, whatever a method calls may be a site."""
+    named = {name.removeprefix("self."): role for name, role in roles.items()}
+    refused |= {name: reason for name, role in named.items() if role is Role.NORM}
+    return [
+        Place(_UNREADABLE_KINDS[role], name, refusal=reason)
+        for name, role in named.items()
+        if role in _UNREADABLE_KINDS
+    ]
+
+
+def _switch(
+    base: type[nn.Module], name: str, fused: FunctionType, places: list[Place]
+) -> Callable[..., Any]:
+    """The method that runs `fused`, or the original where that is due."""
+    original = getattr(base, name)
+
+    @functools.wraps(original)
+    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            if compiler_allows_side_effects() and hasattr(self, STATE):
+                getattr(self, STATE).bypass = COMPILED
+        elif sites := self.__dict__.get(STATE) or _sites_of_version_1(self):
+            if (
+                getattr(base, name) is original
+                and getattr(type(self), "_normswap_places", None) is places
+            ):
+                if not sites.at:
+                    sites.start(places)
+                sites.bypass = ""
+                return fused(self, *args, **kwargs)
+            sites.bypass = f"its `{name}` has been replaced since it was patched"
+        return getattr(base, name)(self, *args, **kwargs)
+
+    method._normswap_original = original  # type: ignore[attr-defined]
+    return method
+
+
+def _sites_of_version_1(module: nn.Module) -> Sites | None:
+    """Such a pickle has no `Sites`. Its only sites are its norms, which know their own options."""
+    if classes.is_swapped(module):
+        return vars(module).setdefault(STATE, Sites(Kernel.AUTO, False))
+    return None
+
+
+def foresee(module: nn.Module, place: Place) -> str:
+    """Why a site will not be taken, as far as that shows before any call."""
+    namespace = getattr(inspect.unwrap(original_class(module).forward), "__globals__", {})
+    return place.refusal or callees.foresee(module, place, namespace)
