@@ -1,0 +1,85 @@
+"""What the callback does, whichever trainer calls it. Importing this loads no trainer."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from normswap.spec import Kernel, as_kernel
+from normswap.swap import patching
+from normswap.swap.exclude import as_rules
+from normswap.swap.reporting import Report, report
+
+GPU = "cuda"
+
+
+class Patcher:
+    """Patches a trainer's models, and says once what came of it."""
+
+    listener: ClassVar[Callable[[nn.Module, Report], None] | None] = None
+    """Set by `normswap run`, to hear of each model when it is patched and after its first step."""
+
+    def __init__(
+        self,
+        *,
+        kernel: str | Kernel = "auto",
+        fuse: bool = True,
+        exclude: str | type | Sequence[str | type] = (),
+        strict: bool = False,
+        recompute: bool = False,
+    ) -> None:
+        self.kernel, self.fuse, self.strict = as_kernel(kernel), fuse, strict
+        self.exclude, self.recompute = as_rules(exclude), recompute
+        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._said: set[str] = set()
+        self._stepped = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Launchers that spawn pickle the callback, which must not take the models along."""
+        return {name: value for name, value in vars(self).items() if name != "_models"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _models=weakref.WeakSet())
+
+    def _apply(self, model: nn.Module, strict: bool) -> list[str]:
+        return patching.apply(model, self.kernel, self.fuse, self.exclude, strict, self.recompute)
+
+    def _patch(self, model: nn.Module, is_main: bool) -> None:
+        complaints = self._apply(model, self.strict)
+        self._models.add(model)
+        summary = self._report(model).summary
+        if is_main:
+            if summary not in self._said:
+                self._said.add(summary)
+                patching.logger.info(summary)
+            for complaint in complaints:
+                self._warn(complaint)
+
+    def _after_step(self, device: torch.device, is_main: bool) -> None:
+        if self._stepped:
+            return
+        self._stepped = True
+        reports = [self._report(model) for model in self._models]
+        entries = [entry for each in reports for entry in (*each.swapped, *each.skipped)]
+        expected = is_main and device.type == GPU and self.kernel is not Kernel.PYTORCH
+        if expected and entries and all(entry.backend != "triton" for entry in entries):
+            reasons = Counter(entry.reason or "it was not called" for entry in entries)
+            why = "; ".join(f"{reason} ({count} norms)" for reason, count in reasons.most_common(3))
+            self._warn(f"normswap: no norm ran on Triton in the first step: {why}.")
+
+    def _report(self, model: nn.Module) -> Report:
+        result = report(model)
+        if Patcher.listener:
+            Patcher.listener(model, result)
+        return result
+
+    def _warn(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            warnings.warn(message, stacklevel=3)
