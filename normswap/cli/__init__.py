@@ -9,8 +9,16 @@ from collections.abc import Sequence
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0, or 1 if `--verify` found a mismatch, or 2 for bad input."""
+    """Returns 0, or 1 if `--verify` found a mismatch, or 2 for bad input.
+
+    `run` ends as its program does, by `SystemExit` or another exception if the program raises one.
+    """
     options = _parser().parse_args(argv)
+    if options.command == "run":
+        from normswap.cli import run
+
+        return run.run(options)
+
     import torch
 
     if getattr(options, "verify", False) and not torch.cuda.is_available():
@@ -54,4 +62,21 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument("--rounds", type=_positive, default=10)
     bench.add_argument("--compile", action="store_true", help="compile each block, in all variants")
+
+    run = commands.add_parser(
+        "run",
+        help="run a program with normswap on in each trainer that it creates",
+        usage="normswap run [options] (SCRIPT | -m MODULE) [ARGS ...]",
+    )
+    run.add_argument("--kernel", choices=["auto", "triton", "pytorch"], default="auto")
+    run.add_argument("--no-fuse", dest="fuse", action="store_false", help="swap the norms alone")
+    run.add_argument(
+        "--exclude", action="append", default=[], metavar="GLOB", help="modules to leave alone"
+    )
+    run.add_argument("--strict", action="store_true", help="stop if a norm is skipped")
+    run.add_argument("--recompute", action="store_true", help="as in normswap.patch")
+    run.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
+    run.add_argument(
+        "program", nargs=argparse.REMAINDER, help="a script or a module, and its arguments"
+    )
     return parser

@@ -1,0 +1,50 @@
+"""Turning normswap on in every trainer of this process, for `normswap run`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+import normswap
+from normswap.cli.watch import SETTINGS
+from normswap.integrations import hf_trainer, lightning
+from normswap.patcher import Patcher
+from normswap.swap.reporting import Report
+
+
+def _setting(name: str) -> Any:
+    return json.loads(os.environ[SETTINGS])[name]
+
+
+class _Callback(Patcher, hf_trainer.Hooks, lightning.Hooks):
+    """`NormSwap` without Lightning's base class, which the program may never import."""
+
+
+def _record(model: nn.Module, report: Report) -> None:
+    """Leaves the model's summary for the first process to print."""
+    if not report.swapped:
+        return
+    line = report.summary
+    if any(entry.backend for entry in report.swapped):
+        line += f"; {sum(entry.backend == 'triton' for entry in report.swapped)} ran on Triton"
+    # The folder is gone if this process has outlived the first, or is on another machine.
+    with contextlib.suppress(FileNotFoundError):
+        Path(_setting("folder"), f"{os.getpid()}-{id(model)}").write_text(line)
+
+
+def attach(module: ModuleType) -> None:
+    """`module` is one of `watch.TRAINERS`, and has just been imported."""
+    Patcher.listener = _record
+    options = _setting("options")
+    if module.__name__.startswith("transformers."):
+        hf_trainer.attach(module.Trainer, lambda: _Callback(**options))
+    elif module.__name__.endswith(".fabric"):
+        lightning.attach_to_fabric(module.Fabric, lambda: _Callback(**options))
+    else:
+        lightning.attach_to_trainer(module.Trainer, lambda: normswap.NormSwap(**options))

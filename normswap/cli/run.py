@@ -1,0 +1,112 @@
+"""`normswap run`: a program, unchanged, with normswap on in each trainer that it creates."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import importlib.util
+import json
+import os
+import runpy
+import shutil
+import sys
+import sysconfig
+import tempfile
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from normswap.cli import watch
+
+_OPTIONS = ("kernel", "fuse", "exclude", "strict", "recompute")
+_NOTHING = (
+    "normswap: warning: nothing was patched. The program gave no model with a norm that can be "
+    "swapped to a Hugging Face or Lightning trainer; in a loop of its own, call "
+    "normswap.patch(model)."
+)
+
+
+def run(options: argparse.Namespace) -> int:
+    program = options.program[1:] if options.program[:1] == ["--"] else options.program
+    if not program:
+        return _refuse("run needs a script, or -m and a module")
+    name, first_process = program[0], os.getpid()
+    is_main = os.environ.get("RANK", "0") == "0"
+
+    folder = Path(tempfile.mkdtemp(prefix="normswap-"))
+    _turn_on({key: getattr(options, key) for key in _OPTIONS}, folder)
+    # Looking for a module imports its package, which may import a trainer or read the arguments.
+    sys.argv = list(program)
+    target = None
+    try:
+        target = _find_module(name) if options.is_module else _find_script(name)
+        if target is None:
+            kind = "module to run" if options.is_module else "script"
+            return _refuse(f"there is no {kind} named {name!r}")
+        if options.is_module:
+            runpy.run_module(target, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(target, run_name="__main__")
+        return 0
+    finally:
+        # A process that the program has forked comes through here too.
+        if os.getpid() == first_process:
+            lines = _summaries(folder)
+            shutil.rmtree(folder, ignore_errors=True)
+            if is_main and target:
+                sys.stdout.flush()
+                print("\n".join(lines) or _NOTHING, file=sys.stderr)
+
+
+def _summaries(folder: Path) -> list[str]:
+    """Each process has left a file for each of its models. Ranks repeat each other."""
+    models: dict[str, Counter[str]] = defaultdict(Counter)
+    for path in folder.iterdir():
+        process = path.name.partition("-")[0]
+        models[path.read_text()][process] += 1
+    counts = {line: max(processes.values()) for line, processes in sorted(models.items())}
+    return [line + f" ({count} models)" * (count > 1) for line, count in counts.items()]
+
+
+def _refuse(problem: str) -> int:
+    print(f"normswap: {problem}", file=sys.stderr)
+    return 2
+
+
+def _turn_on(options: dict[str, object], folder: Path) -> None:
+    """Here and in child processes, which is where TRL's command line and launchers train."""
+    os.environ[watch.SETTINGS] = json.dumps({"options": options, "folder": str(folder)})
+    paths = [str(Path(__file__).parent / "startup"), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    watch.start()
+
+
+def _find_script(name: str) -> str | None:
+    """A path, or a command that a Python package has installed, such as `trl`."""
+    path: str | None = name
+    if not os.path.isfile(name) and not os.path.isfile(os.path.join(name, "__main__.py")):
+        is_command = importlib.metadata.entry_points(group="console_scripts", name=name)
+        folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+        path = shutil.which(name, path=folders) if is_command else None
+    if path:
+        _import_from(os.path.dirname(os.path.realpath(path)))
+    return path and os.path.abspath(path)
+
+
+def _find_module(name: str) -> str | None:
+    _import_from(os.getcwd())
+    try:
+        spec = importlib.util.find_spec(name) if name and not name.startswith(".") else None
+        if spec and spec.submodule_search_locations is not None:
+            spec = importlib.util.find_spec(f"{name}.__main__")
+    except ModuleNotFoundError as error:
+        # If something else is missing, the package exists and its own import has failed.
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        return None
+    return spec.name if spec else None
+
+
+def _import_from(folder: str) -> None:
+    """As `python` would for the program, in place of the entry that it made for normswap."""
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = folder

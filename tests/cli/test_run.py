@@ -1,0 +1,126 @@
+"""`normswap run` changes its whole process, so each test starts one."""
+
+import json
+import os
+import sys
+
+import pytest
+import torch
+import transformers
+
+from tests.folders import offline, save_model  # noqa: F401
+from tests.support import ON_CPU, python
+
+pytestmark = pytest.mark.usefixtures("offline")
+
+RUN = ("-m", "normswap", "run")
+SHOW = """
+import os, sys, neighbour
+heavy = {"torch", "transformers", "lightning"} & set(sys.modules)
+print(__name__, sys.argv[1:], os.path.basename(sys.argv[0]), sys.path[0], heavy)
+sys.exit(3)
+"""
+
+
+@pytest.mark.parametrize("program", [["tool/show.py"], ["-m", "show"]])
+def test_a_program_runs_as_under_python_and_its_status_is_passed_on(program, tmp_path):
+    (folder := tmp_path / "tool").mkdir()
+    (folder / "show.py").write_text(SHOW)
+    (folder / "neighbour.py").touch()
+    command = [*program, "--kernel", "a b", "-m", "--", "-h"]
+    where = {"cwd": folder if "-m" in program else tmp_path, "succeeds": False}
+    done = python(*RUN, *command, **where)
+    assert (done.returncode, done.stdout) == (3, python(*command, **where).stdout)
+    assert "nothing was patched" in done.stderr
+
+
+def test_an_exception_ends_the_run_with_its_traceback(tmp_path):
+    (script := tmp_path / "fail.py").write_text("import no_such_package")
+    for program in ([script], ["-m", "fail"]):
+        done = python(*RUN, *program, cwd=tmp_path, succeeds=False)
+        assert done.returncode == 1
+        assert done.stderr.endswith("No module named 'no_such_package'\n")
+
+
+@pytest.mark.parametrize(
+    ("program", "message"),
+    [
+        ([], "run needs a script, or -m and a module"),
+        (["missing.py"], "there is no script named 'missing.py'"),
+        (["python", "train.py"], "there is no script named 'python'"),
+        (["-m", "missing"], "there is no module to run named 'missing'"),
+        (["-m", "missing.inner"], "there is no module to run named 'missing.inner'"),
+        (["-m", "email"], "there is no module to run named 'email'"),
+    ],
+)
+def test_a_missing_program_gives_one_line(program, message):
+    done = python(*RUN, *program, succeeds=False)
+    assert (done.returncode, done.stderr) == (2, f"normswap: {message}\n")
+
+
+def test_a_child_process_keeps_its_own_sitecustomize(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("MINE = 7")
+    (script := tmp_path / "parent.py").write_text(
+        "import subprocess, sys\n"
+        "code = 'import sitecustomize, sys; print(sitecustomize.MINE, \"torch\" in sys.modules)'\n"
+        "subprocess.run([sys.executable, '-c', code])"
+    )
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    assert python(*RUN, script, env={"PYTHONPATH": path}).stdout == "7 False\n"
+
+
+def test_every_kind_of_trainer_runs_on_triton_and_matches_stock(tmp_path):
+    pytest.importorskip("pytorch_lightning")
+    folder, ids = save_model(tmp_path / "model"), torch.arange(3, 35).view(4, 8)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(folder)(ids, labels=ids).loss.item()
+    done = python(*RUN, "--kernel", "triton", "tests/cli/trainers_program.py", folder, tmp_path)
+    results = json.loads(done.stdout.splitlines()[-1])
+    assert len(results) == 5
+    for name, result in results.items():
+        assert result == {"loss": pytest.approx(stock, rel=1e-4), "backends": ["triton"]}, name
+    assert "normswap: 5 norms swapped, 0 skipped" in done.stderr
+
+
+def test_trls_command_line_and_its_reference_model(tmp_path):
+    """`trl dpo` trains in a child process."""
+    pytest.importorskip("trl")
+    (data := tmp_path / "data").mkdir()
+    (data / "train.jsonl").write_text('{"prompt": "say:", "chosen": "yes", "rejected": "no"}')
+    options = {
+        "model_name_or_path": save_model(tmp_path / "model"),
+        "dataset_name": data,
+        "output_dir": tmp_path / "output",
+        "max_steps": 1,
+        "bf16": False,
+        "use_cpu": True,
+        "report_to": "none",
+    }
+    arguments = [part for name, value in options.items() for part in (f"--{name}", value)]
+    env = {**ON_CPU, "HF_HOME": str(tmp_path / "cache")}
+    done = python(*RUN, "--kernel", "triton", "-m", "trl.cli.main", "dpo", *arguments, env=env)
+    summaries = [line for line in done.stderr.splitlines() if "norms swapped" in line]
+    assert [line.endswith("; 5 ran on Triton (2 models)") for line in summaries] == [True]
+
+
+RANKS = """
+import torch
+from lightning.fabric import Fabric
+
+fabric = Fabric(accelerator="cpu", devices=2)
+fabric.launch()
+model = torch.nn.LayerNorm(8)
+wrapped, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters()))
+fabric.backward(wrapped(torch.randn(2, 8)).sum())
+optimizer.step()
+
+import normswap
+assert normswap.report(model).swapped[0].backend == "triton"
+"""
+
+
+def test_under_torchrun_every_rank_is_patched_and_one_speaks(tmp_path):
+    (script := tmp_path / "ranks.py").write_text(RANKS)
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--standalone"]
+    torchrun += ["--local-addr", "127.0.0.1"]
+    done = python(*torchrun, *RUN, "--kernel", "triton", script, env=ON_CPU)
+    assert done.stderr.count("normswap: ") == done.stderr.count("1 ran on Triton") == 1
