@@ -13,7 +13,10 @@ import importlib
 import inspect
 import json
 import random
+import re
 import sys
+import tempfile
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +26,7 @@ import transformers
 import normswap
 
 
-def read_examples(path: Path | None) -> list[tuple[str, str]]:
+def read_examples(path: Path | None, encoding: str = "utf-8-sig") -> list[tuple[str, str]]:
     if path is None:
         return sorted(
             {
@@ -35,55 +38,77 @@ def read_examples(path: Path | None) -> list[tuple[str, str]]:
             }
         )
     try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except (OSError, UnicodeDecodeError) as error:
-        sys.exit(f"error: cannot read {path} as UTF-8 text: {error}")
+        lines = path.read_text(encoding).split("\n")
+    except (OSError, LookupError) as error:
+        sys.exit(f"error: cannot read {path}: {error}")
+    except UnicodeError as error:
+        sys.exit(f"error: {path}: {error}; save it as UTF-8, or give its --encoding")
     examples = []
     for number, line in enumerate(lines, 1):
         try:
-            examples += (
-                [((row := json.loads(line))["text"] + "", str(row["label"]))]
-                if line.strip()
-                else []
-            )
-        except (ValueError, KeyError, TypeError):
-            sys.exit(
-                f'error: {path}, line {number}: expected a JSON object with "text" and "label"'
-            )
+            examples += [to_example(json.loads(line))] if line.strip() else []
+        except json.JSONDecodeError as error:
+            sys.exit(f"error: {path}, line {number}: not one JSON object ({error.msg})")
+        except ValueError as error:
+            sys.exit(f"error: {path}, line {number}: {error}")
     if len(examples) < 5 or len({label for _, label in examples}) < 2:
         sys.exit(f"error: {path} needs at least five examples and two labels")
     return examples
+
+
+def to_example(row: Any) -> tuple[str, str]:
+    """The labels 1, 1.0, "1" and "1 " are one class."""
+    if not isinstance(row, dict) or not isinstance(row.get("text"), str) or "label" not in row:
+        raise ValueError('expected an object with a string "text" and a "label"')
+    label = row["label"]
+    # NaN, which pandas writes for a missing label, differs from itself.
+    if not isinstance(label, (str, int, float)) or label != label or not str(label).strip():
+        raise ValueError(f"the label must be a name or a number, got {json.dumps(label)}")
+    return row["text"], re.sub(r"^(-?\d+)\.0+$", r"\1", str(label).strip())
 
 
 def accuracy(prediction: Any) -> dict[str, float]:
     return {"accuracy": (prediction.predictions.argmax(-1) == prediction.label_ids).mean()}
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--data", type=Path)
-    parser.add_argument("--output", default="outputs/classifier")
+    parser.add_argument("--encoding", default="utf-8-sig", help="such as utf-16 or cp1252")
+    parser.add_argument("--output", type=Path, default=Path("outputs/classifier"))
     parser.add_argument("--steps", type=int, default=60)
-    options = parser.parse_args()
+    options = parser.parse_args(argv)
+    if options.steps < 1:
+        parser.error("--steps must be positive")
 
     transformers.set_seed(0)
-    examples = read_examples(options.data)
+    examples = read_examples(options.data, options.encoding)
     random.shuffle(examples)
-    labels = sorted({label for _, label in examples})
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    counts = dict(sorted(Counter(label for _, label in examples).items()))
+    print(f"{len(examples)} examples in {len(counts)} classes: {counts}")
+    labels = list(counts)
+    try:
+        options.output.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=options.output).close()
+    except OSError as error:
+        sys.exit(f"error: cannot write to the folder {options.output}: {error}")
+    try:
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(
+            options.model, id2label=dict(enumerate(labels)), ignore_mismatched_sizes=True
+        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: cannot load {options.model}: {str(error).splitlines()[0]}")
     rows = [
         {**tokenizer(text, truncation=True, max_length=64), "label": labels.index(label)}
         for text, label in examples
     ]
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(
-        options.model, id2label=dict(enumerate(labels)), ignore_mismatched_sizes=True
-    )
     normswap.patch(model)
 
     gpu = torch.cuda.is_available()
     arguments = transformers.TrainingArguments(
-        options.output,
+        str(options.output),
         max_steps=options.steps,
         per_device_train_batch_size=16,
         learning_rate=1e-4,

@@ -47,25 +47,30 @@ def matmul(x: Any, weight: Tensor, scale: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--layer", type=int, default=10)
     parser.add_argument("--sequences", type=int, default=128 if gpu else 1, help="of 256 tokens")
     parser.add_argument("--random-weights", action="store_true", help="read only the config")
-    options = parser.parse_args()
+    options = parser.parse_args(argv)
+    if options.sequences < 1:
+        parser.error("--sequences must be positive")
 
-    device, config = (
-        "cuda" if gpu else "cpu",
-        transformers.AutoConfig.from_pretrained(options.model),
-    )
+    device, auto = "cuda" if gpu else "cpu", transformers.AutoModel
+    try:
+        config = transformers.AutoConfig.from_pretrained(options.model)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+        model = (
+            auto.from_config(config)
+            if options.random_weights
+            else auto.from_pretrained(options.model)
+        )
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: cannot load {options.model}: {str(error).splitlines()[0]}")
     if not 0 <= options.layer < config.num_hidden_layers:
         sys.exit(f"error: --layer must be below {config.num_hidden_layers}")
-    auto = transformers.AutoModel
-    model = (
-        auto.from_config(config) if options.random_weights else auto.from_pretrained(options.model)
-    )
     model.to(device, torch.float32).eval()
     try:
         layer = model.layers[options.layer]
@@ -74,7 +79,6 @@ def main() -> None:
     except AttributeError as error:
         sys.exit(f"error: {options.model} is not laid out like Llama: {error}")
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     ids = tokenizer("\n".join(topics.values()), return_tensors="pt", verbose=False).input_ids[0]
     x = block_input(
         model, norm, ids[: len(ids) // 256 * 256].view(-1, 256)[: options.sequences].to(device)

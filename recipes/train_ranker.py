@@ -10,10 +10,10 @@ from __future__ import annotations
 
 import argparse
 import csv
-import io
 import logging
 import re
 import sys
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ from normswap.functional import logit_, normal_
 
 BUCKETS, EMBEDDING = 16, 16
 TRUTH = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0}
+MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "-"]
 
 
 def synthetic_clicks(rows: int = 40_000) -> pd.DataFrame:
@@ -43,40 +44,77 @@ def synthetic_clicks(rows: int = 40_000) -> pd.DataFrame:
     return pd.DataFrame({**table, "clicked": clicked}).astype(str)
 
 
-def read_csv(path: Path, label: str) -> pd.DataFrame:
-    """Strings, by line number. The header is the first row with `label`, whatever the separator."""
+def read_csv(path: Path, label: str, encoding: str = "utf-8-sig") -> pd.DataFrame:
+    """Strings, by line number. The header is the first line that has `label` as a cell."""
     try:
-        raw = path.read_bytes()
-    except OSError as error:
-        sys.exit(f"error: cannot read {path}: {error.strerror}")
-    try:
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
-    for separator in ",;\t|":
-        reader = csv.reader(
-            io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True
+        with path.open(encoding=encoding) as file:
+            lines = [unicodedata.normalize("NFKC", line).lower() for line in file]
+    except (OSError, LookupError) as error:
+        sys.exit(f"error: cannot read {path}: {error}")
+    except UnicodeError as error:
+        sys.exit(f"error: {path}: {error}; save it as UTF-8, or give its --encoding")
+    cell = re.compile(rf'(?:^|([,;\t|]))[ "]*{re.escape(label)}[ "]*(?(1)(?:[,;\t|]|$)|([,;\t|]))')
+    start, found = next(((n, m) for n, x in enumerate(lines) if (m := cell.search(x))), (0, None))
+    if not found:
+        sys.exit(
+            f"error: {path} has no header with a column {label!r} and a feature; "
+            "see --label and --encoding"
         )
-        cells = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-        rows = [(line, [cell.lower() for cell in row]) for line, row in cells if any(row)]
-        start = next((i for i, (_, r) in enumerate(rows) if label in r and len(r) > 1), None)
-        if start is not None:
-            break
-    else:
-        sys.exit(f"error: {path} has no header with a column {label!r} and a feature; see --label")
-    header = rows[start][1]
-    named = [i for i, name in enumerate(header) if name]
-    if len({header[i] for i in named}) < len(named):
-        sys.exit(f"error: {path} has two columns with the same name")
-    body = {line: row for line, row in rows[start + 1 :] if row != header}
+    separator = found[1] or found[2]
+
+    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
+    rows, line = {}, start + 1
+    try:
+        for row in reader:
+            if any("\n" in text and separator in text for text in row):
+                raise csv.Error("a quoted cell runs on into the next row")
+            rows[line], line = [text.strip() for text in row], start + reader.line_num + 1
+    except csv.Error as error:
+        sys.exit(f"error: {path}, line {line}: {error}; look there for a stray quote")
+    header = rows[start + 1]
+    named = {name: i for i, name in enumerate(header) if name}
+    if label not in named or len(named) < max(2, sum(map(bool, header))):
+        sys.exit(f"error: {path}, line {start + 1}: expected {label!r} and features, each once")
+    body = {line: row for line, row in rows.items() if any(row) and row != header}
     for line, row in body.items():
         if any(row[len(header) :]):
             sys.exit(f"error: {path}, line {line}: {len(row)} cells for {len(header)} columns")
-    padded = [[row[i] if i < len(row) else "" for i in named] for row in body.values()]
-    return pd.DataFrame(padded, index=list(body), columns=[header[i] for i in named], dtype=str)
+    padded = [[row[i] if i < len(row) else "" for i in named.values()] for row in body.values()]
+    table = pd.DataFrame(padded, index=list(body), columns=list(named), dtype=str)
+    table.attrs["separator"] = separator
+    return table
 
 
-def encode(table: pd.DataFrame, label: str) -> tuple[torch.Tensor, torch.Tensor]:
+def to_numbers(values: pd.Series, decimal: str) -> pd.Series:
+    """NaN where a value is no number with this decimal mark. Other marks group thousands."""
+    group = "," if decimal == "." else "."
+    is_grouped = values.str.fullmatch(rf"[-+]?[1-9]\d{{0,2}}([{group} ]\d{{3}})+([{decimal}]\d*)?")
+    plain = values.mask(is_grouped, values.str.replace(f"[{group} ]", "", regex=True))
+    plain = plain.mask(plain.str.contains(group, regex=False), "").str.replace(decimal, ".")
+    return pd.to_numeric(plain, errors="coerce")
+
+
+def read_numbers(table: pd.DataFrame, name: str, decimal: str | None) -> pd.Series:
+    """A column as numbers. Stops if it could be read in two ways, as 1,001 can."""
+    values = table[name]
+    # A point is a decimal point, unless the file shows that it may come from a comma's country.
+    in_doubt = values.str.contains(",").any() or table.attrs.get("separator") == ";"
+    if decimal or not in_doubt:
+        return to_numbers(values, decimal or ".")
+    point, comma = to_numbers(values, "."), to_numbers(values, ",")
+    differ = (point - comma).abs() > 0
+    if point.count() == comma.count() and differ.any():
+        line = differ.idxmax()
+        sys.exit(
+            f"error: line {line}: {name} is {values[line]!r}, which is {point[line]:g} with "
+            f"--decimal . and {comma[line]:g} with --decimal , so give one of them"
+        )
+    return comma if comma.count() > point.count() else point
+
+
+def encode(
+    table: pd.DataFrame, label: str, decimal: str | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Each row's category numbers, and whether it was clicked."""
     clicks = table[label].str.replace(r"[.,]0+$", "", regex=True).map(TRUTH)
     if clicks.isna().any():
@@ -86,9 +124,8 @@ def encode(table: pd.DataFrame, label: str) -> tuple[torch.Tensor, torch.Tensor]
         sys.exit(f"error: {label} must be 0 in at least five rows, and 1 in at least five")
     columns = []
     for name in sorted(set(table.columns) - {label}):
-        values = table[name]
-        numbers = pd.to_numeric(values.str.replace(",", "."), errors="coerce")
-        is_number = numbers.notna() | values.isin(["", "na", "n/a", "nan", "null", "-"])
+        values, numbers = table[name], read_numbers(table, name, decimal)
+        is_number = numbers.notna() | values.isin(MISSING)
         if is_number.all() and numbers.nunique() > BUCKETS and not re.search(r"(\b|_)id$", name):
             values = pd.qcut(numbers, BUCKETS, labels=False, duplicates="drop")
         elif not is_number.all() and values[values.str.match(r"[-+$€£]?\d")].nunique() > BUCKETS:
@@ -129,18 +166,25 @@ class Ranker(L.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=3e-3)
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, help="a CSV file with a header")
     parser.add_argument("--label", type=str.lower, default="clicked", help="the column of 0 and 1")
+    parser.add_argument("--encoding", default="utf-8-sig", help="such as utf-16 or cp1252")
+    parser.add_argument("--decimal", choices=[".", ","], metavar="MARK", help="a point or a comma")
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--kernel", type=normswap.Kernel, default="triton" if gpu else "auto")
-    options = parser.parse_args()
+    options = parser.parse_args(argv)
+    if options.steps < 1:
+        parser.error("--steps must be positive")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 
-    table = read_csv(options.data, options.label) if options.data else synthetic_clicks()
-    features, clicks = encode(table, options.label if options.data else "clicked")
+    if options.data:
+        table = read_csv(options.data, options.label, options.encoding)
+        features, clicks = encode(table, options.label, options.decimal)
+    else:
+        features, clicks = encode(synthetic_clicks(), "clicked")
     source = "rows" if options.data else "rows of synthetic data"
     print(f"{len(clicks)} {source}, {features.shape[1]} features, base rate {clicks.mean():.3f}")
     train, test = train_test_split(
