@@ -2,6 +2,7 @@
 
     python recipes/finetune_lm.py --data notes.txt --steps 200
     python recipes/finetune_lm.py --lora --devices 2 --strategy ddp
+    python recipes/finetune_lm.py --data notes.txt --steps 200 --resume
 
 normswap is the one line that adds `NormSwap()` to the callbacks.
 """
@@ -13,6 +14,8 @@ import json
 import resource
 import sys
 import time
+import warnings
+import zipfile
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -20,33 +23,40 @@ from typing import Any
 import lightning as L
 import torch
 import transformers
-from torch.utils.data import DataLoader
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities import rank_zero_only
+from torch.utils.data import DataLoader, Subset
 
 import normswap
 
+SAME_ON_RESUME = ("model", "data", "lora", "batch_size", "length", "accumulate", "devices")
 
-def read_documents(path: Path | None, field: str) -> list[str]:
+
+def read_documents(path: Path | None, field: str, encoding: str = "utf-8-sig") -> list[str]:
     """A text file is one document; a JSON Lines file has one per line."""
     if path is None:
         return list(topics.values())
     try:
-        raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except OSError as error:
-        sys.exit(f"error: cannot read {path}: {error.strerror}")
-    except UnicodeDecodeError as error:
-        sys.exit(f"error: {path} is not UTF-8 text (byte {error.start}); save it as UTF-8")
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+        text = path.read_text(encoding)
+    except (OSError, LookupError) as error:
+        sys.exit(f"error: cannot read {path}: {error}")
+    except UnicodeError as error:
+        sys.exit(f"error: {path}: {error}; save it as UTF-8, or give its --encoding")
+    if "\0" in text:
+        sys.exit(f"error: {path} has null bytes; save it as UTF-8 text, or give its --encoding")
     documents = [text]
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
         documents = []
         for number, line in enumerate(text.split("\n"), 1):
+            if not line.strip():
+                continue
             try:
-                documents += [json.loads(line)[field] + ""] if line.strip() else []
-            except (ValueError, KeyError, TypeError):
-                sys.exit(
-                    f'error: {path}, line {number}: expected a JSON object with a string "{field}"'
-                )
+                row = json.loads(line)
+            except json.JSONDecodeError as error:
+                sys.exit(f"error: {path}, line {number}: not one JSON object ({error.msg})")
+            if not isinstance(row, dict) or not isinstance(row.get(field), str):
+                sys.exit(f'error: {path}, line {number}: expected a string "{field}"; see --field')
+            documents.append(row[field])
     if not any(document.strip() for document in documents):
         sys.exit(f"error: {path} is empty")
     return documents
@@ -61,6 +71,52 @@ def split_into_blocks(documents: list[str], tokenizer: Any, length: int) -> list
         sys.exit(f"error: the data has {len(ids)} tokens, but --length {length} needs {2 * length}")
     blocks = torch.tensor(ids[: count * length]).view(count, length)
     return list(blocks.tensor_split([count - max(count // 10, 1)]))
+
+
+def training_batches(blocks: torch.Tensor, options: argparse.Namespace, done: int) -> DataLoader:
+    """All steps as one epoch in a fixed order, so that a resumed run goes on where it stopped."""
+    per_step = options.batch_size * options.accumulate * options.devices
+    # Lightning counts the steps done as part of this epoch, which must outlast the run.
+    start, end = done * per_step, (done + options.steps + 1) * per_step
+    generator = torch.Generator().manual_seed(0)
+    passes = [torch.randperm(len(blocks), generator=generator) for _ in range(0, end, len(blocks))]
+    return DataLoader(Subset(blocks, torch.cat(passes)[start:end]), options.batch_size)
+
+
+def prepare_output(options: argparse.Namespace) -> Path | None:
+    """Checks that the run can write its folder and spoils no other; returns what to resume from."""
+    folder = options.output
+    record, metrics = folder / "options.json", folder / "metrics.json"
+    ours = json.loads(json.dumps(vars(options), default=str))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        earlier = json.loads(record.read_text()) if record.exists() else ours
+        if earlier.get("stock") != options.stock:
+            kind = "patched" if options.stock else "--stock"
+            sys.exit(f"error: {folder} holds a {kind} run; choose another --output")
+        finished, checkpoints = metrics.exists(), list(folder.glob("checkpoint-*.ckpt"))
+        # A kill during a save leaves a file without the index that ends a zip archive.
+        whole = sorted(filter(zipfile.is_zipfile, checkpoints), key=step_of)
+        if options.resume:
+            if not whole:
+                sys.exit(f"error: {folder} has no checkpoint to resume from")
+            for name in SAME_ON_RESUME:
+                if earlier[name] != ours[name]:
+                    sys.exit(f"error: the run in {folder} has {name}={earlier[name]}")
+        elif whole and not finished:
+            sys.exit(f"error: {folder} holds an unfinished run; pass --resume, or delete it")
+        if rank_zero_only.rank == 0:
+            for path in [*([] if options.resume else checkpoints), metrics]:
+                path.unlink(missing_ok=True)
+            (draft := folder / "options.tmp").write_text(json.dumps(ours))
+            draft.replace(record)
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: cannot write to the folder {folder}: {error}")
+    return whole[-1] if options.resume else None
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.stem.removeprefix("checkpoint-"))
 
 
 def load_model(options: argparse.Namespace) -> Any:
@@ -79,9 +135,9 @@ def load_model(options: argparse.Namespace) -> Any:
 
 
 class LanguageModel(L.LightningModule):
-    def __init__(self, model: Any, learning_rate: float) -> None:
+    def __init__(self, model: Any, learning_rate: float, warmup: int = 0, clip: float = 0) -> None:
         super().__init__()
-        self.model, self.learning_rate = model, learning_rate
+        self.model, self.learning_rate, self.warmup, self.clip = model, learning_rate, warmup, clip
 
     def training_step(self, ids: torch.Tensor) -> torch.Tensor:
         loss = self.model(input_ids=ids, labels=ids, use_cache=False).loss
@@ -92,81 +148,131 @@ class LanguageModel(L.LightningModule):
         loss = self.model(input_ids=ids, labels=ids, use_cache=False).loss
         self.log("validation_loss", loss, sync_dist=True)
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
+    def configure_optimizers(self) -> Any:
         trained = [p for p in self.trainer.model.parameters() if p.requires_grad]
-        return torch.optim.AdamW(trained, lr=self.learning_rate, fused=True)
+        # The fused optimizer would undo fp16's loss scale itself, too late for clipping.
+        fused = self.trainer.precision != "16-mixed"
+        optimizer = torch.optim.AdamW(trained, lr=self.learning_rate, fused=fused)
+        ramp = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: min(1, (step + 1) / (self.warmup + 1))
+        )
+        return [optimizer], [{"scheduler": ramp, "interval": "step"}]
+
+    def configure_gradient_clipping(self, optimizer: Any, *_: Any, **__: Any) -> None:
+        """Lightning's own clipping refuses a fused optimizer, and FSDP."""
+        if self.clip and hasattr(self.trainer.model, "clip_grad_norm_"):
+            self.trainer.model.clip_grad_norm_(self.clip)
+        elif self.clip:
+            torch.nn.utils.clip_grad_norm_(self.parameters(), self.clip)
 
 
 class Meter(L.Callback):
-    """Each step's loss, and the time at its end."""
+    """Each step's loss, and each batch's time, which leaves out checkpoints."""
 
     def __init__(self) -> None:
         self.losses: list[float] = []
-        self.ends: list[float] = []
+        self.seconds: list[float] = []
+        self.start = self.loss = 0.0
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self.start = time.perf_counter()
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
-        self.losses.append(outputs["loss"].item())
-        self.ends.append(time.perf_counter())
+        # Lightning has divided each loss by the number of batches in a step.
+        self.loss += outputs["loss"].item()
+        self.seconds.append(time.perf_counter() - self.start)
+        if trainer.global_step > len(self.losses):
+            self.losses.append(self.loss)
+            self.loss = 0.0
 
-    def steps_per_second(self) -> float:
+    def state_dict(self) -> dict[str, Any]:
+        return {"losses": self.losses}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.losses = state["losses"]
+
+    def batches_per_second(self) -> float:
         """Over the last three quarters, which leaves out compilation."""
-        ends = self.ends[len(self.ends) // 4 :]
-        return (len(ends) - 1) / (ends[-1] - ends[0]) if len(ends) > 1 else float("nan")
+        seconds = self.seconds[len(self.seconds) // 4 + 1 :]
+        return len(seconds) / sum(seconds) if seconds else float("nan")
 
 
-def parse_options() -> argparse.Namespace:
+def parse_options(argv: list[str] | None = None) -> argparse.Namespace:
     gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M", help="a hub name or a folder")
     add("--data", type=Path, help="a text or .jsonl file; by default, Python's own help topics")
     add("--field", default="text", help="the key that holds the text in a .jsonl file")
-    add("--output", type=Path, default=Path("outputs/finetuned"))
+    add("--encoding", default="utf-8-sig", help="of the data, such as utf-16 or cp1252")
+    add("--output", type=Path, help="by default outputs/finetuned, or outputs/finetuned-stock")
     add("--steps", type=int, default=200 if gpu else 20)
     add("--batch-size", type=int, default=8 if gpu else 2)
     add("--length", type=int, default=512 if gpu else 128)
     add("--learning-rate", type=float, help="by default 5e-5, or 5e-4 with --lora")
+    add("--warmup", type=int, help="steps over which the rate rises; by default a twentieth")
+    add("--clip", type=float, default=1.0, help="the gradient's largest norm; 0 for no limit")
+    add("--accumulate", type=int, default=1, help="batches in each step")
+    add("--save-every", type=int, default=100, help="steps between checkpoints")
+    add("--resume", action="store_true", help="go on from the last checkpoint in --output")
     add("--lora", action="store_true", help="train LoRA adapters, and save them merged")
     add("--strategy", default="auto", help="a Lightning strategy, such as ddp or fsdp")
     add("--devices", type=int, default=1)
     add("--random-weights", action="store_true", help="read only the config and the tokenizer")
     add("--stock", action="store_true", help="leave normswap out, to compare")
-    options = parser.parse_args()
-    if min(options.steps, options.batch_size, options.length - 1, options.devices) < 1:
-        parser.error("--steps, --batch-size and --devices must be positive, and --length above 1")
+    options = parser.parse_args(argv)
+    for name in ("steps", "batch_size", "accumulate", "save_every", "devices"):
+        if getattr(options, name) < 1:
+            parser.error(f"--{name.replace('_', '-')} must be positive")
+    if options.warmup is None:
+        options.warmup = options.steps // 20
+    if options.length < 2 or min(options.warmup, options.clip, options.learning_rate or 0) < 0:
+        parser.error("--length must be above 1; --warmup, --clip and --learning-rate not negative")
+    options.output = options.output or Path("outputs/finetuned" + "-stock" * options.stock)
     return options
 
 
-def main() -> None:
-    options = parse_options()
+def main(argv: list[str] | None = None) -> None:
+    options = parse_options(argv)
     L.seed_everything(0, verbose=False)
-    documents = read_documents(options.data, options.field)
+    documents = read_documents(options.data, options.field, options.encoding)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
         model = load_model(options)
     except (OSError, ValueError) as error:
         sys.exit(f"error: cannot load {options.model}: {str(error).splitlines()[0]}")
     train, held_out = split_into_blocks(documents, tokenizer, options.length)
-    training = DataLoader(train, options.batch_size, shuffle=True)
+    checkpoint = prepare_output(options)
+    training = training_batches(train, options, step_of(checkpoint) if checkpoint else 0)
     validation = DataLoader(held_out, options.batch_size)
 
     gpu, meter = torch.cuda.is_available(), Meter()
     half = "bf16-mixed" if gpu and torch.cuda.is_bf16_supported(False) else "16-mixed"
+    saver = ModelCheckpoint(
+        options.output,
+        "checkpoint-{step}",
+        every_n_train_steps=options.save_every,
+        auto_insert_metric_name=False,
+        enable_version_counter=False,
+    )
     trainer = L.Trainer(
-        callbacks=[meter] if options.stock else [meter, normswap.NormSwap()],
+        callbacks=[meter, saver] if options.stock else [meter, saver, normswap.NormSwap()],
         accelerator="cuda" if gpu else "cpu",
         precision=half if gpu else "32-true",
         strategy=options.strategy,
         devices=options.devices,
         max_steps=options.steps,
+        accumulate_grad_batches=options.accumulate,
         limit_val_batches=8,
         logger=False,
-        enable_checkpointing=False,
         enable_model_summary=False,
     )
-    module = LanguageModel(model, options.learning_rate or (5e-4 if options.lora else 5e-5))
+    rate = options.learning_rate or (5e-4 if options.lora else 5e-5)
+    module = LanguageModel(model, rate, options.warmup, options.clip)
     before = trainer.validate(module, validation, verbose=False)[0]["validation_loss"]
-    trainer.fit(module, training)
+    # `training_batches` and `prepare_output` have seen to both.
+    warnings.filterwarnings("ignore", "You're resuming from|Checkpoint directory .* is not empty")
+    trainer.fit(module, training, ckpt_path=checkpoint)
     report = normswap.report(module)
     after = trainer.validate(module, validation, verbose=False)[0]["validation_loss"]
     # Every rank takes part, because a sharding strategy gathers the weights here.
@@ -181,7 +287,7 @@ def main() -> None:
     metrics = {
         "validation_loss_before": before,
         "validation_loss_after": after,
-        "tokens_per_second": tokens * meter.steps_per_second(),
+        "tokens_per_second": tokens * meter.batches_per_second(),
         "peak_gib": (torch.cuda.max_memory_allocated() if gpu else resident) / 2**30,
         "losses": meter.losses,
     }
