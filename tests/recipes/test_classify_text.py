@@ -1,0 +1,41 @@
+import re
+
+import pytest
+
+from recipes import classify_text
+from tests.folders import offline, save_model  # noqa: F401
+from tests.recipes.runs import write_lines
+
+pytestmark = pytest.mark.usefixtures("offline")
+
+
+def test_the_classifier_learns_and_prints_its_classes(tmp_path, capsys):
+    rows = [{"text": "ab"[n % 2] * (3 + n % 5), "label": n % 2} for n in range(40)]
+    model, data = save_model(tmp_path / "bert", "bert"), write_lines(tmp_path / "data", rows)
+    classify_text.main(["--model", model, "--data", str(data), "--output", str(tmp_path / "out")])
+    printed = capsys.readouterr().out
+    assert "40 examples in 2 classes: {'0': 20, '1': 20}" in printed
+    before, after = map(float, re.search(r"accuracy: (\S+) before, (\S+) after", printed).groups())
+    assert after > before
+    assert " 0 skipped" in printed
+
+
+def test_spellings_of_one_label_are_one_class(tmp_path):
+    rows = [{"text": "a", "label": label} for label in (1, 1.0, "1 ", "1.0", 10, 1.5)]
+    examples = classify_text.read_examples(write_lines(tmp_path / "data", rows))
+    assert [label for _, label in examples] == ["1", "1", "1", "1", "10", "1.5"]
+
+
+@pytest.mark.parametrize("label", [None, " ", float("nan"), [1]])
+def test_a_missing_label_is_named(label, tmp_path):
+    rows = [{"text": "a", "label": 1}, {"text": "b", "label": label}]
+    with pytest.raises(SystemExit, match="line 2: the label must be a name or a number"):
+        classify_text.read_examples(write_lines(tmp_path / "data", rows))
+
+
+def test_bad_arguments_are_named_before_training(tmp_path):
+    with pytest.raises(SystemExit, match="cannot load no/such-model"):
+        classify_text.main(["--model", "no/such-model", "--output", str(tmp_path)])
+    (tmp_path / "file").touch()
+    with pytest.raises(SystemExit, match="cannot write to the folder"):
+        classify_text.main(["--output", str(tmp_path / "file")])
