@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import normswap
-from normswap import functional
 
 EPS = 1e-6
 SHAPES = [
@@ -124,7 +123,7 @@ def composed(case: Case, norm: Callable[..., Tensor], parameters: list[Tensor]) 
     return function
 
 
-def ours(case: Case, parameters: list[Tensor]) -> Any:
+def ours(case: Case, parameters: list[Tensor], package: Any = normswap) -> Any:
     if case.variant == "gate":
 
         class Gated(nn.Module):
@@ -136,8 +135,8 @@ def ours(case: Case, parameters: list[Tensor]) -> Any:
         return normswap.patch(module, kernel="triton", strict=True)
 
     function = getattr(
-        functional, {"swish": "swish_layer_norm"}.get(case.kind, f"{case.kind}_norm")
+        package.functional, {"swish": "swish_layer_norm"}.get(case.kind, f"{case.kind}_norm")
     )
-    options = {"eps": EPS, "kernel": "triton", "quant": case.quant and normswap.Quant(case.quant)}
+    options = {"eps": EPS, "kernel": "triton", "quant": case.quant and package.Quant(case.quant)}
     axis = 1 if case.variant == "channels-first" else None
     return lambda x, other=None: function(x, *parameters, axis=axis, residual=other, **options)

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
 import normswap
 from benchmarks import store
-from benchmarks.models import MODELS, PRECISIONS
+from benchmarks.models import MODELS, PRECISIONS, Row
 from benchmarks.step import Step
 from normswap.cli import timing
 
@@ -16,13 +14,11 @@ BATCHES = {"ViT-B": (32, 64, 80), "BERT-base": (8, 16, 32)}
 
 
 def measure(name: str, batch_size: int, precision: str) -> dict[str, Any]:
-    mixed = precision == "bf16-mixed"
-    dtype = torch.float32 if mixed else torch.bfloat16
-    recipe = MODELS[name]._replace(batch=(batch_size, *MODELS[name].batch[1:]))
-    stock, inputs, dy = recipe.build(dtype), recipe.inputs(dtype), {}
+    recipe = Row(name, (batch_size, *MODELS[name].batch[1:]), precision)
+    stock, inputs, dy = recipe.build(), recipe.inputs(), {}
     models = {"stock": stock}
     models |= {k: normswap.patch(timing.twin(stock), kernel=k) for k in ("triton", "auto")}
-    steps = {label: Step(model, inputs, mixed, dy) for label, model in models.items()}
+    steps = {label: Step(model, recipe, inputs, dy) for label, model in models.items()}
     timing.interleaved(steps, 2)
     times = {label: round(1e3 * t, 2) for label, t in timing.interleaved(steps, 25).items()}
     backend = normswap.report(models["auto"]).swapped[0].backend

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import normswap
-from benchmarks import cases, store
+from benchmarks import baseline, cases, store
 from normswap.cli import timing
 
 CHAIN, SHAPE, ROUNDS = 50, (64, 1024), 84
@@ -42,6 +42,9 @@ def measure(kind: str, compiled: bool) -> dict[str, Any]:
         "ours, auto": lambda: normswap.patch(stock()),
         "liger": lambda: Wrapped(cases.liger_norm, centered),
     }
+    if before := baseline.package():
+        makers["before"] = lambda: before.patch(stock(), kernel="triton")
+        makers["before, auto"] = lambda: before.patch(stock())
     if compiled:
         makers["compiled"] = lambda: Wrapped(torch.compile(plain), centered)
     if not centered:

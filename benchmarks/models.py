@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
-import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
 import normswap
-from benchmarks.cases import liger_norm
+from benchmarks import baseline
 from normswap.cli import timing
-from normswap.swap.survey import survey
 
 PRECISIONS = ("bf16-true", "bf16-mixed")
 
@@ -52,44 +54,141 @@ MODELS = {
     "Qwen3-0.6B": Model("qwen3", (4, 2048), _decoder(1024, 3072, 28, 16, 8, 128, 151936)),
     "Gemma3-1B": Model("gemma3_text", (4, 2048), _GEMMA),
     "Llama-1B": Model("llama", (4, 2048), _decoder(2048, 8192, 16, 32, 8, 64, 128256)),
+    "8B": Model("qwen3", (2, 4096), _decoder(4096, 12288, 9, 32, 8, 128, 151936)),
     "T5-base encoder": Model("t5", (32, 512), _T5),
     "BERT-base": Model("bert", (64, 512), {}),
     "ViT-B": Model("vit", (128, 3, 224, 224), {}),
     "ConvNeXt-T": Model("convnext", (128, 3, 224, 224), {}),
     "SmolLM2-135M small": Model("llama", (4, 256), _decoder(576, 1536, 30, 9, 3, 64, 49152)),
-    "BERT-base small": Model("bert", (16, 128), {}),
 }
 
 
-def _aten_rms(norm: Any, spec: Any, x: Tensor) -> Tensor:
-    weight = norm.weight + spec.weight_offset if spec.weight_offset else norm.weight
-    # ATen's fused kernel needs the weight in the input's dtype.
-    return F.rms_norm(x, x.shape[-1:], weight.to(x.dtype), spec.eps)
+_UNET = {"sample_size": 64, "cross_attention_dim": 768}
+_VAE = {
+    "block_out_channels": (128, 256, 512, 512),
+    "down_block_types": ("DownEncoderBlock2D",) * 4,
+    "up_block_types": ("UpDecoderBlock2D",) * 4,
+    "layers_per_block": 2,
+}
+_WAN = {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 10}
+DIFFUSION = {
+    "SD VAE": ("AutoencoderKL", _VAE),
+    "SD 1.5 UNet": ("UNet2DConditionModel", _UNET),
+    "Wan 1.3B, 10 blocks": ("WanTransformer3DModel", _WAN),
+    "Flux, 3 + 6 blocks": ("FluxTransformer2DModel", {"num_layers": 3, "num_single_layers": 6}),
+}
 
 
-def _liger(norm: Any, spec: Any, x: Tensor) -> Tensor:
-    options = {"offset": spec.weight_offset, "eps": spec.eps}
-    parameters = (norm.weight, norm.bias) if spec.centered else (norm.weight,)
-    if spec.axes == (1,):
-        return liger_norm(x.movedim(1, -1), *parameters, **options).movedim(-1, 1)
-    return liger_norm(x, *parameters, **options)
+class Row(NamedTuple):
+    """`precision` is one of `PRECISIONS`, or "LoRA": bf16 weights, autocast and checkpointing."""
+
+    name: str
+    batch: tuple[int, ...]
+    precision: str = "bf16-true"
+    peers: tuple[str, ...] = ()
+    checkpointing: bool = False
+
+    @property
+    def label(self) -> str:
+        notes = [self.precision] * (self.precision != "bf16-true") + ["checkpointed"] * self.checkpointing
+        return ", ".join([self.name, "×".join(map(str, self.batch)), *notes])
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.precision == "bf16-mixed" else torch.bfloat16
+
+    def build(self, is_shallow: bool = False) -> nn.Module:
+        if self.name in DIFFUSION:
+            import diffusers
+
+            # With cuDNN's attention, stock Flux crashes now and then.
+            torch.backends.cuda.enable_cudnn_sdp(False)
+            name, options = DIFFUSION[self.name]
+            fewer = {key: 2 for key in options if is_shallow and key.startswith("num_") and "layers" in key}
+            with torch.device("cuda"):
+                return getattr(diffusers, name)(**options | fewer).to(self.dtype).train()
+        fewer = {"num_hidden_layers": 2, "depths": [1] * 4, "vocab_size": 30000} if is_shallow else {}
+        model = MODELS[self.name].build(self.dtype, **fewer)
+        if self.checkpointing or self.precision == "LoRA":
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        if self.precision == "LoRA":
+            import peft
+
+            lora = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+            model = peft.get_peft_model(model, lora).get_base_model().train()
+        return model
+
+    def inputs(self, is_shallow: bool = False) -> dict[str, Any]:
+        if self.name not in DIFFUSION:
+            return MODELS[self.name]._replace(batch=self.batch).inputs(self.dtype)
+
+        def random(*shape: int) -> Tensor:
+            return torch.randn(shape, dtype=self.dtype, device="cuda")
+
+        x, count = random(*self.batch), self.batch[0]
+        time = torch.full((count,), 0.5, dtype=self.dtype, device="cuda")
+        if "VAE" in self.name:
+            return {"sample": x}
+        if "UNet" in self.name:
+            return {"sample": x, "timestep": time, "encoder_hidden_states": random(count, 77, 768)}
+        inputs = {"hidden_states": x, "timestep": time, "encoder_hidden_states": random(count, 512, 4096)}
+        ids = {"img_ids": random(self.batch[1], 3), "txt_ids": random(512, 3)}
+        return inputs if "Wan" in self.name else {**inputs, **ids, "pooled_projections": random(count, 768)}
 
 
-def variant(model: nn.Module, name: str) -> nn.Module | None:
-    """`model` as that peer would run it, on the same weights; `None` if it changes nothing."""
+_PEERS = ("Liger", "compiled", "both")
+_ENCODER_PEERS = ("before", "compiled", "both")
+ROWS = [
+    Row("Qwen3-0.6B", (4, 2048), peers=_PEERS),
+    Row("Qwen3-0.6B", (4, 2048), "bf16-mixed", _PEERS),
+    Row("Qwen3-0.6B", (2, 512), peers=_PEERS),
+    Row("Llama-1B", (4, 2048), peers=(*_PEERS, "recompute")),
+    Row("Gemma3-1B", (4, 2048), peers=_PEERS),
+    Row("8B", (2, 4096), peers=(*_PEERS, "recompute")),
+    Row("8B", (2, 4096), "LoRA", _PEERS),
+    *[Row(n, MODELS[n].batch, p, _ENCODER_PEERS) for n in ("BERT-base", "ViT-B") for p in PRECISIONS],
+    Row("BERT-base", (64, 512), "bf16-mixed", ("before",), checkpointing=True),
+    Row("BERT-base", (16, 128), "bf16-mixed", ("before",)),
+    *[Row(n, MODELS[n].batch, "bf16-mixed", ("before",)) for n in ("T5-base encoder", "ConvNeXt-T")],
+    Row("SD VAE", (8, 3, 256, 256)),
+    Row("SD VAE", (1, 3, 256, 256)),
+    Row("SD 1.5 UNet", (16, 4, 64, 64)),
+    Row("SD 1.5 UNet", (1, 4, 64, 64)),
+    Row("Wan 1.3B, 10 blocks", (1, 16, 5, 60, 104), peers=("compiled",)),
+    Row("Flux, 3 + 6 blocks", (1, 4096, 64), peers=("compiled",)),
+]
+
+
+def variant(model: nn.Module, name: str) -> tuple[nn.Module, Any]:
+    """`model` as that peer would run it, on the same weights, and the context to run it in."""
     model = timing.twin(model)
-    if name.startswith("ours"):
-        normswap.patch(model, fuse="fuse=False" not in name, strict=True)
-    if "blocks compiled" in name:
-        return timing.compile_blocks(model)
-    if name == "ceiling":
-        return timing.without_norms(model)
-    for norm, finding in survey(model).items():
-        spec = finding.form.solution.spec
-        if name == "norms compiled":
-            norm.compile(dynamic=False)
-        elif name == "F.rms_norm" and spec.centered:
-            return None
-        elif name in ("F.rms_norm", "Liger"):
-            norm.forward = functools.partial(_liger if name == "Liger" else _aten_rms, norm, spec)
-    return model
+    if name == "Liger":
+        return model, _apply_liger(model)
+    if name == "before":
+        baseline.package().patch(model)
+    if name in ("ours", "both", "recompute"):
+        normswap.patch(model, recompute=name == "recompute")
+    if name in ("compiled", "both"):
+        timing.compile_blocks(model)
+    return model, contextlib.nullcontext
+
+
+def _apply_liger(model: nn.Module) -> Any:
+    """Liger also replaces globals, which the returned context puts in place."""
+    from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+    namespace = vars(sys.modules[type(model).__module__])
+    with mock.patch.dict(namespace):
+        _apply_liger_kernel_to_instance(model, fused_linear_cross_entropy=False)
+        theirs = dict(namespace)
+    return functools.partial(_replaced, namespace, {k: v for k, v in theirs.items() if namespace.get(k) is not v})
+
+
+@contextlib.contextmanager
+def _replaced(namespace: dict[str, Any], changes: dict[str, Any]) -> Iterator[None]:
+    before = {name: namespace[name] for name in changes}
+    namespace.update(changes)
+    try:
+        yield
+    finally:
+        namespace.update(before)

@@ -4,36 +4,15 @@ from __future__ import annotations
 
 import argparse
 import re
-import statistics
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from benchmarks import cases, parallel, store
+from benchmarks import baseline, cases, parallel, store
 from benchmarks.cases import Case
-
-ROUNDS = 5
-
-
-def gpu_microseconds(steps: dict[str, Callable[[], Any]], rounds: int = ROUNDS) -> dict[str, float]:
-    """The median over interleaved rounds of each step's summed kernel times."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for step in [*steps.values()] * (1 + rounds):
-            step()
-            torch.cuda._sleep(1)  # This kernel marks the end of a step in the trace.
-        torch.cuda.synchronize()
-    events = profile.profiler.kineto_results.events()
-    sums = [0.0]
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        if event.device_type() == torch.autograd.DeviceType.CUDA:
-            if "spin_kernel" in event.name():
-                sums.append(0.0)
-            else:
-                sums[-1] += event.duration_ns() / 1e3
-    timed = sums[-1 - rounds * len(steps) : -1]
-    return {name: statistics.median(timed[i :: len(steps)]) for i, name in enumerate(steps)}
+from benchmarks.profiler import gpu_microseconds
 
 
 def floor(case: Case, inputs: list[Tensor], gradients: list[Tensor]) -> list[Callable[[], Any]]:
@@ -57,8 +36,8 @@ def prepare(case: Case) -> Callable[[], dict[str, Any]]:
         "compiled": torch.compile(cases.composed(case, plain, parameters), dynamic=False),
         "liger": cases.composed(case, cases.liger_norm, parameters),
     }
-    if case.kind == "rms" and case.variant == "plain":
-        functions["eager"] = cases.composed(case, cases.eager_rms, parameters)
+    if (before := baseline.package()) and case.variant != "gate":
+        functions["before"] = cases.ours(case, parameters, before)
 
     def steps(count: int) -> dict[str, Callable[[], Any]]:
         def tensors(two: bool) -> list[list[Tensor]]:

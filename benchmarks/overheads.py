@@ -18,9 +18,9 @@ import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import normswap
-from benchmarks import store
-from benchmarks.models import MODELS, Model
-from benchmarks.norm import gpu_microseconds
+from benchmarks import baseline, store
+from benchmarks.models import MODELS, ROWS, Model
+from benchmarks.profiler import gpu_microseconds
 from benchmarks.step import Step
 from normswap import functional
 from normswap.cli import timing
@@ -30,8 +30,8 @@ BF16 = torch.bfloat16
 
 def first_step_here(patched: bool) -> None:
     """Patching and one step of Qwen3-0.6B, in a process that has run nothing yet."""
-    model = MODELS["Qwen3-0.6B"].build(BF16)
-    step = Step(model, MODELS["Qwen3-0.6B"].inputs(BF16), False, {})
+    model = ROWS[0].build()
+    step = Step(model, ROWS[0], ROWS[0].inputs(), {})
     print("ready", flush=True)
     os.environ["TRITON_CACHE_DIR"] = input()
     print(timing.seconds(lambda: (patched and normswap.patch(model), step())), flush=True)
@@ -65,6 +65,8 @@ def generate() -> dict[str, Any]:
         prompt = torch.randint(3, 1000, (1, 32), device="cuda")
         options = {"min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 0}
         variants = {"stock": stock, "ours": normswap.patch(timing.twin(stock))}
+        if before := baseline.package():
+            variants["before"] = before.patch(timing.twin(stock))
         steps = {n: functools.partial(m.generate, prompt, **options) for n, m in variants.items()}
         timing.interleaved(steps, 1)
         row[name] = {

@@ -1,101 +1,99 @@
-"""Forward plus backward of whole backbones, beside the peers and the ceiling."""
+"""Forward plus backward of whole backbones, beside the peers: wall time, GPU time and memory."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
+import re
+import statistics
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from benchmarks import parallel, store
-from benchmarks.models import MODELS, PRECISIONS, variant
+from benchmarks import baseline, parallel, store
+from benchmarks.models import ROWS, Row, variant
+from benchmarks.profiler import kernel_microseconds
 from normswap.cli import timing
 
-VARIANTS = ["stock", "ours", "ours, fuse=False", "F.rms_norm", "Liger", "norms compiled", "ceiling"]
-BLOCK_VARIANTS = ["blocks compiled", "ours, blocks compiled"]
-COMPILED_BLOCKS = ("Qwen3-0.6B", "BERT-base", "ViT-B")
+FLOOR = re.compile(r"gemm|nvjet|cutlass|xmma|flash|fmha|sdpa|attention|conv(?!ert)|wgrad|dgrad|fprop|splitk", re.I)
+"""The kernels of matmuls, convolutions and attention."""
 
 
 class Step:
-    def __init__(
-        self, model: nn.Module, inputs: dict[str, Any], mixed: bool, dy: dict[Any, Any]
-    ) -> None:
-        self.model, self.inputs, self.mixed, self.dy = model, inputs, mixed, dy
-        self.parameters = [p for name, p in model.named_parameters() if "pooler" not in name]
+    def __init__(self, model: nn.Module, row: Row, inputs: dict[str, Any], dy: dict[Any, Any], context: Any = contextlib.nullcontext) -> None:
+        self.model, self.row, self.inputs, self.dy, self.context = model, row, inputs, dy, context
+        self.parameters = [p for n, p in model.named_parameters() if p.requires_grad and "pooler" not in n]
 
     def forward(self) -> torch.Tensor:
-        with torch.autocast("cuda", torch.bfloat16, self.mixed):
-            return self.model(**self.inputs).last_hidden_state
+        with torch.autocast("cuda", torch.bfloat16, self.row.precision != "bf16-true"):
+            return self.model(**self.inputs)[0]
 
     def __call__(self) -> None:
-        out = self.forward()
-        if out.dtype not in self.dy:
-            self.dy[out.dtype] = torch.randn_like(out)
-        torch.autograd.grad(out, self.parameters, self.dy[out.dtype], allow_unused=True)
+        with self.context():
+            out = self.forward()
+            if out.dtype not in self.dy:
+                self.dy[out.dtype] = torch.randn_like(out)
+            torch.autograd.grad(out, self.parameters, self.dy[out.dtype], allow_unused=True)
 
     def held_gib(self) -> float:
         """The memory that the forward keeps for the backward."""
         before = torch.cuda.memory_allocated()
-        out = self.forward()
+        with self.context():
+            out = self.forward()
         return round((torch.cuda.memory_allocated() - before - out.nbytes) / 2**30, 3)
 
 
-def build_steps(
-    name: str, precision: str, variants: list[str], warmups: int, **overrides: Any
-) -> dict[str, Step]:
-    mixed = precision == "bf16-mixed"
-    dtype = torch.float32 if mixed else torch.bfloat16
-    model, inputs, dy = MODELS[name].build(dtype, **overrides), MODELS[name].inputs(dtype), {}
-    models = {label: variant(model, label) for label in variants}
-    steps = {label: Step(m, inputs, mixed, dy) for label, m in models.items() if m is not None}
+def build_steps(row: Row, variants: list[str], warmups: int, is_shallow: bool = False) -> dict[str, Step]:
+    model, inputs, dy = row.build(is_shallow), row.inputs(is_shallow), {}
+    steps = {}
+    for label in variants:
+        changed, context = variant(model, label)
+        steps[label] = Step(changed, row, inputs, dy, context)
     for step in [*steps.values()] * warmups:
         step()
     return steps
 
 
-def prepare(job: tuple[str, str], options: argparse.Namespace) -> Callable[[], dict[str, Any]]:
-    name, precision = job
-    variants = VARIANTS + (BLOCK_VARIANTS if name in COMPILED_BLOCKS else [])
-    if name == "ConvNeXt-T":
-        # Its norms turn the tensors channels-last, so it is slower without them.
-        variants = [label for label in variants if label not in ("ceiling", "norms compiled")]
-    if options.no_compile or "small" in name:
-        variants = [label for label in variants if "compiled" not in label]
-    # Two layers compile all that the whole model needs, in a fraction of the memory.
-    build_steps(name, precision, variants, 4, num_hidden_layers=2, depths=[1] * 4, vocab_size=30000)
+def prepare(row: Row, options: argparse.Namespace) -> Callable[[], dict[str, Any]]:
+    variants = ["stock", "ours", *row.peers]
+    variants = [v for v in variants if (v != "before" or baseline.package()) and not re.search(options.without, v)]
+    # A few layers compile all that the whole model needs, in a fraction of the memory.
+    build_steps(row, variants, 2, is_shallow=True)
 
     def measure() -> dict[str, Any]:
-        steps = build_steps(name, precision, variants, 2)
+        steps = build_steps(row, variants, 2)
         # Short steps are noisier, and get more rounds.
         is_short = timing.seconds(steps["stock"]) < 0.1
-        times = timing.interleaved(steps, options.rounds * (3 if is_short else 1))
-        held = {label: step.held_gib() for label, step in steps.items()}
-        speeds = {label: round(times["stock"] / value, 3) for label, value in times.items()}
-        print(name, precision, f"{1e3 * times['stock']:.1f} ms", speeds, held, flush=True)
-        milliseconds = {label: round(1e3 * value, 2) for label, value in times.items()}
-        row = {"model": name, "batch": MODELS[name].batch, "precision": precision}
-        if BLOCK_VARIANTS[0] in steps:
-            # These two differ by under 1%, which takes many more rounds to see.
-            pair = timing.interleaved({v: steps[v] for v in BLOCK_VARIANTS}, 8 * options.rounds)
-            row["compiled_ratio"] = round(pair[BLOCK_VARIANTS[0]] / pair[BLOCK_VARIANTS[1]], 3)
-        return {**row, "milliseconds": milliseconds, "held_gib": held}
+        wall = timing.interleaved(steps, options.rounds * (2 if is_short else 1))
+        kernels = kernel_microseconds(steps, rounds=2)
+        gpu = {label: statistics.mean(run.total() for run in runs) for label, runs in kernels.items()}
+        gpu["floor"] = sum(us for name, us in kernels["ours"][0].items() if FLOOR.search(name))
+        others = Counter({name[:90]: us for name, us in kernels["ours"][0].items() if not FLOOR.search(name)})
+        result = {
+            "milliseconds": {label: round(1e3 * value, 2) for label, value in wall.items()},
+            "gpu_milliseconds": {label: round(us / 1e3, 2) for label, us in gpu.items()},
+            "held_gib": {label: step.held_gib() for label, step in steps.items()},
+        }
+        print(row.label, *result.values(), sep="\n  ", flush=True)
+        result["our_largest_other_kernels"] = {name: round(us / 1e3, 2) for name, us in others.most_common(6)}
+        return {"row": row.label, **result}
 
     return measure
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--only", default="", help="a pattern for the rows, such as 'Qwen|VAE'")
+    parser.add_argument("--without", default="^$", help="a pattern for variants to leave out")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--no-compile", action="store_true", help="leave out the compiled peers")
     options = parser.parse_args()
-    names = sorted(options.models, key=lambda name: name not in COMPILED_BLOCKS)
-    jobs = [(name, precision) for name in names for precision in PRECISIONS]
-    for row in parallel.run(functools.partial(prepare, options=options), jobs, workers=14):
-        store.update("step", row, ("model", "precision"))
+    rows = [row for row in ROWS if re.search(options.only, row.label)]
+    for row in parallel.run(functools.partial(prepare, options=options), rows):
+        store.update("step", row, ("row",))
 
 
 if __name__ == "__main__":

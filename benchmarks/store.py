@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from benchmarks import baseline
 from normswap.cli.timing import environment
 
 RESULTS = Path(__file__).parent / "results"
@@ -29,6 +30,8 @@ def _versions() -> dict[str, str]:
     versions = environment()
     for distribution in metadata.distributions(name="liger-kernel"):
         versions["liger-kernel"] = distribution.version
+    if before := baseline.package():
+        versions["before"] = before.COMMIT
     return versions
 
 

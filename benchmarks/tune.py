@@ -1,11 +1,11 @@
-"""Times candidate tiles beside the one that `tiles.choose` picks, to check or refit its rules."""
+"""Times candidate tiles beside the one that is chosen, to check or refit the rules that choose."""
 
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import itertools
 import json
+import math
 import random
 import re
 from collections.abc import Callable, Iterator
@@ -15,122 +15,117 @@ from unittest import mock
 
 import torch
 
-from benchmarks import cases, parallel
-from benchmarks.cases import Case
-from normswap.launch import tiles
+from benchmarks import cases, fusions, parallel
+from normswap.launch import groups, tiles
 from normswap.launch.compile import card_of, load
-from normswap.launch.plan import BackwardPlan, ForwardPlan
-from normswap.launch.tiles import Problem, Tile
-from normswap.layout import describe
-from normswap.spec import Kernel, NormSpec, Quantizer
+from normswap.launch.plan import Bound, Slot, describe_backward, describe_forward
+from normswap.layout import Views
+from normswap.runtime.autograd import Part
+from normswap.spec import DIFFERENTIABLE
 
 EXTRA = [
-    Case("layer", "plain", (401408, 96)),
-    Case("layer", "plain", (100352, 192)),
-    Case("layer", "plain", (25088, 384)),
-    Case("rms", "plain", (65536, 256)),
-    Case("rms", "plain", (8192, 2560)),
-    Case("rms", "residual", (16384, 1024)),
-    Case("rms", "residual", (8192, 1152)),
-    Case("layer", "autocast", (16384, 768)),
-    Case("rms", "autocast", (8192, 1152)),
-    Case("rms", "autocast", (8192, 2048)),
-    Case("rms", "autocast", (8192, 4096)),
+    *[cases.Case("layer", "plain", shape) for shape in ((401408, 96), (100352, 192), (25088, 384))],
+    *[cases.Case("rms", "plain", shape) for shape in ((65536, 256), (8192, 2560))],
+    *[cases.Case("rms", "residual", shape) for shape in ((16384, 1024), (8192, 1152))],
 ]
 
 
-def candidates(problem: Problem) -> Iterator[Tile]:
+def row_candidates(problem: tiles.Problem, chosen: tiles.Tile) -> Iterator[tiles.Tile]:
     width, is_tight = problem.width, problem.width > 8192 or problem.transposed
     for rows, columns, warps in itertools.product(*[[2**n for n in range(k)] for k in (8, 15, 6)]):
-        pieces = -(-width // columns)
-        per_piece = rows * columns / (32 * warps)
-        registers = pieces * per_piece * problem.live
-        wasted = pieces * columns / width
+        pieces = problem.pieces or -(-width // columns)
+        held = pieces * rows * columns / (32 * warps)
         if (
-            32 <= columns <= tiles.power_of_two(width)
-            and (pieces == 1 or (pieces <= 9 and wasted <= 1.34))
-            and (pieces % 2 == 1 or columns == 32 * problem.vector)
-            and 4 <= per_piece <= 64
-            and 8 <= pieces * per_piece <= 72
-            and registers <= min(200, 2048 / warps) * (1.6 if is_tight else 1)
+            columns == (problem.columns or columns)
+            and 32 <= columns <= tiles.power_of_two(width)
+            and (pieces == 1 or (pieces <= 9 and pieces * columns <= 1.34 * width))
+            and 4 <= held / pieces <= 64
+            and 8 <= held <= 72
+            and held * problem.live <= min(200, 2048 / warps) * (1.6 if is_tight else 1)
             and 2 <= warps <= max(8, width // 256)
             and (rows >= 16 or not problem.transposed)
         ):
-            yield Tile(rows, columns, warps, 3)
+            yield chosen._replace(rows=rows, columns=columns, warps=warps, streamed=False)
+    if problem.backward and problem.reduces:
+        yield from (chosen._replace(depth=depth) for depth in (1, 2, 4))
+        yield chosen._replace(reloads_weight=not chosen.reloads_weight)
 
 
-def prepare(job: tuple[Case, bool, int]) -> Callable[[], dict[str, Any]]:
+def group_candidates(x: Any, group_size: int, transposes: bool) -> Iterator[groups.Tile]:
+    sizes = itertools.product((1, 2, 4, 8, 16, 32, 64, 128), (32, 64, 128, 256, 1024, 2048, 4096), (2, 4, 8, 16))
+    for rows, columns, warps in sizes:
+        if 8 <= rows * columns / (32 * warps) <= 64 and columns <= math.prod(x.shape[2:]):
+            if (rows >= 32) if transposes else (columns >= 256 and rows * columns >= 1024):
+                yield groups.Tile(rows, columns, warps, whole=False)
+            if not transposes and columns >= 256 and group_size % rows == 0 and x.shape[0] > 8:
+                yield groups.Tile(rows, columns, warps, whole=True)
+
+
+def part_of(case: Any) -> Part:
+    """The first part of the plan that a case runs."""
+    if isinstance(case, fusions.Case):
+        result = case.ours(case.module())(*case.inputs())
+    else:
+        inputs = [case.tensor().requires_grad_() for _ in range(1 + case.has_second_input)]
+        result = cases.ours(case, case.parameters())(*inputs)
+    return (result[0] if isinstance(result, tuple) else result).grad_fn.plan.parts[0]
+
+
+def prepare(job: tuple[Any, bool, int]) -> Callable[[], dict[str, Any]]:
     case, backward, limit = job
-    card, mixed = card_of(torch.device("cuda", 0)), case.variant == "autocast"
-    wide = torch.float32 if mixed else case.dtype
-    spec = NormSpec(case.kind != "rms", (1,), 1e-6, wide, copy_dtype=case.dtype if mixed else None)
-    gate = "self" if case.kind == "swish" else "after" if case.variant == "gate" else "none"
-    quant = case.quant and Quantizer(case.quant, "row", 1.0, -127, 127)
-    spec = dataclasses.replace(spec, gate=gate, quant=quant)
-    weight, bias = [*[p.detach().to(wide) for p in case.parameters()], None][:2]
-
-    def tensors() -> list[list[Any]]:
-        x, dy = case.tensor(), case.tensor()
-        other = case.tensor().to(wide) if case.has_second_input or mixed else None
-        residual, gate = (None, other) if case.variant == "gate" else (other, None)
-        upstream = [None, dy, case.tensor()] if mixed else [dy, None, None]
-        dtotal = None if residual is None else case.tensor().to(wide)
-        saved = [x.to(wide), weight, bias, gate, None, None]
-        return [
-            [x, weight, bias, residual, gate, None, None, None],
-            [*upstream, None, None, dtotal, *saved],
-        ]
-
-    views = [describe(inputs) for inputs in tensors()]
-
-    def plan() -> tuple[Any, tuple[int, int]]:
-        """The bound plan, and the registers that its kernel uses and spills."""
-        forward = ForwardPlan(spec, views[0], card)
-        made = BackwardPlan(forward, views[1], [True] * 6) if backward else forward
-        registers = load(made.launches[0].compile(card), card.index)[1:]
-        return made.bind() if backward else made.bind(Kernel.TRITON), registers
-
-    with mock.patch.object(tiles, "choose", wraps=tiles.choose) as spy:
-        plan()
-    problem = spy.call_args.args[0]
-    options = list(candidates(problem))
-    options = [
-        tiles.choose(problem, card),
-        *random.Random(0).sample(options, min(limit, len(options))),
-    ]
+    (spec, operands), device = part_of(case), torch.device("cuda", 0)
+    card, chooser, inputs = card_of(device), groups if spec.per_channel else tiles, operands
     if backward:
-        options += [options[0]._replace(stages=stages) for stages in (1, 2, 4)]
-    if problem.width > 8192:
-        options += [tile._replace(reloads_weight=True) for tile in options]
-    if problem.transposed:
-        options += [tile._replace(vector=n) for tile in options for n in (2, 4)]
+        forward = describe_forward(spec, operands, card)
+        known, saved = operands | forward.writes, {*spec.saved, *forward.kept}
+        inputs = {name: view for name, view in known.items() if name in saved}
+        inputs |= {f"d{name}": known[name] for name in ("y", "total") if name in known}
 
-    plans = {}
-    for option in options:
-        counts = [n for n in (1, 2, 3, 4, 8) if 4 <= n * option.warps <= 32] if backward else [1]
-        for tile in [option, *[option._replace(programs=n) for n in counts]]:
-            with mock.patch.object(tiles, "choose", return_value=tile):
-                try:
-                    plans[tile] = plan()
-                except Exception as error:
-                    print(case, tile, str(error)[:60])
-                    break
+    def bind() -> tuple[Bound, list[int]]:
+        """The bound launches, and the most registers that one uses and spills."""
+        wanted = [name for name in DIFFERENTIABLE if name in operands]
+        made = describe_backward(spec, operands, inputs, wanted, card) if backward else describe_forward(spec, operands, card)
+        registers = max(load(launch.compile(card), card.index)[1:] for launch in made.launches)
+        return Bound([made], [Slot(0, name) for name in inputs], device, card), list(registers)
+
+    with mock.patch.object(chooser, "choose", wraps=chooser.choose) as spy:
+        bind()
+    arguments = spy.call_args.args
+    chosen = chooser.choose(*arguments)
+    options = list(group_candidates(*arguments[:3]) if spec.per_channel else row_candidates(arguments[0], chosen))
+    options = [chosen, *random.Random(0).sample(options, min(limit, len(options)))]
+    if backward and not spec.per_channel and arguments[0].reduces:
+        counts = (1, 2, 3, 4, 6, 8, 12)
+        options += [t._replace(programs=n) for t in options for n in counts if 4 <= n * t.warps <= 32]
+
+    bound = {}
+    for tile in options:
+        with mock.patch.object(chooser, "choose", return_value=tile):
+            try:
+                bound[tile] = bind()
+            except Exception as error:
+                print(case, tile, str(error)[:60])
 
     def measure() -> dict[str, Any]:
-        inputs = [tensors()[backward] for _ in range(case.rotation())]
-        timed = []
-        for tile, (run, registers) in plans.items():
-            microseconds = min(_time(run, inputs) for _ in range(3))
-            timed.append([round(microseconds, 1), *map(int, tile), *registers])
-        print(*case, "backward" if backward else "forward", "chosen", timed[0], "best", min(timed))
-        return {**case._asdict(), "problem": problem._asdict(), "tiles": timed}
+        count = max(2, 2**26 // math.prod(operands["x"].shape))
+        sets = [_tensors(inputs) for _ in range(count)]
+        timed = [
+            [round(min(_time(run, sets) for _ in range(3)), 1), *map(int, tile), *registers]
+            for tile, (run, registers) in bound.items()
+        ]
+        print(*case, "backward" if backward else "forward", "chosen", timed[0], "best", *sorted(timed)[:2], flush=True)
+        return {**case._asdict(), "backward": backward, "tiles": timed}
 
     return measure
 
 
+def _tensors(views: Views) -> list[torch.Tensor]:
+    return [view.empty().normal_() for view in views.values()]
+
+
 def _time(run: Any, inputs: list[Any]) -> float:
     start, end = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
-    torch.cuda._sleep(400_000)  # The launches queue up behind this, which hides the host.
+    torch.cuda._sleep(800_000)  # The launches queue up behind this, which hides the host.
     start.record()
     outputs = [run(tensors) for tensors in inputs]
     end.record()
@@ -145,12 +140,10 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a pattern for the cases, such as 'gate|768'")
     options = parser.parse_args()
     jobs = [
-        (case, backward, options.candidates if backward else options.candidates * 3 // 4)
+        (case, backward, options.candidates)
         for backward in (True, False)
-        for case in [*cases.CASES, *EXTRA]
-        if not (backward and case.quant)
-        and case.variant != "fp8"
-        and re.search(options.only, str(case))
+        for case in [*cases.CASES, *EXTRA, *fusions.CASES]
+        if not getattr(case, "quant", None) and re.search(options.only, str(case))
     ]
     options.output.write_text(json.dumps(list(parallel.run(prepare, jobs))))
 

@@ -46,7 +46,7 @@ def lower(links: Sequence[Link], value: View, operands: Views, activation: Any =
             dtype = link.dtype
         else:
             (operand,) = [operands[name] for name in link.operands]
-            _check(operand, value, is_first=link is RESIDUAL)
+            _check(operand, value, is_first=link is RESIDUAL and BRANCH_GATE not in links)
             dtype = torch.promote_types(value.dtype, operand.dtype)
             if isinstance(link, Multiply) and link.offset:
                 link = Multiply(link.operand, link.offset, operand.dtype)

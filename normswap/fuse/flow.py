@@ -6,7 +6,6 @@ import ast
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from normswap.fuse.pending import METADATA
 
 _QUIET = (ast.Assign, ast.AnnAssign, ast.If, ast.Raise, ast.Return, ast.Assert, ast.Pass)
 
@@ -137,13 +136,7 @@ def bound_by(statement: ast.stmt) -> set[str]:
 
 
 def loads(node: ast.AST, name: str) -> Iterator[ast.Name]:
-    """The reads of a variable's value. Asking for its shape is none."""
-    if (
-        isinstance(node, ast.Attribute)
-        and node.attr in METADATA
-        and isinstance(node.value, ast.Name)
-    ):
-        return
+    """The reads of a variable's value."""
     if isinstance(node, ast.AugAssign) and getattr(node.target, "id", "") == name:
         yield node.target  # type: ignore[misc]
     if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Load):

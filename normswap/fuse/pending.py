@@ -21,8 +21,6 @@ from normswap.spec import Round
 from normswap.torch_internals import version_of
 
 VIEWS = ("view", "reshape", "transpose", "permute", "unflatten", "flatten", "unsqueeze", "squeeze")
-METADATA = ("shape", "size", "ndim", "dim", "device")
-"""What can be asked of a `Pending` without computing it."""
 
 _UNKNOWN: Any = object()
 _CONSUMED: Any = object()
@@ -67,15 +65,6 @@ class Pending:
                     "fuse=False, or exclude this module."
                 )
 
-    def like(self) -> Any:
-        """A tensor of this value's shape and device."""
-        return like(self.source)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in METADATA:
-            return getattr(self.like(), name)
-        raise AttributeError(name)
-
 
 def force(value: Any) -> Any:
     if not isinstance(value, Pending):
@@ -94,7 +83,10 @@ def settle(value: Any) -> None:
 
 
 def like(value: Any) -> Any:
-    return value.like() if isinstance(value, Pending) else value
+    """The tensor that a value is made from, which has its device and, but for views, its shape."""
+    while isinstance(value, Pending):
+        value = value.source
+    return value
 
 
 def is_open(value: Any, kind: type) -> bool:
@@ -165,10 +157,6 @@ class Norm(Pending):
         )
         self.value, self.stamps = _UNKNOWN, ()
 
-    def like(self) -> Any:
-        # Only a call shows whether the original keeps the shape of this input.
-        return like(self.source) if self.normalizer.reason == "" else force(self)
-
     def compute(self) -> Any:
         y = self.fused(()) if type(self.source) is Step or self.site.is_inline else None
         return self.original(force(self.source)) if y is None else y
@@ -231,11 +219,6 @@ class Viewed(Pending):
         self.source, self.method, self.arguments = source, method, arguments
         self.value, self.stamps = _UNKNOWN, ()
 
-    def like(self) -> Any:
-        return getattr(like(self.source), "reshape" if self.method == "view" else self.method)(
-            *self.arguments
-        )
-
     def compute(self) -> Any:
         return getattr(force(self.source), self.method)(*self.arguments)
 
@@ -294,7 +277,7 @@ def add(left: Any, right: Any, is_normalized: object) -> Any:
         or other.is_nested
     ):
         return force(left) + force(right)
-    if first.shape != other.shape or (running is right and first.stride() != other.stride()):
+    if first.shape != other.shape:
         return force(left) + force(right)
     if widened is not None:
         running = Step(running, chain.cast(widened), None, lambda: None)

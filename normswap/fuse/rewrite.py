@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from normswap.fuse.adds import mark_adds
 from normswap.fuse.marks import Kind, Marks, Place, Role
-from normswap.fuse.pending import METADATA
 from normswap.fuse.rules import RULES
 
 STATE = "_normswap_sites"
@@ -60,12 +59,6 @@ class _Replace(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> Any:
         marks = self.marks
         if isinstance(node, ast.arguments) or node in marks.function.decorator_list:
-            return node
-        if (
-            isinstance(node, ast.Attribute)
-            and node.attr in METADATA
-            and isinstance(node.value, ast.Name)
-        ):
             return node
         if marks.operations.get(node, ("",))[0] == "cast" and node.func.attr == "type_as":  # type: ignore[call-overload,attr-defined]
             marks.lazy.update(a for a in node.args if isinstance(a, ast.Name))  # type: ignore[attr-defined]

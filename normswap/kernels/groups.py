@@ -150,7 +150,8 @@ def total(tile):
 
 @helper
 def width_of(chunk, sizes, K: tl.constexpr):
-    return tl.minimum(sizes.positions - chunk * K.columns, K.columns).to(K.wide)
+    left = tl.full((1, 1), sizes.positions, tl.int32) - chunk * K.columns
+    return tl.minimum(left, K.columns).to(K.wide)
 
 
 @triton.jit
@@ -158,7 +159,7 @@ def measure_tiles(io, strides, sizes, numbers, K: tl.constexpr):
     """Each channel's mean over the tile, and its squared distances to that."""
     place = locate(tl.program_id(0), sizes, K)
     x = load(io.x, strides.x, place, K)
-    mean = divide(tl.sum(x, 1, keep_dims=True), number(width_of(place.chunk, sizes, K), K))
+    mean = divide(tl.sum(x, 1, keep_dims=True), width_of(place.chunk, sizes, K))
     centered = tl.where(place.inside, x - mean, 0.0)
     share, exists = share_address(io, place, sizes, K), place.channel < K.channels
     tl.store(share, mean, exists)
@@ -199,14 +200,17 @@ def normalize_tiles(io, strides, sizes, numbers, K: tl.constexpr):
 @helper
 def own_tile(tile, sizes, K: tl.constexpr):
     """A tile of this program's group."""
-    first = tl.program_id(0) * K.group_size + tile // sizes.chunks * K.rows
-    return place_of(first // K.channels, first % K.channels, tile % sizes.chunks, sizes, K)
+    # The interpreter cannot add a tensor to a constant.
+    tile = tl.program_id(0) * 0 + tile
+    block = tile // sizes.chunks
+    first = tl.program_id(0) * K.group_size + block * K.rows
+    return place_of(first // K.channels, first % K.channels, tile - block * sizes.chunks, sizes, K)
 
 
 @triton.jit
 def whole_forward(io, strides, sizes, numbers, K: tl.constexpr):
     first = own_tile(0, sizes, K)
-    count = number(width_of(0, sizes, K) * K.rows, K)
+    count = width_of(0, sizes, K) * K.rows
     pivot = divide(total(load(io.x, strides.x, first, K)), count)
     sums, squares = zeros(K), zeros(K)
     for tile in tl.range(sizes.tiles, num_stages=K.depth):

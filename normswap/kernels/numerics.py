@@ -99,7 +99,8 @@ def activate(value, function: tl.constexpr, precise: tl.constexpr):
         linear = _exactly(1.5957691216057308, value)
         cubic = _exactly(0.07135481627260025, value) * value * value
         s = sigmoid(value * (linear + cubic), precise)
-        result, slope = value * s, s * (1 + value * (1 - s) * (linear + 3 * cubic))
+        rest = sigmoid(-value * (linear + cubic), precise) if precise else 1 - s
+        result, slope = value * s, s * (1 + value * rest * (linear + 3 * cubic))
     elif function == "silu":
         s = sigmoid(value, precise)
         result, slope = value * s, s * (1 + value * (1 - s))

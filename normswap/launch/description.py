@@ -18,7 +18,7 @@ class Description:
 
     Attributes:
         writes: the tensors to allocate.
-        copies: the inputs that must be made contiguous first.
+        copies: the inputs that must be copied first, with their axes in this order.
         aliases: results that are another result.
         kept: what the forward writes for its backward alone.
         rearranged: results that the kernel cannot write in the order that they are due in.
@@ -26,7 +26,7 @@ class Description:
 
     launches: list[Launch] = field(default_factory=list)
     writes: Views = field(default_factory=dict)
-    copies: set[str] = field(default_factory=set)
+    copies: dict[str, tuple[int, ...] | None] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)
     kept: tuple[str, ...] = ()
     rearranged: dict[str, tuple[int, ...] | None] = field(default_factory=dict)

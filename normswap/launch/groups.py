@@ -145,7 +145,7 @@ class _Problem:
             is_parameter = PER.get(name) is Per.COLUMN
             is_full = not is_parameter and name != "statistics"
             if not (_position_stride(view) is not None if is_full else is_flat(view)):
-                result.copies.add(name)
+                result.copies[name] = None
                 view = self.inputs[name] = view.dense()
             if is_full:
                 self.strides[name] = kernels.Strides(*view.strides[:2], _position_stride(view))

@@ -57,11 +57,11 @@ class Bound:
         }
         self.places = places = {slot: place for place, slot in enumerate([*inputs, *writes])}
         self._writes = [(view.shape, view.strides, view.dtype) for view in writes.values()]
-        self._copies, self._rearranged, self.runs = [], [], []
+        self._copies, self._rearranged, self.runs = {}, [], []
         for i, part in enumerate(parts):
             places |= {Slot(i, name): places[Slot(i, same)] for name, same in part.aliases.items()}
             own = {slot.name: place for slot, place in places.items() if slot.part == i}
-            self._copies += [own[name] for name in part.copies]
+            self._copies |= {own[name]: order for name, order in part.copies.items()}
             self._rearranged += [(own[name], order) for name, order in part.rearranged.items()]
             self.runs += [launch.bind(card, own) for launch in part.launches]
 
@@ -88,7 +88,7 @@ class Bound:
         return tensors
 
     def _with_copies(self, tensors: Sequence[Any]) -> Sequence[Any]:
-        readable = [t.contiguous() if i in self._copies else t for i, t in enumerate(tensors)]
+        readable = [arrange(t, self._copies[i]) if i in self._copies else t for i, t in enumerate(tensors)]
         for run in self.runs:
             run(readable)
         results = list(tensors)

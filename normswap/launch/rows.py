@@ -110,15 +110,19 @@ def _readable(spec: Spec, inputs: Views, shape: tuple[int, ...], result: Descrip
                 across(spec, broadcast(spec, operand, view, shape))
             )
         if not folds:
-            result.copies.add(name)
-            view = view.dense()
+            result.copies[name] = order = _rows_last(spec, view) if view.shape == shape else None
+            view = view.dense(order)
         views[name] = view if per is Per.CALL else broadcast(spec, operand, view, shape)
     return views
 
 
 def _writable(spec: Spec, like: View, order: Sequence[int] | None, dtype: torch.dtype) -> View:
     view = like.dense(order, dtype)
-    return view if across(spec, view) else like.dense(None, dtype)
+    return view if across(spec, view) else like.dense(_rows_last(spec, like), dtype)
+
+
+def _rows_last(spec: Spec, view: View) -> tuple[int, ...]:
+    return (*[axis for axis in range(len(view.shape)) if axis not in spec.axes], *spec.axes)
 
 
 def _varying_axes(spec: Spec, view: View, shape: tuple[int, ...]) -> list[int]:

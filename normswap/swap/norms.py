@@ -43,7 +43,7 @@ class Binding(Normalizer):
         self.displaced: forwards.Displaced | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Binding, (self.kernel, self.readers, self.guard, self.recompute)
+        return Binding, (self.kernel, self.readers, self.guard, self.recompute), {"displaced": self.displaced}
 
     @property
     def copies_input(self) -> bool:  # type: ignore[override]

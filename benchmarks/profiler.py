@@ -1,0 +1,37 @@
+"""GPU time: the sum of a step's kernel times."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+Steps = Mapping[str, Callable[[], Any]]
+
+
+def kernel_microseconds(steps: Steps, rounds: int) -> dict[str, list[Counter[str]]]:
+    """For each step and each of some interleaved rounds, its time by kernel."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        # The profiler may miss its first kernels.
+        for step in [next(iter(steps.values())), *[*steps.values()] * rounds]:
+            step()
+            torch.cuda._sleep(1)  # This kernel marks the end of a step in the trace.
+        torch.cuda.synchronize()
+    sums: list[Counter[str]] = [Counter()]
+    for event in sorted(profile.profiler.kineto_results.events(), key=lambda e: e.start_ns()):
+        if event.device_type() == torch.autograd.DeviceType.CUDA and not event.is_user_annotation():
+            if "spin_kernel" in event.name():
+                sums.append(Counter())
+            else:
+                sums[-1][event.name()] += event.duration_ns() / 1e3
+    timed = sums[-1 - rounds * len(steps) : -1]
+    return {name: timed[i :: len(steps)] for i, name in enumerate(steps)}
+
+
+def gpu_microseconds(steps: Steps, rounds: int = 5) -> dict[str, float]:
+    """Each step's median."""
+    kernels = kernel_microseconds(steps, rounds)
+    return {name: statistics.median(one.total() for one in runs) for name, runs in kernels.items()}
