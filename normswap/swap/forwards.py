@@ -33,10 +33,19 @@ class Slot(NamedTuple):
 
 
 class Displaced(NamedTuple):
-    """A library's kernel that has made room for ours."""
+    """A library's kernel that has made room for ours.
+
+    Like the bound `forward` that it was, it survives a copy but not a pickle.
+    """
 
     library: ModuleType
     function: Callable[..., Any]
+
+    def __deepcopy__(self, memo: object) -> Displaced:
+        return self
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return type(None), ()
 
 
 def _slots(module: nn.Module) -> list[Slot]:
