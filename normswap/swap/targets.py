@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from types import MemberDescriptorType
+
 from torch import nn
 
 from normswap.torch_internals import children_of
@@ -14,26 +17,37 @@ class Holder(nn.Module):
 def as_module(target: object) -> nn.Module:
     if isinstance(target, nn.Module):
         return target
-    # Lightning's trainer keeps its model behind a property.
-    attributes = {"model": getattr(target, "model", None), **getattr(target, "__dict__", {})}
     holder = Holder()
-    for name, value in attributes.items():
-        items = (
-            value.items()
-            if type(value) is dict
-            else enumerate(value)
-            if type(value) in (list, tuple)
-            else ()
-        )
-        for key, item in ((name, value), *[(f"{name}[{key}]", item) for key, item in items]):
-            if isinstance(item, nn.Module):
-                children_of(holder)[key] = item
+    for name, value in _attributes(target).items():
+        children_of(holder).update(_modules_in(name, value))
     if not children_of(holder):
         raise TypeError(
             "model must be a torch.nn.Module, or hold one in an attribute as a trainer or a "
             f"pipeline does; got {type(target).__name__}, which holds none."
         )
     return holder
+
+
+def _attributes(target: object) -> dict[str, object]:
+    """What `target` stores, and its `model`, which in Lightning's trainer is a property."""
+    slots = [
+        name
+        for cls in type(target).__mro__
+        for name, member in vars(cls).items()
+        if type(member) is MemberDescriptorType
+    ]
+    named = {name: getattr(target, name, None) for name in ("model", *slots)}
+    return {**named, **getattr(target, "__dict__", {})}
+
+
+def _modules_in(name: str, value: object) -> Iterator[tuple[str, nn.Module]]:
+    if isinstance(value, nn.Module):
+        yield name, value
+    elif isinstance(value, (dict, list, tuple)):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(item, nn.Module):
+                # A dot separates a parent's name from its child's.
+                yield f"{name}[{key}]".replace(".", "_"), item
 
 
 def roots_of(model: nn.Module) -> list[nn.Module]:
