@@ -110,7 +110,7 @@ def prepare(job: tuple[Any, bool, int]) -> Callable[[], dict[str, Any]]:
         count = max(2, 2**26 // math.prod(operands["x"].shape))
         sets = [_tensors(inputs) for _ in range(count)]
         timed = [
-            [round(min(_time(run, sets) for _ in range(3)), 1), *map(int, tile), *registers]
+            [round(min(_time(run.run, sets) for _ in range(3)), 1), *map(int, tile), *registers]
             for tile, (run, registers) in bound.items()
         ]
         print(*case, "backward" if backward else "forward", "chosen", timed[0], "best", *sorted(timed)[:2], flush=True)

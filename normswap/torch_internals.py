@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from operator import attrgetter
@@ -47,7 +48,8 @@ function_modes = _find("overrides._get_current_function_mode_stack", list)
 saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", lambda _: None)
 dispatch_modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack", list)
 functorch_active = _find("_C._are_functorch_transforms_active", lambda: False)
-_jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
+dual_level = functools.partial(getattr, forward_ad, "_current_level")
+jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
 without_modes = _find("utils._python_dispatch._disable_current_modes", contextlib.nullcontext)
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 
@@ -70,11 +72,6 @@ _HARMLESS_MODES = {
     ("torch.utils.flop_counter", "_FlopCounterMode"),
 }
 _MATMULS = {"MmBackward0": "self", "AddmmBackward0": "mat1"}
-
-
-def any_transform() -> bool:
-    """Whether a tracer or a transform is active that a raw kernel launch would escape."""
-    return bool(functorch_active() or _jit_tracing() or forward_ad._current_level >= 0)
 
 
 def is_harmless_mode(mode: object) -> bool:

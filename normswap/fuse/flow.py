@@ -6,7 +6,6 @@ import ast
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-
 _QUIET = (ast.Assign, ast.AnnAssign, ast.If, ast.Raise, ast.Return, ast.Assert, ast.Pass)
 
 

@@ -43,6 +43,7 @@ class Place:
     Attributes:
         name: of the child or the function that it calls.
         takes_add: whether it is a norm that computes the add before it.
+        is_rotated: whether it is a norm whose result goes to a rotation.
         refusal: why it is left as it is.
         arguments: the call's constants, with `...` for each other argument. `keywords` name the last.
     """
@@ -52,6 +53,7 @@ class Place:
     arguments: tuple[Any, ...] = ()
     keywords: tuple[str, ...] = ()
     takes_add: bool = False
+    is_rotated: bool = False
     refusal: str = ""
 
 

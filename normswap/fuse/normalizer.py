@@ -17,11 +17,14 @@ from normswap.recognize.record import Refusal
 from normswap.runtime import backend, offers
 from normswap.runtime.cache import LayoutCache
 from normswap.runtime.call import Caller, Declined
+from normswap.runtime.inplace import InputGuard
 from normswap.runtime.modes import autocast_dtype
 from normswap.spec import Kernel, Operands, Results, Round, Spec
 from normswap.torch_internals import any_autocast
 
 _ALONE = Chain()
+_new = tuple.__new__
+_REST = (None,) * (len(Operands._fields) - Operands._fields.index("gate") - 1)
 
 
 class Neighbours(NamedTuple):
@@ -40,12 +43,9 @@ class Normalizer(Caller):
         small_width: if not zero, `auto` leaves inputs that are small for this width to ATen.
     """
 
-    copies_input = False
-    """Whether somebody changes the input in place later, so that the backward needs its own."""
-
-    def __init__(self, kernel: Kernel, recompute: bool = False) -> None:
+    def __init__(self, kernel: Kernel, guard: InputGuard, recompute: bool = False) -> None:
         super().__init__(kernel)
-        self.recompute, self.small_width = recompute, 0
+        self.guard, self.recompute, self.small_width = guard, recompute, 0
         self.reason: str | None = None
         self.form: Any = None
 
@@ -74,14 +74,21 @@ class Normalizer(Caller):
         """Whether linear layers may read a low-precision copy of the output."""
         return False
 
-    def execute(self, plan: Any, operands: Operands) -> Results:
-        results = plan.run(operands)
-        if self.recompute:
-            self.offer(plan, operands, results)
-        return results
+    def leaves_to_aten(self, subject: Subject, x: Tensor) -> bool:
+        """The way out for small inputs. It needs no other check: the original is always right."""
+        if self.form is None:
+            self.parameters(subject)
+        if self.small_width and backend.is_small(x, self.small_width):
+            self.reason = backend.TOO_SMALL
+            return True
+        return False
 
     def offer(self, plan: Any, operands: Operands, results: Results) -> None:
-        if type(results.y) is Tensor and is_grad_enabled():
+        if (
+            (self.recompute or results.copy is not None)
+            and type(results.y) is Tensor
+            and is_grad_enabled()
+        ):
             offers.offer(plan.spec, self.kernel, operands, results, self.recompute)
 
     def run(
@@ -92,23 +99,27 @@ class Normalizer(Caller):
         neighbours: Neighbours | None = None,
     ) -> Results | None:
         """`None` if the original code must take the call."""
-        if self.form is None:
-            self.parameters(subject)
-        # This needs no other check, because the original is always right.
-        if self.small_width and backend.is_small(x, self.small_width):
-            self.reason = backend.TOO_SMALL
+        if (self.small_width or self.form is None) and self.leaves_to_aten(subject, x):
             return None
         if not (found := self.form.check(subject) or self.parameters(subject)):
             self.reason = "what its forward reads changes from call to call"
             return None
         weight, bias = found
         if neighbours is None:
-            operands, chain = Operands(x, weight, bias, None, gate), _ALONE
+            operands, chain = _new(Operands, (x, weight, bias, None, gate, *_REST)), _ALONE
         else:
             operands, chain = Operands(x, weight, bias, **neighbours.tensors), neighbours.chain
         copies = any_autocast() and is_grad_enabled() and self.wants_copy(x)
         plan, self.reason, _ = self.route((subject, neighbours), operands, (chain, copies))
-        return plan and self.execute(plan, operands)
+        if plan is None:
+            return None
+        if self.guard.trusted or not self.form.frees_input or operands.residual is not None:
+            results = plan.run(operands)
+        else:
+            operands, results = self.guard.run(plan, operands)
+        if copies or self.recompute:
+            self.offer(plan, operands, results)
+        return results
 
     def whole_axes(self, subject: Any, operands: Operands) -> Sequence[int] | None:
         form = self.form

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from normswap.fuse.adds import mark_adds
 from normswap.fuse.marks import Kind, Marks, Place, Role
-from normswap.fuse.rules import RULES
+from normswap.fuse.rules import RULES, offset_and_scale
 
 STATE = "_normswap_sites"
 """The module's attribute that holds its `Sites`, and the local variable for it."""
@@ -94,8 +94,7 @@ class _Replace(ast.NodeTransformer):
                 return _call(
                     node, f"at[{index}].call", node.func, *node.args, keywords=node.keywords
                 )
-            terms = node.right.left, node.right.right
-            offset, scale = terms if isinstance(terms[0], ast.Constant) else terms[::-1]
+            offset, scale = offset_and_scale(node.right) or (ast.Constant(None), node.right)
             return _call(node, f"at[{index}].scale", node.left, offset, scale)
         match self.marks.operations.get(node):
             case ("cast",):

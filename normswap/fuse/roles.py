@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ast
-import dis
 import inspect
 from collections.abc import Iterator, Mapping
 from types import FunctionType
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import nn
 
@@ -78,21 +78,13 @@ def _function_role(callee: Any, owner: type | None) -> Role | None:
 
 
 def _returns_sum(method: FunctionType) -> bool:
-    if not uses_operator(method, "+"):
+    if not lookalike.uses_operator(method, "+"):
         return False
     try:
         last = read_definition(method).node.body[-1]
     except Unreadable:
         return False
     return isinstance(last, ast.Return) and isinstance(getattr(last.value, "op", None), ast.Add)
-
-
-def uses_operator(method: FunctionType, symbol: str) -> bool:
-    older = {"+": "BINARY_ADD", "*": "BINARY_MULTIPLY"}[symbol]
-    instructions = dis.get_instructions(inspect.unwrap(method))
-    return any(
-        i.opname == older or (i.opname == "BINARY_OP" and i.argrepr == symbol) for i in instructions
-    )
 
 
 def instance_roles(
@@ -158,5 +150,8 @@ def _example_calls(callee: Any, place: Place) -> Iterator[tuple[Call, list[int]]
     variables = [i for i, value in enumerate(nodes) if value is Ellipsis]
     for count in (4, 3):
         if len(variables) >= count:
-            values = tuple(None if value is Ellipsis else value for value in nodes)
+            given = dict.fromkeys(variables) | dict.fromkeys(
+                variables[:count], torch.empty(0, device="meta")
+            )
+            values = tuple(given.get(i, value) for i, value in enumerate(nodes))
             yield Call(callee, values, keywords), variables[:count]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from normswap.fuse.marks import Place
 from normswap.fuse.pending import Norm, Pending, Viewed, force, is_open
 from normswap.fuse.sites import Site
 from normswap.layout import View, Views, dense_strides
@@ -41,8 +42,8 @@ class _Input(NamedTuple):
 
 
 class RotarySite(Site, Caller):
-    def __init__(self, kernel: Kernel, recompute: bool) -> None:
-        Site.__init__(self, kernel, recompute)
+    def __init__(self, place: Place, kernel: Kernel, recompute: bool) -> None:
+        Site.__init__(self, place, kernel, recompute)
         Caller.__init__(self, kernel)
         self.form: Any = None
 
@@ -81,7 +82,8 @@ class RotarySite(Site, Caller):
                 one.norm.consume()
                 one.norm.normalizer.reason = ""
                 one.norm.site.note("", False)
-        return plan.outputs_of(operands)  # type: ignore[union-attr]
+        results = plan.run(operands)
+        return results if len(inputs) > 1 else (results.y,)
 
     def specify(self, subject: Any, operands: Sequence[Views], variant: Hashable) -> list[Spec]:
         (call, inputs), form = subject, variant[0]  # type: ignore[index]
@@ -114,7 +116,7 @@ def _with_norm(value: Any, cos: Tensor, sin: Tensor) -> _Input:
         norm = norm.source
     if is_open(norm, Norm) and type(x := force(norm.source)) is Tensor and not x.is_nested:
         normalizer = norm.normalizer
-        if not normalizer.copies_input and (parameters := normalizer.parameters(norm.subject)):
+        if not normalizer.guard.always_copy and (parameters := normalizer.parameters(norm.subject)):
             try:
                 approach = Approach(normalizer.form, x.shape, x.stride(), tuple(views))
                 hash(approach)

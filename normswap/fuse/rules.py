@@ -25,7 +25,8 @@ def rotary(marks: Marks, node: ast.expr, statement: ast.stmt) -> None:
     ):
         marks.site(node, Kind.ROTARY)
         for argument in node.args:
-            _defer_norms(marks, argument, statement, VIEWS)
+            for trail in _defer_norms(marks, argument, statement, VIEWS):
+                marks.sites[trail.producer].is_rotated = True
 
 
 def gated_activation(marks: Marks, node: ast.expr, statement: ast.stmt) -> None:
@@ -69,19 +70,13 @@ def activation_after_norm(marks: Marks, node: ast.expr, statement: ast.stmt) -> 
 
 def modulation(marks: Marks, node: ast.expr, statement: ast.stmt) -> None:
     """`norm(x) * (1 + scale) + shift`, and the casts around it."""
-    match node:
-        case ast.BinOp(
-            normed,
-            ast.Mult(),
-            ast.BinOp(ast.Constant(int() | float()), ast.Add(), _)
-            | ast.BinOp(_, ast.Add(), ast.Constant(int() | float())),
-        ):
-            if node in marks.operations or not (
-                trails := _defer_norms(marks, normed, statement, CASTS)
-            ):
-                return
-        case _:
-            return
+    if not (isinstance(node, ast.BinOp) and _is(node, ast.Mult)) or node in marks.operations:
+        return
+    factor = node.right.value if isinstance(node.right, ast.Subscript) else node.right
+    if not (
+        offset_and_scale(factor) and (trails := _defer_norms(marks, node.left, statement, CASTS))
+    ):
+        return
     name = marks.sites[trails[0].producer].name
     marks.site(node, Kind.MODULATION, name)
     parents = {
@@ -95,6 +90,15 @@ def modulation(marks: Marks, node: ast.expr, statement: ast.stmt) -> None:
     if cast is not None and receiver_of(cast, CASTS) is last:
         marks.lazy.add(last)
         marks.operations[cast] = ("cast",)  # type: ignore[index]
+
+
+def offset_and_scale(node: ast.expr) -> tuple[ast.expr, ast.expr] | None:
+    """The terms of `1 + scale`."""
+    if isinstance(node, ast.BinOp) and _is(node, ast.Add):
+        for offset, scale in ((node.left, node.right), (node.right, node.left)):
+            if isinstance(offset, ast.Constant) and type(offset.value) in (int, float):
+                return offset, scale
+    return None
 
 
 RULES: list[Callable[[Marks, ast.expr, ast.stmt], None]] = [

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, is_grad_enabled, nn
 
 from normswap.fuse import chain, pending
+from normswap.fuse.marks import Kind, Place
 from normswap.fuse.normalizer import Normalizer
 from normswap.fuse.pending import Norm, Step, force
 from normswap.layers import FusedNorm
@@ -19,6 +20,7 @@ from normswap.recognize.record import Refusal
 from normswap.runtime import offers
 from normswap.runtime.cache import LayoutCache
 from normswap.runtime.call import Caller, Declined
+from normswap.runtime.inplace import InputGuard
 from normswap.runtime.modes import as_at_first
 from normswap.spec import Kernel, Operands, Spec
 
@@ -32,8 +34,8 @@ class Site:
 
     reason: str | None = None
 
-    def __init__(self, kernel: Kernel, recompute: bool) -> None:
-        self.kernel, self.recompute = kernel, recompute
+    def __init__(self, place: Place, kernel: Kernel, recompute: bool) -> None:
+        self.place, self.kernel, self.recompute = place, kernel, recompute
 
 
 class NormSite(Site):
@@ -48,10 +50,14 @@ class NormSite(Site):
         """`norm(x)`, which may be left pending."""
         normalizer = getattr(norm, "__dict__", {}).get("_normswap")
         self.reason = _NO_SUM
-        if normalizer is not None and isinstance(pending.like(x), Tensor):
-            if as_at_first(self, normalizer.admits(norm)):
+        if normalizer is not None and isinstance(first := pending.like(x), Tensor):
+            # A rotation is so many operators that it pays at any size.
+            if not self.place.is_rotated and normalizer.leaves_to_aten(norm, first):
+                self.reason = normalizer.reason
+            elif as_at_first(self, normalizer.admits(norm)):
                 return Norm(x, normalizer, norm, norm, self)
-            self.reason = HOOKED
+            else:
+                self.reason = HOOKED
         elif takes_add(norm) and type(x) is Step:
             if _is_plain_sum(x) and is_plain_call(norm):
                 y, x.value = norm.forward(x.source, residual=x.operand)
@@ -83,9 +89,9 @@ class InlineSite(Site):
 
     is_inline = True
 
-    def __init__(self, kernel: Kernel, recompute: bool) -> None:
-        super().__init__(kernel, recompute)
-        self.normalizer = Normalizer(kernel, recompute)
+    def __init__(self, place: Place, kernel: Kernel, recompute: bool) -> None:
+        super().__init__(place, kernel, recompute)
+        self.normalizer = Normalizer(kernel, InputGuard(always_copy=False), recompute)
 
     def note(self, reason: str, has_sum: bool) -> None:
         self.reason = reason
@@ -104,13 +110,15 @@ class InlineSite(Site):
 class ActivationSite(Site, Caller):
     """An activation that follows a norm, or whose result is multiplied by another tensor."""
 
-    def __init__(self, kernel: Kernel, recompute: bool) -> None:
-        Site.__init__(self, kernel, recompute)
+    def __init__(self, place: Place, kernel: Kernel, recompute: bool) -> None:
+        Site.__init__(self, place, kernel, recompute)
         Caller.__init__(self, kernel)
         self.form: Any = None
 
     def call(self, callee: Any, x: Any) -> Any:
         self.reason = APART
+        if self.place.kind is Kind.ACTIVATED and not isinstance(x, pending.Pending):
+            return callee(x)
         if not as_at_first(self, not isinstance(callee, nn.Module) or is_plain_call(callee)):
             self.reason = HOOKED
         elif type(x) is Tensor or isinstance(x, pending.Pending):
@@ -159,13 +167,16 @@ def multiply(left: Any, right: Any) -> Any:
 class ModulationSite(Site):
     """`norm(x) * (offset + scale) + shift`."""
 
-    def scale(self, normed: Any, offset: float, scale: Any) -> Any:
+    def scale(self, normed: Any, offset: float | None, scale: Any) -> Any:
+        """Without an `offset`, `scale` has it already."""
+
+        def original() -> Any:
+            return force(normed) * (scale if offset is None else offset + scale)
+
         self.reason = APART
         if isinstance(normed, pending.Pending) and isinstance(scale, Tensor):
-            return Step(
-                normed, chain.scale(offset), scale, lambda: force(normed) * (offset + scale), self
-            )
-        return force(normed) * (offset + scale)
+            return Step(normed, chain.scale(offset or 0), scale, original, self)
+        return original()
 
     def shift(self, scaled: Any, shift: Any) -> Any:
         if type(scaled) is Step and isinstance(shift, Tensor):

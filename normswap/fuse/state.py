@@ -43,7 +43,7 @@ class Sites:
         return Sites, (self.kernel, self.recompute)
 
     def start(self, places: Sequence[Place]) -> None:
-        self.at = [_SITES[place.kind](self.kernel, self.recompute) for place in places]
+        self.at = [_SITES[place.kind](place, self.kernel, self.recompute) for place in places]
 
     @staticmethod
     def wait(value: Any) -> Any:

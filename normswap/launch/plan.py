@@ -36,7 +36,7 @@ def describe_backward(
 
 
 class Bound:
-    """Compiled descriptions. A call returns all its tensors: the inputs, the new ones, a `None`."""
+    """Compiled descriptions. `run` returns all its tensors: the inputs, the new ones, a `None`."""
 
     __slots__ = (
         "_copies",
@@ -76,10 +76,10 @@ class Bound:
         """Picks these from a call's tensors, with `None` for those that it does not have."""
         return picker(*[self.places.get(slot, -1) if slot else -1 for slot in slots])
 
-    def __call__(self, inputs: Sequence[Tensor | None]) -> Sequence[Any]:
+    def run(self, inputs: Sequence[Tensor | None]) -> Sequence[Any]:
         if self._device is not None and current_device() != self._device:
             with torch.cuda.device(self._device):
-                return self(inputs)
+                return self.run(inputs)
         tensors = (*inputs, *starmap(self._empty, self._writes), None)
         if not self._is_usual:
             return self._with_copies(tensors)
@@ -88,7 +88,9 @@ class Bound:
         return tensors
 
     def _with_copies(self, tensors: Sequence[Any]) -> Sequence[Any]:
-        readable = [arrange(t, self._copies[i]) if i in self._copies else t for i, t in enumerate(tensors)]
+        readable = [
+            arrange(t, self._copies[i]) if i in self._copies else t for i, t in enumerate(tensors)
+        ]
         for run in self.runs:
             run(readable)
         results = list(tensors)

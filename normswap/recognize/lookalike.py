@@ -23,6 +23,16 @@ _MOMENTS = {"mean", "var", "var_mean"}
 _OTHER_FAMILIES = {"batch_norm", "instance_norm"}
 INLINE_NORMS = {*_CALLS, "group_norm"}
 
+_OPERATORS = {
+    symbol: next(
+        (i.opcode, i.arg or 0)
+        for i in dis.get_instructions(f"a {symbol} b")
+        if i.opname.startswith("BINARY")
+    )
+    for symbol in "+*"
+}
+"""Each one's instruction in this Python's bytecode."""
+
 _known: weakref.WeakKeyDictionary[Any, dict[Any, frozenset[str]]] = weakref.WeakKeyDictionary()
 
 
@@ -49,7 +59,9 @@ def is_norm_helper(function: Any, owner: type | None) -> bool:
 def may_rotate(function: Any, owner: type | None) -> bool:
     """Whether it takes tensors and their tables, and joins halves or hands them to a kernel."""
     words = _words(function, owner)
-    joins = words & {"cat", "concat", "stack", "view_as_complex", "apply"}
+    joins = "apply" in words or (
+        "*" in words and words & {"cat", "concat", "stack", "view_as_complex"}
+    )
     others = words & {"matmul", "softmax", "einsum", "bmm", "linear", "pad", "arange", "zeros"}
     return function.__code__.co_argcount >= 3 and bool(joins) and not others
 
@@ -90,6 +102,7 @@ def _collect(start: Any, owners: tuple[type, ...]) -> frozenset[str]:
         seen.add(function.__code__)
         names = _names(function.__code__)
         words |= names - _own_attributes(function.__code__)
+        words |= {"*"} if uses_operator(function, "*") else set()
         for name in names:
             pending += [vars(owner).get(name) for owner in owners if owner is not nn.Module]
             target = function.__globals__.get(name)
@@ -97,6 +110,11 @@ def _collect(start: Any, owners: tuple[type, ...]) -> frozenset[str]:
             pending.append(getattr(target, "forward", None) if is_function else target)
         pending = [item for item in pending if isinstance(item, (FunctionType, staticmethod))]
     return frozenset(words)
+
+
+def uses_operator(function: Any, symbol: str) -> bool:
+    code = inspect.unwrap(function).__code__.co_code
+    return _OPERATORS[symbol] in zip(code[::2], code[1::2], strict=True)
 
 
 def _names(code: CodeType) -> set[str]:

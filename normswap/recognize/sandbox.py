@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-from normswap.integrations import hub_kernels, liger
+from normswap.integrations import availability, hub_kernels, liger
 from normswap.recognize.guard import ROOT, Guard
 from normswap.recognize.modules import is_plain_call, original_class
 from normswap.recognize.record import FOREIGN_TENSOR, Refusal
@@ -133,6 +133,8 @@ class Sandbox:
                 guard.require(f"{source}.__self__ is {guard.name(value.__self__)}")
             return self.admit(plain, guard.name(plain))(*args, **kwargs)
         if type(value) is FunctionType:
+            if availability.is_query(value):
+                return value()
             return self._rebuild(value, source)(*args, **kwargs)
         if type(value) is MethodType:
             if isinstance(owner := value.__self__, type) and issubclass(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import enum
 import math
 import operator
@@ -27,6 +28,7 @@ _QUERIES = (
     "compiler.is_compiling compiler.is_exporting jit.is_scripting jit.is_tracing"
 )
 _KNOWN = [
+    contextlib.nullcontext,
     *[getattr(builtins, name) for name in _BUILTINS.split()],
     *operator.attrgetter(*_QUERIES.split())(torch),
     *[function for function in vars(math).values() if callable(function)],

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from normswap.launch.plan import Bound
 
 _new = tuple.__new__
+_ONLY_Y = (None,) * (len(Results._fields) - 1)
 
 
 class Part(NamedTuple):
@@ -81,7 +82,8 @@ class Plan:
         self.pick_saved, self.pick_outputs = launch.picker(self.saved), launch.picker(outputs)
         self.pick_constant = constant and launch.picker(constant)
         self.only_output = launch.places[outputs[0]] if len(outputs) == 1 else None
-        self._results = picker(*[outputs.index(s) if s in outputs else -1 for s in every])
+        places = [outputs.index(slot) if slot in outputs else -1 for slot in every]
+        self._results: Any = picker(*places) if len(parts) == 1 else None
         self.backwards: LayoutCache[_Backward] = LayoutCache()
 
     def _carries_gradient(self, part: int, result: str) -> bool:
@@ -93,12 +95,8 @@ class Plan:
             return False
         return any(view.requires_grad for name, view in operands.items() if name in names)
 
-    def run(self, operands: Tensors) -> Results:
-        """The results of a plan with one part, from its `Operands`."""
-        return _new(Results, self._results((*self.outputs_of(operands), None)))
-
-    def outputs_of(self, operands: Tensors) -> Sequence[Tensor]:
-        """The results that are present, from all parts' `Operands`, one after the other."""
+    def run(self, operands: Tensors) -> Any:
+        """The `Results`, from the `Operands`. Several parts give each one's `y`."""
         tensors = self._present(operands)
         if self._draws:
             tensors = (*tensors, draw_seed(self.device))
@@ -106,9 +104,12 @@ class Plan:
             for spec, views in self.parts:
                 flops.count(spec, views["x"].shape)
         if not (self.records and is_grad_enabled()):
-            return self.pick_outputs(self.launch(tensors))
-        outputs = _apply(self, *tensors)
-        return outputs if self.only_output is None else (outputs,)
+            outputs = self.pick_outputs(self.launch.run(tensors))
+        elif self.only_output is None:
+            outputs = _apply(self, *tensors)
+        else:
+            return _new(Results, (_apply(self, *tensors), *_ONLY_Y))
+        return _new(Results, self._results((*outputs, None))) if self._results else outputs
 
     def plan_backward(self, given: Tensors) -> _Backward:
         """`given` holds the outputs' gradients, and then what was saved."""
@@ -171,7 +172,7 @@ class Plan:
             )
             for name, v in self.parts[0].operands.items()
         ]
-        outputs = self.pick_outputs(self.launch((*tensors[:-1], seed)))
+        outputs = self.pick_outputs(self.launch.run((*tensors[:-1], seed)))
         return Results(*self._results((*outputs, None))).total != 0  # type: ignore[return-value]
 
 
@@ -182,7 +183,7 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, *inputs: Tensor) -> Any:
         ctx.plan = plan
-        tensors = plan.launch(inputs)
+        tensors = plan.launch.run(inputs)
         ctx.save_for_backward(*plan.pick_saved(tensors))
         if plan.only_output is not None:
             return tensors[plan.only_output]
@@ -198,7 +199,7 @@ class _Node(torch.autograd.Function):
             # Saved-tensor hooks may have moved the saved tensors, so they are looked at again.
             launch, pick = plan.backwards.get(given) or plan.plan_backward(given)
             if launch is not None:
-                return pick(launch(given))
+                return pick(launch.run(given))
         return None, *plan.backward_in_pytorch(given)
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
-from normswap.layout import PLAIN_TYPES, View, describe, picker
+from normswap.layout import PLAIN_TYPES, View, describe
 from normswap.torch_internals import tensor_guards
 
 T = TypeVar("T")
@@ -26,23 +27,54 @@ def remember(cache: dict[Any, T], key: Any, value: T) -> T:
 
 
 class _Entry(Generic[T]):
-    """A value, and a quick test for the calls that it serves."""
+    """A value, and a quick test for the calls that it serves, if there can be one."""
 
-    __slots__ = ("check", "context", "nones", "pick", "pick_absent", "value")
+    __slots__ = ("context", "matches", "value")
 
     def __init__(
         self, value: T, context: Hashable, tensors: Tensors, views: Sequence[View | None]
     ) -> None:
         self.value, self.context = value, context
-        self.pick = picker(*[place for place, view in enumerate(views) if view])
-        self.pick_absent = picker(*[place for place, view in enumerate(views) if not view])
-        self.nones = self.pick_absent(tensors)
-        self.check: Any = None
+        self.matches: Any = None
         if tensor_guards is not None and not any(view and view.misalignment for view in views):
-            guards = tensor_guards(
-                *self.pick(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None
-            )
-            self.check = guards.check
+            ids = list(map(id, tensors))
+            firsts = tuple(None if t is None else ids.index(id(t)) for t in tensors)
+            distinct = [t for place, t in enumerate(tensors) if firsts[place] == place]
+            guards = tensor_guards(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            self.matches = _matcher(firsts)(guards.check)
+
+
+_MATCHER = """
+def make(check):
+    def matches(tensors):
+        {names}, = tensors
+        return {conditions} and check({distinct})
+    return matches
+"""
+# PyTorch's guards abort the process on a tensor without strides. Of those, a nested one has an
+# address, and the others raise when asked for theirs.
+_IS_ALIGNED = "type({0}) in PLAIN and not {0}.is_nested and (a := {0}.data_ptr()) and not a & 15"
+
+
+@functools.cache
+def _matcher(firsts: tuple[int | None, ...]) -> Any:
+    """Straight-line code, a third faster than a loop. The guards take each tensor only once.
+
+    `firsts` has, for each place, the first that holds the same tensor, or `None` if it holds none.
+    """
+    names = [f"t{place}" for place in range(len(firsts))]
+    distinct = [name for place, name in enumerate(names) if firsts[place] == place]
+    conditions = [
+        _IS_ALIGNED.format(name)
+        if name in distinct
+        else f"{name} is {first if first is None else names[first]}"
+        for name, first in zip(names, firsts, strict=True)
+    ]
+    source = _MATCHER.format(
+        names=", ".join(names), conditions=" and ".join(conditions), distinct=", ".join(distinct)
+    )
+    exec(source, namespace := {"PLAIN": PLAIN_TYPES})
+    return namespace["make"]
 
 
 class LayoutCache(Generic[T]):
@@ -61,18 +93,9 @@ class LayoutCache(Generic[T]):
     def get(self, tensors: Tensors, context: Hashable = None) -> T | None:
         latest = self._latest
         if latest is not None and context == latest.context:
-            present = latest.pick(tensors)
             try:
-                for tensor in present:
-                    # The guards abort the process on a tensor without strides. Of those, a nested
-                    # one has an address; the others raise here.
-                    if type(tensor) not in PLAIN_TYPES or tensor.is_nested:
-                        break
-                    if (address := tensor.data_ptr()) & 15 or not address:
-                        break
-                else:
-                    if latest.check(*present) and latest.pick_absent(tensors) == latest.nones:
-                        return latest.value
+                if latest.matches(tensors):
+                    return latest.value
             except RuntimeError:
                 return None
         views = describe(tensors)
@@ -81,11 +104,11 @@ class LayoutCache(Generic[T]):
         if entry is latest:
             # The guards also compare what no plan depends on, such as a tensor's class.
             entry = _Entry(entry.value, context, tensors, views)
-        self._latest = entry if entry.check else None
+        self._latest = entry if entry.matches else None
         return entry.value
 
     def put(self, tensors: Tensors, views: Sequence[View | None], context: Hashable, value: T) -> T:
         """`views` is `describe(tensors)`."""
         entry = remember(self.entries, (views, context), _Entry(value, context, tensors, views))
-        self._latest = entry if entry.check else None
+        self._latest = entry if entry.matches else None
         return value

@@ -13,9 +13,10 @@ from normswap.layout import Views
 from normswap.runtime import backend, flops
 from normswap.runtime.cache import remember
 from normswap.runtime.call import Caller, Declined
+from normswap.runtime.modes import obstacle
 from normswap.runtime.request import Request, check_float, specify, split_quant
 from normswap.spec import Kernel, Operands, Quant, Quantized, Results, Spec, as_kernel
-from normswap.torch_internals import any_transform, dispatch_mode_count, unobserved
+from normswap.torch_internals import dispatch_mode_count, unobserved
 
 
 class _Direct(Caller):
@@ -77,7 +78,7 @@ def run(request: Request, operands: Operands, layer: Any = None) -> Results:
     if plan is not None:
         return plan.run(operands)
     spec = spec or _specify(request, operands)
-    if dispatch_mode_count() and not any_transform():
+    if dispatch_mode_count() and not obstacle():
         flops.count(spec, operands.x.shape)
     return reference.run(spec, operands)
 

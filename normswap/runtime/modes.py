@@ -9,13 +9,15 @@ import torch
 from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 
 from normswap.torch_internals import (
-    any_transform,
     checkpoint_frame,
     dispatch_mode_count,
     dispatch_modes,
+    dual_level,
     function_mode_count,
     function_modes,
+    functorch_active,
     is_harmless_mode,
+    jit_tracing,
     saved_tensor_hooks,
 )
 
@@ -42,7 +44,7 @@ def _has_autocast(device_type: str) -> bool:
 
 def obstacle() -> str:
     """Why no raw kernel may run on this thread now, or ""."""
-    if any_transform():
+    if functorch_active() or jit_tracing() or dual_level() >= 0:
         return TRANSFORMED
     reason = ""
     if dispatch_mode_count() or function_mode_count():

@@ -17,6 +17,7 @@ from normswap.fuse.rewrite import STATE, rewrite
 from normswap.fuse.roles import Roles
 from normswap.fuse.source import Unreadable, read_definition, with_code
 from normswap.fuse.state import Sites
+from normswap.recognize import lookalike
 from normswap.recognize.modules import original_class
 from normswap.runtime.backend import COMPILED
 from normswap.spec import Kernel
@@ -79,7 +80,7 @@ def _analyze(base: type[nn.Module], forward: object, given: Roles) -> Block:
             callee: Role(role) for callee, role in given if callee.removeprefix("self.") in used
         }
         if not set(roles.values()) - {Role.ADDS, Role.ACTIVATION}:
-            if Role.ACTIVATION not in roles.values() or not callees.uses_operator(method, "*"):
+            if Role.ACTIVATION not in roles.values() or not lookalike.uses_operator(method, "*"):
                 continue
         try:
             definition = read_definition(method).editable()

@@ -81,10 +81,10 @@ def _transparent(metaclass: Any) -> type:
             return type.__hash__(_stock(cls))
 
         def __instancecheck__(cls, instance: object) -> bool:
-            return metaclass.__instancecheck__(_stock(cls), instance)
+            return type.__instancecheck__(_stock(cls), instance)
 
         def __subclasscheck__(cls, subclass: type) -> bool:
-            return metaclass.__subclasscheck__(_stock(cls), subclass)
+            return type.__subclasscheck__(_stock(cls), subclass)
 
     copyreg.pickle(
         Transparent, lambda cls: (_stock, (_stock(cls),)) if is_generated(cls) else cls.__qualname__

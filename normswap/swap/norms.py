@@ -12,10 +12,10 @@ from normswap.fuse.normalizer import Normalizer
 from normswap.layers import FusedGroupNorm, FusedLayerNorm, FusedRMSNorm, SwishLayerNorm
 from normswap.recognize.modules import argument_names, is_plain_call, signature_of
 from normswap.runtime.backend import COMPILED
+from normswap.runtime.inplace import InputGuard
 from normswap.runtime.request import Kind
 from normswap.spec import GateInput, Kernel, Operands, Results, Spec
 from normswap.swap import classes, forwards
-from normswap.swap.inplace import InputGuard
 from normswap.swap.sharing import Readers
 from normswap.torch_internals import compiler_allows_side_effects, with_call_prefix
 
@@ -38,16 +38,16 @@ class Binding(Normalizer):
     def __init__(
         self, kernel: Kernel, readers: Readers | None, guard: InputGuard, recompute: bool = False
     ) -> None:
-        super().__init__(kernel, recompute)
-        self.readers, self.guard = readers, guard
+        super().__init__(kernel, guard, recompute)
+        self.readers = readers
         self.displaced: forwards.Displaced | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Binding, (self.kernel, self.readers, self.guard, self.recompute), {"displaced": self.displaced}
-
-    @property
-    def copies_input(self) -> bool:  # type: ignore[override]
-        return self.guard.always_copy
+        return (
+            Binding,
+            (self.kernel, self.readers, self.guard, self.recompute),
+            {"displaced": self.displaced},
+        )
 
     def reclaim(self, module: nn.Module) -> None:
         self.displaced = forwards.displace(module) or self.displaced
@@ -61,16 +61,10 @@ class Binding(Normalizer):
     def wants_copy(self, x: Tensor) -> bool:
         return self.readers is not None and self.readers.want(x)
 
-    def execute(self, plan: Any, operands: Operands) -> Results:
-        if self.form.frees_input and not self.guard.trusted and operands.residual is None:
-            operands, results = self.guard.run(plan, operands)
-        else:
-            results = plan.run(operands)
-        if results.copy is not None:
-            self.readers.hook(results.y.shape[-1])  # type: ignore[union-attr]
-        if results.copy is not None or self.recompute:
-            self.offer(plan, operands, results)
-        return results
+    def offer(self, plan: Any, operands: Operands, results: Results) -> None:
+        if results.copy is not None and self.readers is not None:
+            self.readers.hook(results.y.shape[-1])
+        super().offer(plan, operands, results)
 
 
 def kind_of(spec: Spec) -> Kind:

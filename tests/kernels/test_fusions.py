@@ -63,7 +63,8 @@ ACTIVATIONS = [nn.SiLU(), nn.GELU(), nn.GELU("tanh"), nn.Sigmoid(), nn.ReLU()]
 def test_a_gated_activation_saves_only_its_two_inputs(activation, dtype, width):
     (ours, stock), x = pair(Gated(activation), dtype), 3 * randn(3, 7, 2 * width, dtype=dtype)
     check_module(ours, stock, x)
-    saved = ours(x.requires_grad_()).grad_fn.saved_tensors
+    y = ours(x.requires_grad_())
+    saved = y.grad_fn.saved_tensors
     assert [t.data_ptr() for t in saved] == [half.data_ptr() for half in x.chunk(2, -1)]
     assert sites_on_triton(ours) == ["gated activation"]
 
