@@ -23,14 +23,18 @@ def owns(forward: object) -> bool:
 
 
 def still_wants(module: nn.Module) -> bool:
-    """False once the library has switched its kernel off again."""
+    """Whether the library records a kernel for this module. kernels 0.16 keeps no such record."""
     return "_kernel_repo" in vars(module)
 
 
 def plain_version(value: object) -> Callable[..., Any] | None:
     """The function beneath the module that the library makes of a replaceable function."""
     forward = getattr(type(value), "forward", None)
-    if not getattr(forward, "__module__", "").startswith("kernels.") or "forward" in vars(value):
+    if not (getattr(forward, "__module__", None) or "").startswith("kernels."):
+        return None
+    # kernels 0.16 binds a Hub function to this very module, which all models share.
+    own = vars(value).get("forward", forward)
+    if (function := getattr(own, "__func__", own)) is not forward and not owns(function):
         return None
     cells = dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True))  # type: ignore[union-attr]
     return cells["func"].cell_contents if "func" in cells else None

@@ -36,10 +36,14 @@ class Displaced(NamedTuple):
     """A library's kernel that has made room for ours.
 
     Like the bound `forward` that it was, it survives a copy but not a pickle.
+
+    Attributes:
+        is_recorded: the library keeps a record of it, which shows when it is switched off.
     """
 
     library: ModuleType
     function: Callable[..., Any]
+    is_recorded: bool
 
     def __deepcopy__(self, memo: object) -> Displaced:
         return self
@@ -59,7 +63,7 @@ def holding_class_forward(module: nn.Module) -> list[Slot]:
 
 def _holding_norm_kernel(module: nn.Module) -> list[tuple[Slot, Displaced]]:
     return [
-        (slot, Displaced(library, function))
+        (slot, Displaced(library, function, library.still_wants(module)))
         for slot in _slots(module)
         for library in _NORM_KERNELS
         if (function := slot.function(module))
@@ -98,7 +102,11 @@ def displace(module: nn.Module) -> Displaced | None:
 
 def give_back(module: nn.Module, displaced: Displaced) -> None:
     """Undoes `displace`, unless the library has since let go or somebody else has moved in."""
-    if displaced.library.still_wants(module):
-        free = [] if "forward" in vars(module) else _slots(module)[:1]
-        for slot in holding_class_forward(module) or free:
+    own = _slots(module)[0]
+    if displaced.is_recorded:
+        is_wanted = displaced.library.still_wants(module)
+    else:
+        is_wanted = own.function(module) is not type(module).forward
+    if is_wanted:
+        for slot in holding_class_forward(module) or ([] if own.key in own.table else [own]):
             slot.bind(module, displaced.function)

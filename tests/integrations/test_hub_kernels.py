@@ -1,19 +1,21 @@
 """Beside Hugging Face's Hub kernels, with Liger's real RMSNorm mapped as the Hub maps it."""
 
 import copy
+from unittest import mock
 
 import accelerate
 import pytest
 import torch
 import transformers
 from torch import nn
+from transformers.models.qwen3 import modeling_qwen3
 
 import normswap
 from tests.integrations.neighbours import folder, inputs, liger, load, on_triton, ran  # noqa: F401
 from tests.models import assert_same_step
 from tests.support import DEVICE
 
-pytest.importorskip("kernels")
+kernels = pytest.importorskip("kernels")
 if not transformers.utils.is_kernels_available():
     pytest.skip("transformers refuses this version of kernels", allow_module_level=True)
 
@@ -44,13 +46,17 @@ class Silu(nn.Module):
 class Rotary(nn.Module):
     def forward(self, q, k, cos, sin, unsqueeze_dim=1):
         cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
-        rotate_half = transformers.models.qwen3.modeling_qwen3.rotate_half
+        rotate_half = modeling_qwen3.rotate_half
         return tuple(FromHub.apply(x * cos + rotate_half(x) * sin) for x in (q, k))
 
 
 @pytest.fixture(autouse=True)
 def hub(liger):  # noqa: F811
-    with local_hub(DEVICE, SiLU=Silu, rotary_pos_emb=Rotary):
+    """kernels 0.16 maps a function for the whole process, so that is put back too."""
+    with (
+        local_hub(DEVICE, SiLU=Silu, rotary_pos_emb=Rotary),
+        mock.patch.dict(vars(modeling_qwen3.apply_rotary_pos_emb)),
+    ):
         yield
 
 
@@ -81,11 +87,6 @@ def theirs(model):
     """How many of the Hub's norms run, and how many of its other kernels."""
     names = ran(model)
     return names[THEIR_NORM], names["FromHub"]
-
-
-def without_kernels(model):
-    model.use_kernels = False
-    return model
 
 
 @either_order
@@ -127,12 +128,14 @@ def test_unpatch_gives_the_norms_back(when, model, stock):
     assert ran(normswap.unpatch(copied)) == expected
 
 
+@pytest.mark.filterwarnings(r"ignore:\s*No kernel mapping found")
 def test_kernels_that_were_switched_off_stay_off_after_unpatch(model, stock):
-    if not hasattr(model, "reset_kernels"):
-        pytest.skip("this transformers cannot switch them off")
     ran(patched(model, "after"))
-    assert ran(normswap.unpatch(without_kernels(model))) == ran(without_kernels(stock))
-    assert THEIR_NORM not in ran(model)
+    with kernels.use_kernel_mapping({}, inherit_mapping=False):
+        for each in (model, stock):
+            kernels.kernelize(each, mode=kernels.Mode.TRAINING)
+    assert ran(normswap.unpatch(model)) == ran(stock)
+    assert theirs(model) == (0, 0)
 
 
 @either_order
