@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0, or 1 if `--verify` found a mismatch, or 2 for bad input.
+    """Returns 0, or 1 if a check of `--verify` failed, or 2 for bad input.
 
     `run` ends as its program does, by `SystemExit` or another exception if the program raises one.
     """
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Triton reads this when it is imported, which transformers does too.
         os.environ["TRITON_INTERPRET"] = "1"
     from normswap.cli import bench, inspection
-    from normswap.cli.models import UsageError
+    from normswap.cli.errors import UsageError
 
     try:
         return {"inspect": inspection.run, "bench": bench.run}[options.command](options)
@@ -52,16 +52,22 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     inspect = commands.add_parser("inspect", parents=[common], help="show what would be swapped")
     inspect.add_argument(
-        "--verify", action="store_true", help="run each distinct norm against its original"
+        "--verify", action="store_true", help="run each distinct norm and site against its original"
     )
     bench = commands.add_parser("bench", parents=[common], help="time a step, stock and patched")
     bench.add_argument("--batch-size", type=_positive, default=4)
     bench.add_argument("--length", type=_positive, default=512, help="tokens per sequence")
     bench.add_argument(
-        "--precision", choices=["bf16-mixed", "bf16-true", "32-true"], default="bf16-mixed"
+        "--precision",
+        choices=["bf16-mixed", "16-mixed", "bf16-true", "32-true"],
+        default="bf16-mixed",
     )
     bench.add_argument("--rounds", type=_positive, default=10)
-    bench.add_argument("--compile", action="store_true", help="compile each block, in all variants")
+    bench.add_argument("--compile", action="store_true", help="also with each block compiled")
+    bench.add_argument("--lora", action="store_true", help="train adapters on all linear layers")
+    bench.add_argument("--checkpointing", action="store_true", help="checkpoint each block")
+    bench.add_argument("--recompute", action="store_true", help="as in normswap.patch")
+    bench.add_argument("--liger", action="store_true", help="also time all of Liger-Kernel")
 
     run = commands.add_parser(
         "run",

@@ -3,27 +3,112 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
-import inspect
 import json
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from normswap.cli import models, timing
+from normswap.cli import folders, hub_kernels, liger, models, peft, timing
+from normswap.cli.advice import NOISE, advise
+from normswap.cli.errors import UsageError, explain
+from normswap.cli.inputs import example_inputs
 from normswap.swap.patching import patch
 from normswap.swap.reporting import report
 
-NOISE = 1.02
-"""A smaller speed-up is within what two runs of one variant differ by."""
+_AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+
+@dataclass(frozen=True)
+class Job:
+    """The options that say what is timed."""
+
+    model: str
+    batch_size: int
+    length: int
+    precision: str
+    rounds: int
+    compile: bool = False
+    lora: bool = False
+    checkpointing: bool = False
+    recompute: bool = False
+    liger: bool = False
+
+    @classmethod
+    def of(cls, options: argparse.Namespace) -> Job:
+        names = {one.name for one in fields(cls)}
+        return cls(**{name: value for name, value in vars(options).items() if name in names})
+
+    @property
+    def autocast(self) -> torch.dtype | None:
+        return _AUTOCAST.get(self.precision)
+
+    @property
+    def weights(self) -> torch.dtype:
+        """Frozen weights need no copy in fp32."""
+        if self.precision == "bf16-true":
+            return torch.bfloat16
+        return self.autocast if self.lora and self.autocast else torch.float32
+
+
+@dataclass
+class Variant:
+    """`context` is what must be in force while `model` runs."""
+
+    model: nn.Module
+    context: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+
+
+class Variants(NamedTuple):
+    by_name: dict[str, Variant]
+    hub: hub_kernels.Status
+
+
+class Training:
+    """Forward, backward and AdamW, for variants that share the parameters of `model`.
+
+    The optimizer steps a spare copy of the weights: without norms the gradients may overflow,
+    and a GPU multiplies the resulting NaNs faster than it does numbers.
+    """
+
+    def __init__(self, model: nn.Module, job: Job) -> None:
+        self.inputs, self.autocast = example_inputs(model, job.batch_size, job.length), job.autocast
+        self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.spare = [parameter.detach().clone() for parameter in self.trained]
+        self.optimizer = torch.optim.AdamW(self.spare, fused=True)
+        self.device = self.trained[0].device.type
+
+    def loss(self, model: nn.Module) -> Tensor:
+        with torch.autocast(self.device, self.autocast, enabled=self.autocast is not None):
+            output = model(**self.inputs)
+        return output.loss if "labels" in self.inputs else output[0].float().square().mean()
+
+    def step_of(self, variant: Variant) -> timing.Step:
+        scaler = torch.amp.GradScaler(self.device, 2.0**10, enabled=self.autocast is torch.float16)
+        return functools.partial(self._step, variant, scaler)
+
+    def _step(self, variant: Variant, scaler: torch.amp.GradScaler) -> None:
+        with variant.context():
+            scaler.scale(self.loss(variant.model)).backward()
+        for parameter, copy in zip(self.trained, self.spare, strict=True):
+            copy.grad, parameter.grad = parameter.grad, None
+        # Not `scaler.step`, with which a variant that overflows would skip the optimizer's work.
+        scaler.unscale_(self.optimizer)
+        self.optimizer.step()
+        scaler.update()
+        self.optimizer.zero_grad()
 
 
 def run(options: argparse.Namespace) -> int:
+    folders.require_transformers_model(options.model)
     models.load_config(options.model, options.trust_remote_code)
     if not torch.cuda.is_available():
-        raise models.UsageError(
+        raise UsageError(
             "there is no GPU here. On a CPU a patched model runs its original norms, so patching "
             "does not help and there is nothing to time."
         )
@@ -32,135 +117,118 @@ def run(options: argparse.Namespace) -> int:
         model = models.load(options.model, options.trust_remote_code, "cuda")
         result = measure(model, options)
     except torch.OutOfMemoryError:
-        raise models.UsageError("out of GPU memory; lower --batch-size or --length.") from None
+        raise UsageError("out of GPU memory; lower --batch-size or --length.") from None
     print(json.dumps(result, indent=2) if options.json else render(result))
     return 0
 
 
+def prepare(model: Any, job: Job) -> nn.Module:
+    """Sets `model` up for the job, in place."""
+    model.to(job.weights)
+    if job.lora:
+        model = peft.add_lora(model, in_fp32=job.autocast is not None)
+    if job.checkpointing:
+        # The first is the newer name.
+        enable = getattr(model, "activation_checkpointing_enable", None)
+        try:
+            (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+        except ValueError as error:
+            raise explain("cannot use --checkpointing", error) from None
+    return model.train()
+
+
+def build_variants(model: nn.Module, job: Job) -> Variants:
+    """With `job.compile`, the first three are compiled, and the eager ones get other names."""
+    compiled = ["stock", "patched", "ceiling"]
+    names = compiled + ["stock_eager", "patched_eager"] * job.compile + ["liger"] * job.liger
+    variants = {name: Variant(timing.twin(model)) for name in names}
+    hub = hub_kernels.turn_on([variant.model for variant in variants.values()])
+    for name, variant in variants.items():
+        if name.startswith("patched"):
+            patch(variant.model, recompute=job.recompute)
+        elif name == "ceiling":
+            timing.without_norms(variant.model)
+        elif name == "liger":
+            variant.context = liger.Patch(variant.model).active
+        if job.compile and name in compiled:
+            timing.compile_blocks(variant.model)
+    return Variants(variants, hub)
+
+
 def measure(model: nn.Module, options: argparse.Namespace) -> dict[str, Any]:
     """Times forward, backward and AdamW, with the model's head."""
-    dtype = torch.bfloat16 if options.precision == "bf16-true" else torch.float32
-    model.to(dtype).train()
-    inputs = example_inputs(model, options.batch_size, options.length)
-    device = next(model.parameters()).device
-    patched = patch(timing.twin(model))
-    variants = {
-        "stock": model,
-        "patched": patched,
-        "ceiling": timing.without_norms(timing.twin(model)),
+    job = Job.of(options)
+    model = prepare(model, job)
+    training = Training(model, job)
+    variants, hub = build_variants(model, job)
+    losses = {
+        name: _first_loss(name, variant, training)
+        for name, variant in variants.items()
+        if name in ("stock", "patched", "liger")
     }
-    if options.compile:
-        variants = {name: timing.compile_blocks(variant) for name, variant in variants.items()}
-    mixed = options.precision == "bf16-mixed"
-    losses = {}
-    try:
-        for name in ("stock", "patched"):
-            torch.manual_seed(0)
-            losses[name] = loss_of(variants[name], inputs, mixed).item()
-    except (TypeError, ValueError, IndexError) as error:
-        raise models.UsageError(f"the model does not run on generated inputs: {error}") from None
-
-    # The optimizer steps a spare copy of the weights: without norms the gradients may overflow,
-    # and a GPU multiplies the resulting NaNs faster than it does numbers.
-    spare = [parameter.detach().clone() for parameter in model.parameters()]
-    optimizer = torch.optim.AdamW(spare, fused=True)
-    pairs = list(zip(model.parameters(), spare, strict=True))
-
-    def step(variant: nn.Module) -> None:
-        loss_of(variant, inputs, mixed).backward()
-        for parameter, copy in pairs:
-            copy.grad, parameter.grad = parameter.grad, None
-        optimizer.step()
-        optimizer.zero_grad()
-
-    steps = {name: functools.partial(step, variant) for name, variant in variants.items()}
-    with tqdm(total=len(steps) * (1 + options.rounds), disable=None, leave=False) as bar:
+    steps = {name: training.step_of(variant) for name, variant in variants.items()}
+    with tqdm(total=len(steps) * (1 + job.rounds), disable=None, leave=False) as bar:
         timing.interleaved(steps, 1, repeats=3, tick=bar.update)
-        times = timing.interleaved(steps, options.rounds, tick=bar.update)
-    unused = sum(copy.nbytes for copy in spare)
+        times = timing.interleaved(steps, job.rounds, tick=bar.update)
+    unused = sum(copy.nbytes for copy in training.spare)
     peaks = {
-        name: timing.peak_bytes(steps[name]) - unused for name in steps if device.type == "cuda"
+        name: (timing.peak_bytes(step) - unused) / 2**30
+        for name, step in steps.items()
+        if training.device == "cuda"
     }
-    settings = ("model", "batch_size", "precision", "compile")
-    has_tokens = any(name in inputs for name in ("input_ids", "labels", "decoder_input_ids"))
+    has_tokens = bool({"input_ids", "labels", "decoder_input_ids"} & set(training.inputs))
+    milliseconds = {name: 1e3 * value for name, value in times.items()}
+    advice = advise(milliseconds, peaks)
     return {
-        **{name: getattr(options, name) for name in settings},
-        "length": options.length if has_tokens else None,
+        **{name: value for name, value in vars(job).items() if name != "rounds"},
+        "length": job.length if has_tokens else None,
         "environment": timing.environment(),
-        "report": report(patched).summary,
-        "milliseconds": {name: 1e3 * value for name, value in times.items()},
-        "peak_gib": {name: value / 2**30 for name, value in peaks.items()},
+        "hub_kernels": hub._asdict(),
+        "report": report(variants["patched"].model).summary,
+        "milliseconds": milliseconds,
+        "peak_gib": peaks,
         "loss": losses,
         "loss_difference": abs(losses["patched"] - losses["stock"]),
         "speedup": times["stock"] / times["patched"],
         "helps": times["stock"] / times["patched"] >= NOISE,
+        "advice": advice._asdict(),
     }
 
 
-def example_inputs(model: Any, batch_size: int, length: int) -> dict[str, Tensor]:
-    """Random values for the model's main input, and labels if it predicts tokens."""
-    config, like = model.config, next(model.parameters())
-    accepted = inspect.signature(model.forward).parameters
-    text = config.get_text_config()
-
-    def tokens() -> Tensor:
-        limits = [
-            getattr(text, f"max_{kind}", None)
-            for kind in ("target_positions", "position_embeddings")
-        ]
-        if length > (limit := next(filter(None, limits), length)):
-            raise models.UsageError(f"--length is {length}, but the model takes at most {limit}.")
-        return torch.randint(3, text.vocab_size, (batch_size, length), device=like.device)
-
-    def noise(*shape: int) -> Tensor:
-        return torch.randn(batch_size, *shape, device=like.device, dtype=like.dtype)
-
-    name = model.main_input_name
-    if name == "input_ids":
-        inputs = {name: tokens()}
-    elif name == "pixel_values":
-        size = getattr(config, "image_size", 224)
-        sizes = (size, size) if isinstance(size, int) else size
-        inputs = {name: noise(getattr(config, "num_channels", 3), *sizes)}
-    elif name == "input_features" and hasattr(config, "num_mel_bins"):
-        inputs = {name: noise(config.num_mel_bins, 2 * config.max_source_positions)}
-    else:
-        raise models.UsageError(f"cannot make up a value for the model's input `{name}`.")
-
-    if "labels" in accepted and model.get_output_embeddings() is not None:
-        inputs["labels"] = tokens()
-    elif config.is_encoder_decoder:
-        inputs["decoder_input_ids"] = tokens()
-    if "use_cache" in accepted:
-        inputs["use_cache"] = False  # type: ignore[assignment]
-    return inputs
-
-
-def loss_of(model: nn.Module, inputs: dict[str, Tensor], mixed: bool) -> Tensor:
-    with torch.autocast(next(model.parameters()).device.type, torch.bfloat16, mixed):
-        output = model(**inputs)
-    return output.loss if "labels" in inputs else output[0].float().square().mean()
+def _first_loss(name: str, variant: Variant, training: Training) -> float:
+    torch.manual_seed(0)
+    try:
+        with variant.context():
+            return training.loss(variant.model).item()
+    except (TypeError, ValueError, IndexError) as error:
+        raise explain(f"the {name} model does not run on generated inputs", error) from None
 
 
 def render(result: dict[str, Any]) -> str:
     times, peaks = result["milliseconds"], result["peak_gib"]
-    length = f", length {result['length']}" if result["length"] else ""
+    settings = [f"batch {result['batch_size']}"]
+    settings += [f"length {result['length']}"] if result["length"] else []
+    settings += [result["precision"], *[f"LoRA of rank {peft.RANK}"] * result["lora"]]
+    settings += [name for name in ("checkpointing", "recompute") if result[name]]
     lines = [
-        "{model}: batch {batch_size}{}, {precision}, random weights".format(length, **result),
+        f"{result['model']}: {', '.join(settings)}, random weights",
         ", ".join(f"{name} {value}" for name, value in result["environment"].items()),
+        result["hub_kernels"]["note"],
         result["report"],
         "",
         f"{'':24}{'ms a step':>10}{'speed':>8}{'peak GiB':>10}",
     ]
-    for name, label in (("stock", ""), ("patched", ""), ("ceiling", " (no norms)")):
-        speed, peak = times["stock"] / times[name], peaks.get(name, float("nan"))
-        lines.append(f"{name + label:24}{times[name]:10.1f}{speed:7.2f}x{peak:10.2f}")
+    how = ", compiled" if result["compile"] else ""
+    labels = {"stock_eager": "stock", "patched_eager": "patched"}
+    labels |= {"stock": f"stock{how}", "patched": f"patched{how}"}
+    labels |= {"liger": "Liger", "ceiling": f"no norms{how}"}
+    stock = times.get("stock_eager", times["stock"])
+    for name in [name for name in labels if name in times]:
+        speed, peak = stock / times[name], peaks.get(name, float("nan"))
+        lines.append(f"{labels[name]:24}{times[name]:10.1f}{speed:7.2f}x{peak:10.2f}")
     lines += [
         "",
         f"The loss differs by {result['loss_difference']:.1e}, of {result['loss']['stock']:.4g}.",
+        result["advice"]["line"],
     ]
-    if result["helps"]:
-        lines.append(f"Patching makes this step {result['speedup']:.2f} times as fast.")
-    else:
-        lines.append("Patching does not help here: the step is no faster than stock.")
     return "\n".join(lines)

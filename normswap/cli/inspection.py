@@ -10,44 +10,65 @@ from typing import Any
 import torch
 from torch import nn
 
-from normswap.cli import models
-from normswap.cli.verify import verify_norm
+from normswap.cli import checklist, folders
+from normswap.cli.errors import UsageError
+from normswap.cli.verify import Unchecked
 from normswap.swap import patching
 from normswap.swap.reporting import report
-from normswap.swap.survey import survey
+
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+@dataclasses.dataclass
+class Verification:
+    """Rows for `--json`: one for each check that was made, and for each item that had none."""
+
+    verified: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    unchecked: list[dict[str, str]] = dataclasses.field(default_factory=list)
 
 
 def run(options: argparse.Namespace) -> int:
-    model = models.load(options.model, options.trust_remote_code, "meta")
+    model = folders.load_on_meta(options.model, options.trust_remote_code)
     patching.apply(model, "auto", fuse=True, exclude=(), strict=False)
     found = report(model)
-    checks = _verify(model) if options.verify else []
+    checks = _verify(model) if options.verify else Verification()
     if options.json:
-        extra = {"verified": checks} if options.verify else {}
+        extra = dataclasses.asdict(checks) if options.verify else {}
         print(json.dumps({"model": options.model, **dataclasses.asdict(found), **extra}, indent=2))
     else:
-        print(found)
-        if checks:
-            place = torch.cuda.get_device_name() if torch.cuda.is_available() else "the interpreter"
-            print(f"\nLargest errors against float64 on {place}, ours (the original's):")
-        for check in checks:
-            print(
-                "{verdict:8}  {name}  {dtype}  output {output_error:.1e} "
-                "({original_output_error:.1e})  gradients {gradient_error:.1e} "
-                "({original_gradient_error:.1e})  {reason}".format(
-                    verdict="ok" if check["passed"] else "MISMATCH", **check
-                ).rstrip()
-            )
-    return int(not all(check["passed"] for check in checks))
+        print("\n".join([str(found), *_render(checks)]))
+    return int(not all(check["passed"] for check in checks.verified))
 
 
-def _verify(model: nn.Module) -> list[dict[str, Any]]:
-    distinct = {f.form: (f.name, norm) for norm, f in reversed(survey(model).items()) if f.form}
-    try:
-        return [
-            {"name": name, "dtype": label, **dataclasses.asdict(verify_norm(norm, dtype))}
-            for name, norm in reversed(distinct.values())
-            for label, dtype in (("bfloat16", torch.bfloat16), ("float16", torch.float16))
-        ]
-    except RuntimeError as error:
-        raise models.UsageError(f"cannot verify: {error}") from None
+def _verify(model: nn.Module) -> Verification:
+    result = Verification()
+    for item in checklist.distinct_items(model):
+        subject = {"name": item.name, "computes": item.computes}
+        try:
+            for label, dtype in _DTYPES.items():
+                check = dataclasses.asdict(item.run(dtype))
+                result.verified.append({**subject, "dtype": label, **check})
+        except Unchecked as reason:
+            result.unchecked.append({**subject, "reason": str(reason)})
+        except RuntimeError as error:
+            raise UsageError(f"cannot verify {item.name}: {error}") from None
+    return result
+
+
+def _render(checks: Verification) -> list[str]:
+    lines = []
+    if checks.verified:
+        place = torch.cuda.get_device_name() if torch.cuda.is_available() else "the interpreter"
+        lines += ["", f"Largest errors against float64 on {place}, ours (the original's):"]
+    lines += [
+        "{verdict:8}  {name}  {computes}  {dtype}  output {output_error:.1e} "
+        "({original_output_error:.1e})  gradients {gradient_error:.1e} "
+        "({original_gradient_error:.1e})  {reason}".format(
+            verdict="ok" if check["passed"] else "FALLBACK" if check["reason"] else "MISMATCH",
+            **check,
+        ).rstrip()
+        for check in checks.verified
+    ]
+    if checks.unchecked:
+        lines += ["", "Not checked, with the first layer of each kind:"]
+    return lines + ["{name}  {computes}: {reason}".format(**row) for row in checks.unchecked]

@@ -1,24 +1,25 @@
-"""Building a model from a hub name or a folder."""
+"""Building a model of transformers from a hub name or a folder."""
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-
-class UsageError(Exception):
-    """Something that the user can fix, shown as one short message."""
+from normswap.cli.errors import UsageError, explain
 
 
 def load_config(name: str, trust_remote_code: bool) -> Any:
     import transformers
 
+    if Path(name).is_dir() and not Path(name, "config.json").is_file():
+        raise UsageError(f"cannot read a config from {name!r}: the folder has no config.json.")
     try:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
     except Exception as error:
-        raise _explain(f"cannot read a config from {name!r}", error) from None
+        raise explain(f"cannot read a config from {name!r}", error) from None
 
 
 def model_factory(config: Any, trust_remote_code: bool = False) -> Any:
@@ -63,11 +64,4 @@ def load(name: str, trust_remote_code: bool, device: str) -> nn.Module:
         with torch.device(device):
             return build(config, trust_remote_code)
     except Exception as error:
-        raise _explain(f"cannot build a model from the config of {name!r}", error) from None
-
-
-def _explain(what: str, error: Exception) -> UsageError:
-    if "trust_remote_code" in str(error):
-        return UsageError(f"{what}: it needs its own code. Pass --trust-remote-code to run that.")
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    return UsageError(f"{what}: {' '.join(lines[:2])[:300] or type(error).__name__}")
+        raise explain(f"cannot build a model from the config of {name!r}", error) from None

@@ -1,92 +1,175 @@
-"""Running a swapped norm against its original, forward and backward."""
+"""Running a norm, or what a site calls, on Triton against its original.
+
+Each check runs a copy with random parameters on a few random rows, on the GPU if there is one.
+"""
 
 from __future__ import annotations
 
 import copy
-import math
-from dataclasses import dataclass
-from typing import Any
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from normswap.recognize.modules import argument_names
+from normswap.cli.accuracy import Check, Noise, device, evaluate, evaluate_exactly, judge
+from normswap.fuse.marks import Kind, Place
+from normswap.fuse.rotary import RotarySite
+from normswap.recognize.modules import argument_names, original_class
 from normswap.recognize.probe import recognize
-from normswap.swap.patching import patch, unpatch
-from normswap.swap.reporting import report
+from normswap.spec import Kernel
+from normswap.swap import patching
+from normswap.swap.reporting import Entry, report
 
 _ROWS = 16
+_BATCH, _HEADS, _TOKENS, _HEAD = 2, 3, 5, 32
 
 
-@dataclass(frozen=True)
-class Check:
-    """The largest errors against float64, over the output and the gradients.
+class Unchecked(Exception):
+    """Why no check can be made."""
 
-    `passed` means that Triton ran and that each tensor meets the accuracy rule: at most twice
-    the original's error, plus one unit in the last place.
-    """
 
-    output_error: float
-    original_output_error: float
-    gradient_error: float
-    original_gradient_error: float
-    passed: bool
-    reason: str = ""
+class _Norm(nn.Module):
+    def __init__(self, norm: nn.Module) -> None:
+        super().__init__()
+        self.norm, self.gate_names = norm, argument_names(original_class(norm))[1:]
+
+    def forward(self, x: Tensor, *gate: Tensor) -> Tensor:
+        return self.norm(x, **dict(zip(self.gate_names, gate, strict=False)))
+
+
+class _Modulated(nn.Module):
+    def __init__(self, norm: nn.Module) -> None:
+        super().__init__()
+        self.norm = norm
+
+    def forward(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        return self.norm(x) * (1 + scale) + shift
+
+
+class _Gated(nn.Module):
+    def __init__(self, activation: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.activation = activation
+
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.activation(a) * b
 
 
 def verify_norm(module: nn.Module, dtype: torch.dtype) -> Check:
-    """Checks a copy of `module` with random parameters, on the GPU if there is one."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    generator = torch.Generator().manual_seed(0)
+    noise = Noise(dtype)
+    norm = _with_random_parameters(module, noise)
+    form = recognize(norm)
+    # Each of a GroupNorm's groups is a row.
+    rows = _BATCH if form.solution and form.spec.per_channel else _ROWS
+    inputs = [noise((rows, *form.example[1:])) for _ in range(1 + form.has_gate)]
+    return _compare(_Norm(norm), inputs, None)
 
-    def random(shape: Any, dtype: torch.dtype = dtype) -> Tensor:
-        return torch.randn(shape, generator=generator).to(device, dtype)
 
-    original = unpatch(copy.deepcopy(module)).to_empty(device=device).to(dtype).requires_grad_()
-    for tensor in (*original.parameters(), *original.buffers()):
-        tensor.data = 1 + 0.3 * random(tensor.shape)
-    form = recognize(original)
-    shape = (_ROWS, *form.example[1:])
-    inputs = [random(shape) for _ in range(1 + form.has_gate)]
-    cotangent = random(shape)
+def verify_modulation(module: nn.Module, dtype: torch.dtype) -> Check:
+    """`module(x) * (1 + scale) + shift`, with a scale and a shift for each sample."""
+    noise = Noise(dtype)
+    norm = _with_random_parameters(module, noise)
+    form = recognize(norm)
+    if form.solution is None or form.has_gate or form.spec.axes != (len(form.example) - 1,):
+        raise Unchecked("its norm is not a plain one over the last axis")
+    width = form.spec.width(form.example) * form.spec.groups
+    inputs = [noise((_BATCH, tokens, width)) for tokens in (_TOKENS, 1, 1)]
+    return _compare(_Modulated(norm), inputs, Kind.MODULATION)
+
+
+def verify_gated(activation: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Check:
+    """`activation(a) * b`."""
+    noise = Noise(dtype)
+    inputs = [scale * noise((_BATCH, _TOKENS, 96)) for scale in (3, 1)]
+    return _compare(_Gated(copy.deepcopy(activation)), inputs, Kind.GATED)
+
+
+def verify_rotation(function: Callable[..., Any], place: Place, dtype: torch.dtype) -> Check:
+    """`function`, called with the constants of `place`, in the first layout that is fused."""
+    noise, declined = Noise(dtype), []
+    for example in _rotation_examples(place):
+        inputs = [noise(example.shape) for _ in example.positions[2:]]
+        tables = [noise(example.table) for _ in ("cos", "sin")]
+        site = RotarySite(place, Kernel.TRITON, recompute=False)
+        call = functools.partial(_call_with, place, example.positions)
+        try:
+            original = evaluate(functools.partial(call, function, tables), inputs, dtype)
+        except Exception:
+            # Only the function knows which layouts it takes.
+            continue
+        if [y.shape for y in original.outputs] != [x.shape for x in inputs]:
+            continue
+        fused = functools.partial(site.call, function)
+        ours = evaluate(functools.partial(call, fused, tables), inputs, dtype)
+        if site.reason:
+            declined.append(site.reason)
+            continue
+        wide = [table.double() for table in tables]
+        exact = evaluate_exactly(functools.partial(call, function, wide), inputs, dtype)
+        return judge(ours, original, exact, site.reason)
+    raise Unchecked([*declined, "it does not run on tensors and two tables alone"][0])
+
+
+class _RotationExample(NamedTuple):
+    """Which of a call's arguments are tensors, the shape of those rotated, and the tables'."""
+
+    positions: list[int]
+    shape: tuple[int, ...]
+    table: tuple[int, ...]
+
+
+def _rotation_examples(place: Place) -> Iterator[_RotationExample]:
+    variables = [i for i, value in enumerate(place.arguments) if value is Ellipsis]
+    b, h, t = _BATCH, _HEADS, _TOKENS
+    rows = [(b, h, t), (b, t, h), (t, h)]
+    tables = [(b, t), (t,), (b, 1, t), (b, t, 1), (t, 1)]
+    for count, columns, row, table in itertools.product((4, 3), (_HEAD, _HEAD // 2), rows, tables):
+        if len(variables) >= count:
+            yield _RotationExample(variables[:count], (*row, _HEAD), (*table, columns))
+
+
+def _call_with(
+    place: Place,
+    positions: Sequence[int],
+    function: Callable[..., Any],
+    tables: Sequence[Tensor],
+    *rotated: Tensor,
+) -> Any:
+    tensors = dict(zip(positions, [*rotated, *tables], strict=True))
+    values = [tensors.get(i) if v is Ellipsis else v for i, v in enumerate(place.arguments)]
+    split = len(values) - len(place.keywords)
+    return function(*values[:split], **dict(zip(place.keywords, values[split:], strict=True)))
+
+
+def _with_random_parameters(module: nn.Module, noise: Noise) -> nn.Module:
+    norm = patching.unpatch(copy.deepcopy(module))
+    norm.to_empty(device=device()).to(noise.dtype).requires_grad_()
+    for tensor in (*norm.parameters(), *norm.buffers()):
+        tensor.data = 1 + 0.3 * noise(tensor.shape)
+    return norm
+
+
+def _compare(original: nn.Module, inputs: list[Tensor], kind: Kind | None) -> Check:
+    """`original` has one site of this `kind`, or else one norm."""
+    dtype = inputs[0].dtype
     try:
-        _evaluate(original, inputs, cotangent)
+        theirs = evaluate(original, inputs, dtype)
     except RuntimeError:
         # Some norms are written for parameters that stay in fp32.
-        original.float()
-
-    ours = patch(copy.deepcopy(original), kernel="triton")
-    results = [_evaluate(m, inputs, cotangent) for m in (ours, original)]
-    with _InFloat64():
-        exact = _evaluate(original.double(), [t.double() for t in inputs], cotangent)
-
-    (entry,) = report(ours).swapped
-    passed, errors = entry.backend == "triton", []
-    for mine, theirs, truth in zip(*results, exact, strict=True):
-        error, allowed = [float((t.double() - truth).abs().max()) for t in (mine, theirs)]
-        unit = torch.finfo(mine.dtype).eps * 2 ** math.floor(math.log2(truth.abs().max()))
-        passed &= error <= 2 * allowed + unit and mine.dtype == theirs.dtype
-        errors.append((error, allowed))
-    gradient_errors = [max(column) for column in zip(*errors[1:], strict=True)]
-    return Check(*errors[0], gradient_errors[0], gradient_errors[1], passed, entry.reason)
+        theirs = evaluate(original.float(), inputs, dtype)
+    patched = copy.deepcopy(original)
+    patching.apply(patched, Kernel.TRITON, fuse=kind is not None, exclude=(), strict=False)
+    ours = evaluate(patched, inputs, dtype)
+    found = report(patched)
+    entries = [e for e in found.sites if e.computes == kind] if kind else found.swapped
+    if not entries:
+        raise Unchecked("it is not taken outside its model")
+    exact = evaluate_exactly(original.double(), inputs, dtype)
+    return judge(ours, theirs, exact, _why_not_triton(entries[0]))
 
 
-def _evaluate(module: nn.Module, inputs: list[Tensor], cotangent: Tensor) -> list[Tensor]:
-    x, *gate = leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-    y = module(x, **dict(zip(argument_names(type(module))[1:], gate, strict=False)))
-    sources = [*leaves, *module.parameters()]
-    gradients = torch.autograd.grad(y, sources, cotangent.to(y.dtype), allow_unused=True)
-    return [y.detach(), *[gradient for gradient in gradients if gradient is not None]]
-
-
-class _InFloat64(TorchFunctionMode):
-    """Turns a forward's own casts into casts to float64."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widen(value: Any) -> Any:
-            is_float = isinstance(value, torch.dtype) and value.is_floating_point
-            return torch.float64 if is_float else value
-
-        func = Tensor.double if func is Tensor.float else func
-        return func(*map(widen, args), **{k: widen(v) for k, v in (kwargs or {}).items()})
+def _why_not_triton(entry: Entry) -> str | None:
+    return "" if entry.backend == "triton" else entry.reason or None

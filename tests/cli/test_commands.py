@@ -1,13 +1,15 @@
-import argparse
 import json
 
 import pytest
-import torch
 
-from normswap.cli import bench, main
-from normswap.runtime import autograd as ops
+from normswap.cli import main
+from normswap.runtime.autograd import Plan
+from normswap.spec import Results
+from tests.folders import offline  # noqa: F401
 from tests.models import build
-from tests.support import DEVICE, python
+from tests.support import python
+
+pytestmark = pytest.mark.usefixtures("offline")
 
 
 @pytest.fixture
@@ -21,20 +23,45 @@ def test_inspect_needs_only_a_config(folder, capsys):
     assert "9 norms swapped, 0 skipped, 2 take over" in capsys.readouterr().out
 
 
-def test_verify_checks_each_distinct_norm(folder):
+def test_inspect_lists_the_sites(folder, capsys):
+    assert main(["inspect", folder, "--json"]) == 0
+    sites = json.loads(capsys.readouterr().out)["sites"]
+    assert [(site["computes"], site["reason"]) for site in sites] == [
+        ("rotary embedding", ""),
+        ("gated activation", ""),
+    ] * 2
+
+
+def test_verify_checks_each_distinct_norm_and_site(folder):
     done = python(
         "-m", "normswap", "inspect", folder, "--verify", "--json", env={"TRITON_INTERPRET": None}
     )
     result = json.loads(done.stdout)
-    assert (len(result["swapped"]), result["skipped"]) == (9, [])
-    assert [check["passed"] for check in result["verified"]] == [True] * 4
+    assert (len(result["swapped"]), result["skipped"], result["unchecked"]) == (9, [], [])
+    assert [(check["computes"], check["passed"]) for check in result["verified"]] == [
+        (computes, True)
+        for computes in ("RMSNorm", "RMSNorm", "rotary embedding", "gated activation")
+        for _ in ("bfloat16", "float16")
+    ]
 
 
-def test_verify_fails_on_a_mismatch(folder, capsys, monkeypatch):
-    run = ops.run
-    monkeypatch.setattr(ops, "run", lambda *a: [r if r is None else 1.1 * r for r in run(*a)])
+@pytest.mark.parametrize("wrong", ["outputs", "gradients"])
+def test_verify_fails_on_a_mismatch(wrong, folder, capsys, monkeypatch):
+    def spoil(tensor):
+        if wrong == "outputs":
+            return tensor + 0.1 * tensor.detach()
+        return tensor + 0.1 * (tensor - tensor.detach())
+
+    def run(plan, operands, run=Plan.run):
+        results = run(plan, operands)
+        if isinstance(results, Results):
+            return results._replace(y=spoil(results.y))
+        return tuple(map(spoil, results))
+
+    monkeypatch.setattr(Plan, "run", run)
     assert main(["inspect", folder, "--verify"]) == 1
-    assert "MISMATCH" in capsys.readouterr().out
+    checks = capsys.readouterr().out.partition("(the original's):\n")[2].splitlines()
+    assert [line.split()[0] for line in checks] == ["MISMATCH"] * 8
 
 
 @pytest.mark.parametrize("command", ["inspect", "bench"])
@@ -72,24 +99,3 @@ class Model(transformers.PreTrainedModel):
     assert "--trust-remote-code" in python(*command, env=env, succeeds=False).stderr
     assert not (tmp_path / "ran").exists()
     assert "1 norms swapped" in python(*command, "--trust-remote-code", env=env).stdout
-
-
-def test_bench_times_a_step_or_says_that_there_is_no_gpu(folder, capsys):
-    status = main(["bench", folder, "--length", "16", "--rounds", "2", "--json"])
-    captured = capsys.readouterr()
-    if DEVICE == "cpu":
-        assert (status, "there is no GPU" in captured.err) == (2, True)
-    else:
-        assert set(json.loads(captured.out)["peak_gib"]) == {"stock", "patched", "ceiling"}
-
-
-@pytest.mark.parametrize("family", ["llama", "bert", "t5", "vit", "whisper"])
-def test_bench_makes_up_inputs_and_says_when_patching_does_not_help(family):
-    options = argparse.Namespace(
-        model=family, batch_size=2, length=8, precision="32-true", compile=False, rounds=1
-    )
-    result = bench.measure(build(family), options)
-    assert result["loss_difference"] < 1e-4
-    assert torch.tensor(list(result["milliseconds"].values())).gt(0).all()
-    assert "does not help" in bench.render({**result, "helps": False})
-    assert ("length 8" in bench.render(result)) == (family != "vit")

@@ -1,0 +1,90 @@
+"""What there is to verify in a patched model: each distinct norm and site, and how."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from normswap.cli import verify
+from normswap.cli.accuracy import Check
+from normswap.fuse.marks import Kind, Place
+from normswap.recognize import activation
+from normswap.recognize.modules import original_class
+from normswap.recognize.probe import recognize
+from normswap.swap.reporting import Entry, report
+
+
+class Item(NamedTuple):
+    """A norm or a site. `run` checks it in a dtype, or raises `verify.Unchecked`.
+
+    Attributes:
+        key: equal for two items only if they run the same code with the same settings.
+    """
+
+    name: str
+    computes: str
+    key: Hashable
+    run: Callable[[torch.dtype], Check]
+
+
+def distinct_items(model: nn.Module) -> list[Item]:
+    """The first of each kind among the norms that are swapped and the sites that are taken."""
+    found, modules = report(model), dict(model.named_modules())
+    items = [_norm_item(entry, modules[entry.name]) for entry in found.swapped]
+    taken = {(entry.name, entry.computes): entry for entry in found.sites if not entry.reason}
+    placed = set()
+    for prefix, module in modules.items():
+        for place in getattr(module, "_normswap_places", ()):
+            name = f"{prefix}.{place.name}" if prefix else place.name
+            if (name, place.kind.value) in taken and not place.refusal:
+                items.append(site_item(name, module, place))
+                placed.add((name, place.kind.value))
+    items += [_unchecked(e.name, e.computes, e.type) for k, e in taken.items() if k not in placed]
+    return list(_first_of_each(items))
+
+
+def site_item(name: str, module: nn.Module, place: Place) -> Item:
+    callee, computes = _callee(module, place), place.kind.value
+    if place.kind is Kind.ROTARY:
+        key = (getattr(callee, "__func__", callee), place.arguments, place.keywords)
+        return Item(name, computes, key, functools.partial(verify.verify_rotation, callee, place))
+    if place.kind is Kind.GATED:
+        run = functools.partial(verify.verify_gated, callee)
+        return Item(name, computes, activation.recognize(callee), run)
+    if place.kind is Kind.MODULATION and isinstance(callee, nn.Module):
+        run = functools.partial(verify.verify_modulation, callee)
+        return Item(name, computes, (computes, recognize(callee)), run)
+    return _unchecked(name, computes, (original_class(module).__qualname__, place.name))
+
+
+def _norm_item(entry: Entry, norm: nn.Module) -> Item:
+    run = functools.partial(verify.verify_norm, norm)
+    return Item(entry.name, entry.computes, recognize(norm), run)
+
+
+def _unchecked(name: str, computes: str, key: Hashable) -> Item:
+    def run(dtype: torch.dtype) -> Check:
+        raise verify.Unchecked("only a run of the model shows its operands")
+
+    return Item(name, computes, (computes, key), run)
+
+
+def _callee(module: nn.Module, place: Place) -> Any:
+    namespace = getattr(inspect.unwrap(original_class(module).forward), "__globals__", {})
+    if hasattr(module, place.name) and place.name not in namespace:
+        return getattr(module, place.name)
+    return namespace.get(place.name, getattr(F, place.name, None))
+
+
+def _first_of_each(items: list[Item]) -> Iterator[Item]:
+    seen = set()
+    for item in items:
+        if item.key not in seen:
+            seen.add(item.key)
+            yield item

@@ -1,0 +1,234 @@
+import argparse
+import json
+import sys
+
+import pytest
+import torch
+from torch import nn
+from transformers.models.qwen3 import modeling_qwen3
+
+import normswap
+from normswap.cli import bench, liger, main, timing
+from normswap.cli.advice import advise
+from normswap.cli.errors import UsageError
+from tests.folders import offline  # noqa: F401
+from tests.models import build
+from tests.support import DEVICE, needs_gpu
+
+pytestmark = pytest.mark.usefixtures("offline")
+
+
+def options(**changes):
+    basic = {"batch_size": 2, "length": 8, "precision": "32-true", "compile": False, "rounds": 1}
+    return argparse.Namespace(model="tiny", **(basic | changes))
+
+
+def variants(family="qwen3", **changes):
+    job = bench.Job.of(options(**changes))
+    return bench.build_variants(bench.prepare(build(family), job), job)
+
+
+def test_bench_times_a_step_or_says_that_there_is_no_gpu(tmp_path, capsys):
+    build("qwen3").config.save_pretrained(tmp_path)
+    status = main(["bench", str(tmp_path), "--length", "16", "--rounds", "2", "--json"])
+    captured = capsys.readouterr()
+    if DEVICE == "cpu":
+        assert (status, "there is no GPU" in captured.err) == (2, True)
+    else:
+        assert set(json.loads(captured.out)["peak_gib"]) == {"stock", "patched", "ceiling"}
+
+
+@pytest.mark.parametrize("family", ["llama", "bert", "t5", "vit", "whisper"])
+def test_bench_makes_up_inputs_and_ends_with_advice(family):
+    result = bench.measure(build(family), options())
+    assert result["loss_difference"] < 1e-4
+    assert set(json.loads(json.dumps(result))["milliseconds"]) == {"stock", "patched", "ceiling"}
+    text = bench.render(result)
+    assert text.splitlines()[-1].startswith(f"Advice: {result['advice']['choice']}.")
+    assert ("length 8" in text) == (family != "vit")
+
+
+@pytest.mark.parametrize(
+    ("precision", "lora", "frozen", "trained", "computed"),
+    [
+        ("16-mixed", False, set(), torch.float32, torch.float16),
+        ("16-mixed", True, {torch.float16}, torch.float32, torch.float16),
+        ("bf16-mixed", True, {torch.bfloat16}, torch.float32, torch.bfloat16),
+        ("bf16-true", True, {torch.bfloat16}, torch.bfloat16, torch.bfloat16),
+    ],
+)
+def test_a_checkpointed_step_trains_the_right_weights(precision, lora, frozen, trained, computed):
+    if lora:
+        pytest.importorskip("peft")
+    job = bench.Job.of(options(precision=precision, lora=lora, checkpointing=True))
+    model = bench.prepare(build("qwen3"), job)
+    assert {p.dtype for p in model.parameters() if not p.requires_grad} == frozen
+    assert {p.dtype for p in model.parameters() if p.requires_grad} == {trained}
+
+    training, calls = bench.Training(model, job), []
+    variant = bench.build_variants(model, job).by_name["patched"]
+    variant.model.model.layers[0].mlp.up_proj.register_forward_hook(
+        lambda module, inputs, output: calls.append(output.dtype)
+    )
+    training.step_of(variant)()
+    assert calls == [computed] * 2
+    moments = [state["exp_avg"] for state in training.optimizer.state.values()]
+    assert len(moments) == len(training.trained)
+    assert all(moment.isfinite().all() for moment in moments)
+    # Adam's first moment is a tenth of the gradient, with the loss's scale taken out again.
+    training.loss(model).backward()
+    expected = torch.cat([0.1 * p.grad.flatten() for p in training.trained]).float()
+    found = torch.cat([moment.flatten() for moment in moments]).float()
+    assert (found - expected).norm() < 0.1 * expected.norm()
+
+
+def test_recompute_reaches_patch(monkeypatch):
+    given = []
+    monkeypatch.setattr(bench, "patch", lambda model, **keywords: given.append(keywords))
+    variants(recompute=True)
+    assert given == [{"recompute": True}]
+
+
+def test_compile_keeps_the_keys_and_adds_the_eager_pair(monkeypatch):
+    compiled = []
+    monkeypatch.setattr(timing, "compile_blocks", compiled.append)
+    result = bench.measure(build("llama"), options(compile=True))
+    assert list(result["milliseconds"]) == [
+        *("stock", "patched", "ceiling"),
+        *("stock_eager", "patched_eager"),
+    ]
+    assert [bool(normswap.report(model).swapped) for model in compiled] == [False, True, False]
+    assert "patched, compiled" in bench.render(result)
+
+
+def test_a_model_without_checkpointing_says_so():
+    with pytest.raises(UsageError, match="cannot use --checkpointing"):
+        variants("convnext", checkpointing=True)
+
+
+class HubNorm(nn.Module):
+    def forward(self, x):
+        return nn.functional.rms_norm(x, self.weight.shape, self.weight, self.variance_epsilon)
+
+
+def hub_layers(model):
+    forwards = [getattr(module.forward, "__func__", None) for module in model.modules()]
+    return forwards.count(HubNorm.forward)
+
+
+def test_stock_runs_the_hub_kernels_that_from_pretrained_would(tmp_path):
+    pytest.importorskip("kernels")
+    from tests.integrations.hub import local_hub
+
+    (model := build("qwen3")).save_pretrained(tmp_path)
+    with local_hub(DEVICE, RMSNorm=HubNorm):
+        loaded = type(model).from_pretrained(tmp_path).to(DEVICE).train()
+        by_name, hub = variants()
+    assert hub_layers(by_name["stock"].model) == hub.layers == hub_layers(loaded)
+    assert ("runs Hub kernels in 9 layers" in hub.note) == bool(hub.layers)
+    assert len(normswap.report(by_name["patched"].model).swapped) == 9
+
+
+def test_hub_kernels_that_do_not_load_are_in_no_variant(monkeypatch):
+    pytest.importorskip("kernels")
+    from tests.integrations.hub import local_hub
+
+    model_class = type(build("qwen3"))
+    turn_on = model_class.set_use_kernels
+
+    def fail_late(model, *arguments, **keywords):
+        turn_on(model, *arguments, **keywords)
+        raise OSError("no network")
+
+    monkeypatch.setattr(model_class, "set_use_kernels", fail_late)
+    monkeypatch.setattr(bench.hub_kernels, "_are_on_by_default", lambda: True)
+    with local_hub(DEVICE, RMSNorm=HubNorm):
+        by_name, hub = variants()
+    assert (hub.layers, "did not load (no network)" in hub.note) == (0, True)
+    assert [hub_layers(variant.model) for variant in by_name.values()] == [0, 0, 0]
+
+
+def test_hub_kernels_that_are_switched_off_are_said_to_be():
+    assert variants().hub.note.startswith("Stock has no Hub kernels")
+
+
+def test_liger_is_in_force_for_its_own_variant_alone():
+    pytest.importorskip("liger_kernel")
+    before = dict(vars(modeling_qwen3))
+    by_name = variants(liger=True).by_name
+    assert vars(modeling_qwen3) == before
+    with by_name["liger"].context():
+        assert modeling_qwen3.apply_rotary_pos_emb.__module__.startswith("liger_kernel.")
+    assert vars(modeling_qwen3) == before
+    for name, variant in by_name.items():
+        block = variant.model.model.layers[0]
+        parts = (variant.model, block.mlp, block.input_layernorm)
+        is_ligers = {part.forward.__module__.startswith("liger_kernel.") for part in parts}
+        assert is_ligers == {name == "liger"}
+
+
+def test_liger_leaves_classes_and_torch_as_they_were(monkeypatch):
+    patches = pytest.importorskip("liger_kernel.transformers.monkey_patch")
+    model = build("qwen3")
+
+    def state():
+        return nn.LayerNorm, nn.functional.cross_entropy, dict(vars(type(model)))
+
+    def apply(model):
+        nn.LayerNorm = nn.functional.cross_entropy = type(model).forward = type(model).new = print
+
+    monkeypatch.setitem(patches.MODEL_TYPE_TO_APPLY_LIGER_FN, "qwen3", apply)
+    before = state()
+    with liger.Patch(model).active():
+        assert {*state()[:2], type(model).forward, type(model).new} == {print}
+    assert state() == before
+
+
+def test_liger_names_what_is_missing(monkeypatch):
+    pytest.importorskip("liger_kernel")
+    with pytest.raises(UsageError, match="no patch for t5 models"):
+        variants("t5", liger=True)
+    monkeypatch.setitem(sys.modules, "liger_kernel.transformers.monkey_patch", None)
+    with pytest.raises(UsageError, match="pip install liger-kernel"):
+        variants(liger=True)
+
+
+@needs_gpu
+def test_liger_trains_to_the_same_loss():
+    pytest.importorskip("liger_kernel")
+    result = bench.measure(build("qwen3"), options(liger=True, checkpointing=True))
+    assert result["loss"]["liger"] == pytest.approx(result["loss"]["stock"], rel=1e-3)
+    assert "liger" in result["peak_gib"]
+
+
+def compiled(stock, patched, stock_compiled, both):
+    return {
+        "stock_eager": stock,
+        "patched_eager": patched,
+        "stock": stock_compiled,
+        "patched": both,
+    }
+
+
+@pytest.mark.parametrize(
+    ("times", "peaks", "choice", "words"),
+    [
+        (
+            {"stock": 100, "patched": 80},
+            {},
+            "patch",
+            "1.25 times as fast as stock. Compiling was not",
+        ),
+        ({"stock": 100, "patched": 99}, {}, "neither", "1.01 times"),
+        ({"stock": 100, "patched": 101}, {"stock": 10, "patched": 7}, "patch", "70% of the memory"),
+        ({"stock": 100, "patched": 110}, {"stock": 10, "patched": 7}, "neither", "70% of the"),
+        ({"stock": 100, "patched": 80, "liger": 50}, {}, "patch", "Liger does better: 2.00"),
+        (compiled(100, 80, 60, 50), {}, "patch and compile", "2.00 times"),
+        (compiled(100, 80, 50, 49.5), {}, "neither", "Compiling alone is 2.00 times"),
+        (compiled(100, 50, 60, 49.5), {}, "patch", "Compiling adds nothing"),
+        (compiled(100, 100, 120, 110), {}, "neither", "Compiling adds nothing"),
+    ],
+)
+def test_the_advice_follows_the_measurements(times, peaks, choice, words):
+    advice = advise(times, peaks)
+    assert (advice.choice, words in advice.line) == (choice, True)
