@@ -1,0 +1,233 @@
+"""The census as text: the counts in docs/models.md, and the full tables in results/census.md."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from benchmarks.store import RESULTS
+
+Rows = Mapping[str, Any]
+
+_MAIN_REASONS = 3
+_CLASS_PARTS = {
+    "blocks": "Adds before a norm",
+    "rotations": "Rotary embeddings",
+    "mlps": "Gated activations in MLPs",
+    "experts": "Gated activations in mixtures of experts",
+}
+
+
+def write(census: Mapping[str, Any]) -> str:
+    """Returns the counts."""
+    counts = [_transformers_counts(census), _diffusers_counts(census["diffusers_models"])]
+    pages = {
+        RESULTS.parent.parent / "docs" / "models.md": _manual(census, *counts),
+        RESULTS / "census.md": _full_tables(census),
+    }
+    for path, sections in pages.items():
+        path.write_text("\n\n".join(sections) + "\n")
+    return "\n\n".join(counts)
+
+
+def _manual(census: Mapping[str, Any], transformers: str, diffusers: str) -> list[str]:
+    diffusion = _built(census["diffusers_models"]).values()
+    reasons = {
+        "norm class": [e["reason"] for e in census["classes"].values() if e["status"] == "skipped"],
+        "GroupNorm class": [e["reason"] for e in census["group_norms"].values() if "reason" in e],
+        "add": census["blocks"].values(),
+        "rotation": census["rotations"].values(),
+        "gated MLP": census["mlps"].values(),
+        "experts": census["experts"].values(),
+        "diffusers' norm class": {
+            c: r for e in diffusion for c, r in e["skipped"].items()
+        }.values(),
+    }
+    main_reasons = [
+        (what, count, reason)
+        for what, all_reasons in reasons.items()
+        for reason, count in Counter(filter(None, map(_short, all_reasons))).most_common(
+            _MAIN_REASONS
+        )
+    ]
+    taken = sum((Counter(entry["sites"]) for entry in diffusion), Counter())
+    left: Counter[str] = Counter()
+    for entry in diffusion:
+        for text, count in entry["sites_left"].items():
+            left[text.partition(":")[0]] += count
+    return [
+        "# Supported models",
+        _paragraph(
+            "normswap recognises what a module computes, so it has no list of models. This page "
+            f"counts what it takes in transformers {census['transformers']} and diffusers "
+            f"{census['diffusers']}. For your own model, run "
+            "[`normswap inspect MODEL`](command-line.md). Whatever is not taken runs its original "
+            "code. [The full tables](../benchmarks/results/census.md) name each such class."
+        ),
+        "## transformers",
+        transformers,
+        "## diffusers",
+        diffusers,
+        _paragraph(
+            "Their sites, counted by layer before any call. A site that is taken may lie in a "
+            "branch that never runs, or meet operands that send it back to PyTorch."
+        ),
+        _table(
+            ("site", "taken", "left alone"),
+            [(kind, f"{taken[kind]:,}", f"{left[kind]:,}") for kind in sorted({*taken, *left})],
+        ),
+        "## Main reasons for the rest",
+        _table(("what", "classes", "why"), main_reasons),
+        "## How it is counted",
+        "```\npython -m benchmarks.census    # --parts and --only run some of it\n```",
+        "\n".join(
+            _paragraph(f"- {text}", indent="  ")
+            for text in (
+                "Models are built from their default configs on the meta device, and are not run.",
+                "The classes to count are found by the names in their source, independently of "
+                "how normswap finds them. One that cannot be built from guessed arguments counts "
+                "as not taken.",
+                "*Checked* means the check of `normswap inspect --verify`, in bf16: outputs and "
+                "gradients on Triton meet the accuracy rule against the original. The "
+                "kernels run in Triton's interpreter.",
+                "For a site, what runs is its rotary function or its activation on small random "
+                "tensors, once for identical code. The class around it is analysed, not run.",
+            )
+        ),
+    ]
+
+
+def _transformers_counts(census: Mapping[str, Any]) -> str:
+    built = _built(census["models"]).values()
+    with_norms = [entry for entry in built if entry["swapped"] or entry["skipped"]]
+    with_units = [entry for entry in built if entry["fsdp_units"]]
+    rows = {
+        "LayerNorm- and RMSNorm-like classes swapped and checked": _swapped(census["classes"]),
+        "model types with such norms that have none skipped": _share(
+            sum(not entry["skipped"] for entry in with_norms), len(with_norms)
+        ),
+        "GroupNorm classes swapped and checked": _swapped(census["group_norms"]),
+        "GroupNorm layers swapped, over all model types": _share(
+            _total(built, "group_norms_swapped"), _total(built, "group_norms")
+        ),
+        "block classes that add and then normalise, with an add fused": _fused(census["blocks"]),
+        "attention classes with a rotation, fused and checked": _fused(census["rotations"]),
+        "MLP classes with a gated activation, fused and checked": _fused(census["mlps"]),
+        "the same for classes that hold a mixture's experts": _fused(census["experts"]),
+        "model types where accelerate's FSDP policy selects the same modules as in stock": _share(
+            _total(built, "fsdp_same"), len(built)
+        ),
+        "of these, model types where it selects any": len(with_units),
+        "model types with no LayerNorm- or RMSNorm-like layer": len(built) - len(with_norms),
+        "model types that do not build from a default config": len(census["models"]) - len(built),
+    }
+    return _table(("what", "count"), rows.items())
+
+
+def _diffusers_counts(models: Rows) -> str:
+    built = _built(models).values()
+    with_norms = [entry for entry in built if entry["norms"]]
+    rows = {
+        "norm layers swapped, GroupNorm included": _share(
+            _total(built, "swapped"), _total(built, "norms")
+        ),
+        "model classes with norms that have none skipped": _share(
+            sum(not entry["skipped"] for entry in with_norms), len(with_norms)
+        ),
+        "model classes with a norm class, rotation or gated activation that fails its check": sum(
+            bool(entry["failed_checks"]) for entry in built
+        ),
+        "norm layers that take over an add": f"{_total(built, 'fused'):,}",
+        "model classes that do not build from their default arguments": len(models) - len(built),
+    }
+    return _table(("what", "count"), rows.items())
+
+
+def _full_tables(census: Mapping[str, Any]) -> list[str]:
+    models, diffusion = _built(census["models"]), _built(census["diffusers_models"])
+    classes = census["classes"] | census["group_norms"]
+    sections = [
+        "# What the census finds left alone",
+        _paragraph(
+            f"In transformers {census['transformers']} and diffusers {census['diffusers']}. "
+            "[The manual](../../docs/models.md) has the counts, and [census.json](census.json) a "
+            "line for every class and model, taken or not."
+        ),
+        "## Norm classes",
+        _table(
+            ("class", "status", "why"),
+            [
+                (f"`{name}`", entry["status"], entry.get("reason", ""))
+                for name, entry in classes.items()
+                if entry["status"] != "swapped"
+            ],
+        ),
+        "## Norms in model types",
+        _table(("model type", "class", "why"), _by_model(models, "skipped", "group_norms_left")),
+    ]
+    for part, title in _CLASS_PARTS.items():
+        rows = sorted((reason, name) for name, reason in census[part].items() if reason)
+        sections += [f"## {title}", _table(("class", "why"), [(f"`{n}`", r) for r, n in rows])]
+    return [
+        *sections,
+        "## Model types whose FSDP units differ from stock's",
+        _names(name for name, entry in models.items() if not entry["fsdp_same"]),
+        "## Norms in diffusers",
+        _table(("model class", "class", "why"), _by_model(diffusion, "skipped")),
+        "## Sites in diffusers",
+        _table(("model class", "site", "layers"), _by_model(diffusion, "sites_left", code=False)),
+        "## Failed checks in diffusers",
+        _table(("model class", "layer", "why"), _by_model(diffusion, "failed_checks")),
+        "## Models that do not build",
+        "Their defaults are incomplete, or they need a download or another package.",
+        _names(name for name in census["models"] if name not in models),
+        _names(name for name in census["diffusers_models"] if name not in diffusion),
+    ]
+
+
+def _by_model(models: Rows, *keys: str, code: bool = True) -> list[tuple[str, str, Any]]:
+    return [
+        (model, f"`{name}`" if code else name, value)
+        for model, entry in models.items()
+        for name, value in {k: v for key in keys for k, v in entry.get(key, {}).items()}.items()
+    ]
+
+
+def _built(models: Rows) -> Rows:
+    return {name: entry for name, entry in models.items() if "error" not in entry}
+
+
+def _total(entries: Iterable[Mapping[str, Any]], key: str) -> int:
+    return sum(entry.get(key, 0) for entry in entries)
+
+
+def _swapped(classes: Rows) -> str:
+    status = Counter(entry["status"] for entry in classes.values())
+    return _share(status["swapped"], len(classes) - status["no norm"])
+
+
+def _fused(outcomes: Mapping[str, str]) -> str:
+    return _share(sum(not reason for reason in outcomes.values()), len(outcomes))
+
+
+def _share(part: int, whole: int) -> str:
+    return f"{part:,} of {whole:,} ({part / whole:.1%})"
+
+
+def _short(reason: str) -> str:
+    return reason.partition(" (")[0]
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    lines = [f"| {' | '.join(map(str, row))} |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]]) if lines[1:] else "None."
+
+
+def _names(names: Iterable[str]) -> str:
+    return _paragraph(", ".join(names) or "None.")
+
+
+def _paragraph(text: str, indent: str = "") -> str:
+    return textwrap.fill(text, 100, subsequent_indent=indent, break_on_hyphens=False)
