@@ -1,6 +1,11 @@
-"""The suite runs the real kernels: on a GPU if there is one, else in Triton's interpreter."""
+"""The suite runs the real kernels: on a GPU if there is one, else in Triton's interpreter.
 
+Where Triton is not installed, as on a Mac, a test that fails for want of it is skipped.
+"""
+
+import importlib.util
 import os
+import re
 
 import pytest
 import torch
@@ -26,3 +31,24 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+_NO_TRITON = re.compile(r"No module named \W+triton")
+
+
+def _skip_for_want_of_triton(report, path):
+    """The report's text has the whole chain of exceptions, and a child process's errors."""
+    if not HAS_TRITON and report.failed and _NO_TRITON.search(report.longreprtext):
+        report.outcome, report.longrepr = "skipped", (str(path), 0, "Skipped: needs Triton")
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _skip_for_want_of_triton((yield), collector.path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _skip_for_want_of_triton((yield), item.path)

@@ -7,7 +7,6 @@ import torch
 
 import normswap
 from normswap import Kernel, Quant, functional
-from normswap.launch import compile as launcher
 from normswap.runtime import backend
 from tests.support import DEVICE, ROOT, needs_gpu, python, randn
 
@@ -103,6 +102,7 @@ print(normswap.report(layer).swapped[0].backend)
 
 
 def test_a_card_without_fp8_falls_back_and_reports(monkeypatch):
+    launcher = pytest.importorskip("normswap.launch.compile")
     old = launcher.Card(launcher.GPUTarget("cuda", 80, 32), 108, 166_912)
     monkeypatch.setattr(launcher, "card_of", lambda device: old)
     monkeypatch.setattr(backend, "why_not_triton", lambda kernel, device: "")
