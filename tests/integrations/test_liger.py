@@ -26,7 +26,8 @@ from tests.support import DEVICE, randn, randomize
 pytestmark = pytest.mark.usefixtures("offline")
 
 THEIR_NORM = "LigerRMSNormFunction"
-THEIR_OTHERS = {"LigerRopeFunction", "LigerSiLUMulFunction", "LigerFusedLinearCrossEntropyFunction"}
+THEIR_LOSS = "LigerFusedLinearCrossEntropyFunction"
+THEIR_OTHERS = {"LigerRopeFunction", "LigerSiLUMulFunction", THEIR_LOSS}
 either_order = pytest.mark.parametrize("when", ["before", "after"])
 
 
@@ -134,11 +135,14 @@ def test_ligers_norm_classes_keep_their_values(name, options, liger):  # noqa: F
     assert on_triton(norm) == {"norm": 1}
 
 
-@pytest.mark.parametrize("how", ["patch", "callback"])
-def test_use_liger_kernel_in_the_trainer(how, fresh, apply, tmp_path):
+@pytest.mark.parametrize(
+    ("how", "config"), [("callback", {}), ("patch", {"rope": False, "swiglu": False})]
+)
+def test_use_liger_kernel_in_the_trainer(how, config, fresh, apply, tmp_path):
     arguments = transformers.TrainingArguments(
         tmp_path,
         use_liger_kernel=True,
+        liger_kernel_config=config,
         max_steps=2,
         optim="sgd",
         learning_rate=0.1,
@@ -154,8 +158,9 @@ def test_use_liger_kernel_in_the_trainer(how, fresh, apply, tmp_path):
         ours.add_callback(normswap.NormSwap(kernel="triton", strict=True))
     results = [(each.train().training_loss, each.model.state_dict()) for each in (ours, stock)]
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
-    assert on_triton(ours) == {"norm": 5, "add": 1}
-    assert set(theirs(ran(ours.model))) == THEIR_OTHERS
+    sites = {"rotary embedding": 1, "gated activation": 1} if config else {}
+    assert on_triton(ours) == {"norm": 5, "add": 1, **sites}
+    assert set(theirs(ran(ours.model))) == ({THEIR_LOSS} if config else THEIR_OTHERS)
     assert ran(stock.model)[THEIR_NORM] == 5
 
 
