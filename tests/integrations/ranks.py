@@ -29,7 +29,7 @@ def fresh():
     torch.manual_seed(0)
     model = build("qwen3")
     torch.manual_seed(1 + dist.get_rank())
-    return model, batch("qwen3")
+    return model, batch("qwen3", length=3)
 
 
 def ddp(model):
@@ -73,20 +73,26 @@ def tensor_parallel(model):
     return model
 
 
-def compare(wrap, step):
-    results = {}
-    for when in ("never", "before", "after"):
+def compare(wrap, step, gated=2):
+    """With `recompute`, a linear layer's backward needs a norm's weight, which may be sharded."""
+    model, inputs = fresh()
+    expected = step(wrap(model), inputs)
+    for when, recompute in (("before", False), ("before", True), ("after", True)):
         model, inputs = fresh()
-        if when == "before":
-            normswap.patch(model, kernel="triton", strict=True)
-        wrapped = wrap(model)
+        options = {"kernel": "triton", "strict": True, "recompute": recompute}
+        wrapped = wrap(normswap.patch(model, **options) if when == "before" else model)
         if when == "after":
-            normswap.patch(wrapped, kernel="triton", strict=True)
-        results[when] = step(wrapped, inputs)
-        if when != "never":
-            torch.testing.assert_close(results[when], results["never"], rtol=1e-4, atol=1e-5)
-            assert backends(wrapped) == {"triton"}, normswap.report(wrapped)
-            assert len(normswap.report(normswap.unpatch(wrapped)).skipped) == 9
+            normswap.patch(wrapped, **options)
+        scenario = f"{wrap.__name__}, patched {when}, recompute={recompute}"
+        torch.testing.assert_close(
+            step(wrapped, inputs), expected, rtol=1e-4, atol=1e-5, msg=f"{scenario}: {{}}".format
+        )
+        report = normswap.report(wrapped)
+        sites = [entry.computes for entry in report.sites if entry.backend == "triton"]
+        assert backends(wrapped) == {"triton"}, f"{scenario}: {report}"
+        assert sites.count("rotary embedding") == 2, f"{scenario}: {report}"
+        assert sites.count("gated activation") == gated, f"{scenario}: {report}"
+        assert len(normswap.report(normswap.unpatch(wrapped)).skipped) == 9
 
 
 def plain_step(model, inputs):
@@ -165,7 +171,8 @@ def zero3():
         engine.backward(loss := engine(**inputs).loss)
         return [loss, *[safe_get_full_grad(p) for p in engine.module.parameters()]]
 
-    compare(wrap, step)
+    # DeepSpeed hooks every module, and a hooked activation must be called.
+    compare(wrap, step, gated=0)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import normswap
 from normswap import Quant, functional
 from normswap.cli import timing
 from normswap.compat.paddle import fused_rms_norm
-from tests.models import assert_same_step, backends, batch, build, pair, step
+from tests.models import assert_same_step, backends, batch, build, gradients, pair, step
 from tests.support import DEVICE, needs_gpu, randn, randomize
 
 
@@ -24,20 +24,37 @@ def fresh_compiler():
 def test_a_whole_model_compiles_to_one_graph_for_every_length(family):
     counts = []
     model, stock = pair(family, use_cache=False)
-    step(normswap.patch(model, kernel="triton"), batch(family), autocast=True)
+    step(normswap.patch(model, kernel="triton", recompute=True), batch(family), autocast=True)
     counter = CompileCounterWithBackend("aot_eager")
     model.compile(fullgraph=True, dynamic=True, backend=counter)
     for length in (8, 11, 5):
         assert_same_step(model, stock, batch(family, length=length))
         counts.append(counter.frame_count)
     assert len(set(counts)) == 1
-    assert {entry.reason[:13] for entry in normswap.report(model).swapped} == {"torch.compile"}
+    report = normswap.report(model)
+    assert {entry.reason[:13] for entry in (*report.swapped, *report.sites)} == {"torch.compile"}
+    assert len(report.sites) == {"qwen3": 4, "bert": 0}[family]
+
+
+@pytest.mark.parametrize("family", ["wan", "vae"])
+def test_a_diffusion_model_compiles_to_one_graph(family, tmp_path):
+    pytest.importorskip("diffusers")
+    from tests.integrations import diffusion
+
+    model, stock = [diffusion.load(family, diffusion.save(family, tmp_path)) for _ in range(2)]
+    normswap.patch(model, kernel="triton", recompute=True).compile(fullgraph=True, backend="eager")
+    results = []
+    for each in (model, stock):
+        (y := each(**diffusion.batch(family)).sample).square().sum().backward()
+        results.append((y, gradients(each)))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+    assert {entry.reason[:13] for entry in normswap.report(model).sites} == {"torch.compile"}
 
 
 def test_blocks_share_one_compilation_with_inductor():
     model, stock = pair("llama", use_cache=False)
     counter = CompileCounterWithBackend("inductor")
-    for block in timing.blocks(normswap.patch(model)):
+    for block in timing.blocks(normswap.patch(model, recompute=True)):
         block.compile(fullgraph=True, backend=counter)
     assert_same_step(model, stock, batch("llama"))
     assert counter.frame_count == 1
@@ -72,9 +89,10 @@ class Everything(nn.Module):
         self.layer = normswap.FusedLayerNorm(16, kernel="triton")
         self.rms = normswap.FusedRMSNorm(16, bias=True, kernel="triton")
         self.swish = normswap.SwishLayerNorm(16, kernel="triton")
+        self.group = normswap.FusedGroupNorm(1, 5, kernel="triton")
 
     def forward(self, x):
-        y, total = self.rms(self.layer(x), residual=x)
+        y, total = self.rms(self.layer(x), residual=self.group(x))
         return functional.rms_norm(self.swish(y) + total, axis=1, kernel="triton")
 
 
@@ -96,7 +114,8 @@ def test_layers_and_functions_compile_without_a_break(dynamic):
 def test_export(strict):
     model, stock = pair("llama", use_cache=False)
     first, second = [batch("llama")["input_ids"] for _ in range(2)]
-    exported = torch.export.export(normswap.patch(model, kernel="triton"), (first,), strict=strict)
+    normswap.patch(model, kernel="triton", recompute=True)
+    exported = torch.export.export(model, (first,), strict=strict)
     torch.testing.assert_close(exported.module()(second).logits, stock(second).logits)
 
 

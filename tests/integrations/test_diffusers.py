@@ -16,8 +16,8 @@ from tests.integrations import diffusion  # noqa: E402
 
 ACTIVATED = "activation after a norm"
 ON_TRITON = {
-    "flux": {"norm": 12, "add": 2, "modulation": 5},
-    "sd3": {"norm": 16, "add": 3, "modulation": 6},
+    "flux": {"norm": 12, "add": 2, "modulation": 6},
+    "sd3": {"norm": 16, "add": 3, "modulation": 8},
     "wan": {"norm": 8, "add": 2, "modulation": 3},
     "dit": {"norm": 3, "modulation": 3},
     "unet": {"norm": 11, "add": 1, ACTIVATED: 7},

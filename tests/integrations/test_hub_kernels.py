@@ -19,7 +19,7 @@ kernels = pytest.importorskip("kernels")
 if not transformers.utils.is_kernels_available():
     pytest.skip("transformers refuses this version of kernels", allow_module_level=True)
 
-from tests.integrations.hub import local_hub
+from tests.integrations.hub import local_hub  # noqa: E402
 
 THEIR_NORM = "LigerRMSNormFunction"
 EVERYTHING = {"norm": 5, "add": 1, "rotary embedding": 1, "gated activation": 1}
