@@ -100,7 +100,9 @@ class Case(NamedTuple):
         elif "GLU" in self.kind:
             made = Gated(nn.SiLU() if self.kind == "SwiGLU" else nn.GELU("tanh"))
         else:
-            made = Modulated(self.shape[-1]) if self.kind == "modulation" else Grouped(self.shape[1])
+            made = (
+                Modulated(self.shape[-1]) if self.kind == "modulation" else Grouped(self.shape[1])
+            )
         return made.to("cuda", BF16)
 
     def ours(self, module: nn.Module) -> nn.Module:
@@ -119,10 +121,14 @@ class Case(NamedTuple):
             small = [random(self.shape[0], 1, self.shape[-1]) for _ in range(3)]
             return [random(*self.shape), random(*self.shape), *small]
         if "last" in self.kind:
-            return [random(*self.shape).detach().to(memory_format=torch.channels_last).requires_grad_()]
+            return [
+                random(*self.shape).detach().to(memory_format=torch.channels_last).requires_grad_()
+            ]
         return [random(*self.shape) for _ in range(1 + ("GLU" in self.kind))]
 
-    def floor(self, inputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> list[Callable[[], Any]]:
+    def floor(
+        self, inputs: Sequence[Tensor], gradients: Sequence[Tensor]
+    ) -> list[Callable[[], Any]]:
         """Element-wise passes that read and write as many bytes as this case must."""
         flat = [t.detach().as_strided((t.numel(),), (1,)) for t in (*inputs[:2], *gradients)]
         x, dy = flat[0], flat[-len(gradients)]
@@ -138,21 +144,24 @@ class Case(NamedTuple):
         return [x.neg, lambda: x + dy] if fits else [lambda: x + dy, lambda: x + dy, x.neg]
 
 
-_IMAGES = [(8, 128, 256, 256), (8, 256, 128, 128), (8, 512, 64, 64), (1, 128, 1024, 1024)]
-_IMAGES += [(16, 320, 64, 64), (16, 640, 32, 32), (16, 1280, 16, 16)]
+_IMAGES = [(8, 128, 256, 256), (8, 512, 64, 64), (16, 320, 64, 64), (16, 1280, 16, 16)]
 CASES = [
-    *[Case("rotary", shape) for shape in ((4, 2048, 32, 8, 64), (2, 4096, 32, 8, 128))],
-    *[Case("norm + rotary", s) for s in ((4, 2048, 16, 8, 128), (2, 4096, 32, 8, 128), (4, 2048, 4, 1, 256))],
-    *[Case("SwiGLU", (8192, width)) for width in (3072, 8192, 12288)],
+    Case("rotary", (4, 2048, 32, 8, 64)),
+    *[Case("norm + rotary", s) for s in ((4, 2048, 16, 8, 128), (4, 2048, 4, 1, 256))],
+    *[Case("SwiGLU", (8192, width)) for width in (3072, 12288)],
     Case("GeGLU", (8192, 6912)),
-    *[Case("modulation", shape) for shape in ((4, 4096, 1536), (2, 4096, 3072), (64, 256, 1152))],
-    *[Case(kind, shape) for kind in ("GroupNorm + SiLU", "the same, channels last") for shape in _IMAGES],
+    *[Case("modulation", shape) for shape in ((4, 4096, 1536), (2, 4096, 3072))],
+    *[Case(kind, s) for kind in ("GroupNorm + SiLU", "the same, channels last") for s in _IMAGES],
 ]
 
 
 def prepare(case: Case) -> Callable[[], dict[str, Any]]:
     module = case.module()
-    functions = {"ours": case.ours(module), "stock": module, "compiled": torch.compile(module, dynamic=False)}
+    functions = {
+        "ours": case.ours(module),
+        "stock": module,
+        "compiled": torch.compile(module, dynamic=False),
+    }
     if hasattr(module, "liger"):
         functions["liger"] = module.liger
 
@@ -168,7 +177,9 @@ def prepare(case: Case) -> Callable[[], dict[str, Any]]:
             results = [outputs(function, inputs) for inputs in sets]
             parameters = list(getattr(function, "parameters", module.parameters)())
             return [
-                torch.autograd.grad(ys, [t for t in (*xs, *parameters) if t.requires_grad], dys, allow_unused=True)
+                torch.autograd.grad(
+                    ys, [t for t in (*xs, *parameters) if t.requires_grad], dys, allow_unused=True
+                )
                 for ys, xs, dys in zip(results, sets, gradients, strict=True)
             ]
 

@@ -30,7 +30,7 @@ class Wrapped(nn.Module):
         )
 
 
-def measure(kind: str, compiled: bool) -> dict[str, Any]:
+def measure(kind: str, has_peers: bool) -> dict[str, Any]:
     centered, width = kind == "layer", SHAPE[1]
     stock = functools.partial(nn.LayerNorm if centered else nn.RMSNorm, width, cases.EPS)
     layer = normswap.FusedLayerNorm if centered else normswap.FusedRMSNorm
@@ -40,14 +40,14 @@ def measure(kind: str, compiled: bool) -> dict[str, Any]:
         "ours": lambda: normswap.patch(stock(), kernel="triton"),
         "ours, as a layer": lambda: layer(width, cases.EPS, kernel="triton"),
         "ours, auto": lambda: normswap.patch(stock()),
-        "liger": lambda: Wrapped(cases.liger_norm, centered),
     }
     if before := baseline.package():
         makers["before"] = lambda: before.patch(stock(), kernel="triton")
         makers["before, auto"] = lambda: before.patch(stock())
-    if compiled:
+    if has_peers:
+        makers["liger"] = lambda: Wrapped(cases.liger_norm, centered)
         makers["compiled"] = lambda: Wrapped(torch.compile(plain), centered)
-    if not centered:
+    if has_peers and not centered:
         makers["eager"] = lambda: Wrapped(plain, centered)
     x = torch.randn(SHAPE, dtype=torch.bfloat16, device="cuda", requires_grad=True)
     dy = torch.randn_like(x)
@@ -68,9 +68,9 @@ def measure(kind: str, compiled: bool) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--no-compile", action="store_true", help="leave out the compiled peer")
+    parser.add_argument("--no-peers", action="store_true", help="leave out Liger and compile")
     options = parser.parse_args()
-    store.save("host", [measure(kind, not options.no_compile) for kind in ("rms", "layer")])
+    store.save("host", [measure(kind, not options.no_peers) for kind in ("rms", "layer")])
 
 
 if __name__ == "__main__":

@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import sys
-from collections.abc import Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 import transformers
@@ -15,7 +11,7 @@ from torch import Tensor, nn
 
 import normswap
 from benchmarks import baseline
-from normswap.cli import timing
+from normswap.cli import liger, timing
 
 PRECISIONS = ("bf16-true", "bf16-mixed")
 
@@ -90,7 +86,9 @@ class Row(NamedTuple):
 
     @property
     def label(self) -> str:
-        notes = [self.precision] * (self.precision != "bf16-true") + ["checkpointed"] * self.checkpointing
+        notes = [self.precision] * (self.precision != "bf16-true") + [
+            "checkpointed"
+        ] * self.checkpointing
         return ", ".join([self.name, "×".join(map(str, self.batch)), *notes])
 
     @property
@@ -104,10 +102,16 @@ class Row(NamedTuple):
             # With cuDNN's attention, stock Flux crashes now and then.
             torch.backends.cuda.enable_cudnn_sdp(False)
             name, options = DIFFUSION[self.name]
-            fewer = {key: 2 for key in options if is_shallow and key.startswith("num_") and "layers" in key}
+            fewer = {
+                key: 2
+                for key in options
+                if is_shallow and key.startswith("num_") and "layers" in key
+            }
             with torch.device("cuda"):
                 return getattr(diffusers, name)(**options | fewer).to(self.dtype).train()
-        fewer = {"num_hidden_layers": 2, "depths": [1] * 4, "vocab_size": 30000} if is_shallow else {}
+        fewer = (
+            {"num_hidden_layers": 2, "depths": [1] * 4, "vocab_size": 30000} if is_shallow else {}
+        )
         model = MODELS[self.name].build(self.dtype, **fewer)
         if self.checkpointing or self.precision == "LoRA":
             model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -131,31 +135,38 @@ class Row(NamedTuple):
             return {"sample": x}
         if "UNet" in self.name:
             return {"sample": x, "timestep": time, "encoder_hidden_states": random(count, 77, 768)}
-        inputs = {"hidden_states": x, "timestep": time, "encoder_hidden_states": random(count, 512, 4096)}
+        inputs = {
+            "hidden_states": x,
+            "timestep": time,
+            "encoder_hidden_states": random(count, 512, 4096),
+        }
         ids = {"img_ids": random(self.batch[1], 3), "txt_ids": random(512, 3)}
-        return inputs if "Wan" in self.name else {**inputs, **ids, "pooled_projections": random(count, 768)}
+        return (
+            inputs
+            if "Wan" in self.name
+            else {**inputs, **ids, "pooled_projections": random(count, 768)}
+        )
 
 
-_PEERS = ("Liger", "compiled", "both")
-_ENCODER_PEERS = ("before", "compiled", "both")
+_PEERS = ("Liger", "compiled")
 ROWS = [
-    Row("Qwen3-0.6B", (4, 2048), peers=_PEERS),
+    Row("Qwen3-0.6B", (4, 2048), peers=(*_PEERS, "both")),
     Row("Qwen3-0.6B", (4, 2048), "bf16-mixed", _PEERS),
     Row("Qwen3-0.6B", (2, 512), peers=_PEERS),
     Row("Llama-1B", (4, 2048), peers=(*_PEERS, "recompute")),
     Row("Gemma3-1B", (4, 2048), peers=_PEERS),
     Row("8B", (2, 4096), peers=(*_PEERS, "recompute")),
     Row("8B", (2, 4096), "LoRA", _PEERS),
-    *[Row(n, MODELS[n].batch, p, _ENCODER_PEERS) for n in ("BERT-base", "ViT-B") for p in PRECISIONS],
-    Row("BERT-base", (64, 512), "bf16-mixed", ("before",), checkpointing=True),
-    Row("BERT-base", (16, 128), "bf16-mixed", ("before",)),
-    *[Row(n, MODELS[n].batch, "bf16-mixed", ("before",)) for n in ("T5-base encoder", "ConvNeXt-T")],
-    Row("SD VAE", (8, 3, 256, 256)),
-    Row("SD VAE", (1, 3, 256, 256)),
-    Row("SD 1.5 UNet", (16, 4, 64, 64)),
-    Row("SD 1.5 UNet", (1, 4, 64, 64)),
     Row("Wan 1.3B, 10 blocks", (1, 16, 5, 60, 104), peers=("compiled",)),
     Row("Flux, 3 + 6 blocks", (1, 4096, 64), peers=("compiled",)),
+    *[Row("SD VAE", (count, 3, 256, 256)) for count in (8, 1)],
+    *[Row("SD 1.5 UNet", (count, 4, 64, 64)) for count in (16, 1)],
+    *[
+        Row(n, MODELS[n].batch, "bf16-mixed", ("before",))
+        for n in ("BERT-base", "ViT-B", "T5-base encoder")
+    ],
+    Row("BERT-base", (64, 512), "bf16-mixed", ("before",), checkpointing=True),
+    Row("BERT-base", (16, 128), "bf16-mixed", ("before",)),
 ]
 
 
@@ -163,7 +174,7 @@ def variant(model: nn.Module, name: str) -> tuple[nn.Module, Any]:
     """`model` as that peer would run it, on the same weights, and the context to run it in."""
     model = timing.twin(model)
     if name == "Liger":
-        return model, _apply_liger(model)
+        return model, liger.Patch(model).active
     if name == "before":
         baseline.package().patch(model)
     if name in ("ours", "both", "recompute"):
@@ -171,24 +182,3 @@ def variant(model: nn.Module, name: str) -> tuple[nn.Module, Any]:
     if name in ("compiled", "both"):
         timing.compile_blocks(model)
     return model, contextlib.nullcontext
-
-
-def _apply_liger(model: nn.Module) -> Any:
-    """Liger also replaces globals, which the returned context puts in place."""
-    from liger_kernel.transformers import _apply_liger_kernel_to_instance
-
-    namespace = vars(sys.modules[type(model).__module__])
-    with mock.patch.dict(namespace):
-        _apply_liger_kernel_to_instance(model, fused_linear_cross_entropy=False)
-        theirs = dict(namespace)
-    return functools.partial(_replaced, namespace, {k: v for k, v in theirs.items() if namespace.get(k) is not v})
-
-
-@contextlib.contextmanager
-def _replaced(namespace: dict[str, Any], changes: dict[str, Any]) -> Iterator[None]:
-    before = {name: namespace[name] for name in changes}
-    namespace.update(changes)
-    try:
-        yield
-    finally:
-        namespace.update(before)

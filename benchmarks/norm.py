@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -27,15 +28,16 @@ def floor(case: Case, inputs: list[Tensor], gradients: list[Tensor]) -> list[Cal
     return [x.neg, lambda: x + dy]
 
 
-def prepare(case: Case) -> Callable[[], dict[str, Any]]:
+def prepare(case: Case, has_peers: bool) -> Callable[[], dict[str, Any]]:
     parameters = case.parameters()
     plain = cases.eager_rms if case.kind == "rms" else cases.aten_norm
-    functions = {
-        "ours": cases.ours(case, parameters),
-        "aten": cases.composed(case, cases.aten_norm, parameters),
-        "compiled": torch.compile(cases.composed(case, plain, parameters), dynamic=False),
-        "liger": cases.composed(case, cases.liger_norm, parameters),
-    }
+    functions = {"ours": cases.ours(case, parameters)}
+    if has_peers:
+        functions |= {
+            "aten": cases.composed(case, cases.aten_norm, parameters),
+            "compiled": torch.compile(cases.composed(case, plain, parameters), dynamic=False),
+            "liger": cases.composed(case, cases.liger_norm, parameters),
+        }
     if (before := baseline.package()) and case.variant != "gate":
         functions["before"] = cases.ours(case, parameters, before)
 
@@ -79,9 +81,11 @@ def prepare(case: Case) -> Callable[[], dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a pattern for the cases, such as 'gate|768'")
-    pattern = parser.parse_args().only
-    for row in parallel.run(prepare, [c for c in cases.CASES if re.search(pattern, str(c))]):
-        store.update("norm", row, Case._fields)
+    parser.add_argument("--no-peers", action="store_true", help="writes norm_alone.json instead")
+    options = parser.parse_args()
+    chosen = [case for case in cases.CASES if re.search(options.only, str(case))]
+    for row in parallel.run(functools.partial(prepare, has_peers=not options.no_peers), chosen):
+        store.update("norm_alone" if options.no_peers else "norm", row, Case._fields)
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ def generate() -> dict[str, Any]:
         steps = {n: functools.partial(m.generate, prompt, **options) for n, m in variants.items()}
         timing.interleaved(steps, 1)
         row[name] = {
-            n: round(1e3 * t / tokens, 2) for n, t in timing.interleaved(steps, 25).items()
+            n: round(1e3 * t / tokens, 2) for n, t in timing.interleaved(steps, 15).items()
         }
     return row
 

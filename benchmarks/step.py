@@ -19,14 +19,25 @@ from benchmarks.models import ROWS, Row, variant
 from benchmarks.profiler import kernel_microseconds
 from normswap.cli import timing
 
-FLOOR = re.compile(r"gemm|nvjet|cutlass|xmma|flash|fmha|sdpa|attention|conv(?!ert)|wgrad|dgrad|fprop|splitk", re.I)
+FLOOR = re.compile(
+    r"gemm|nvjet|cutlass|xmma|flash|fmha|sdpa|attention|conv(?!ert)|wgrad|dgrad|fprop|splitk", re.I
+)
 """The kernels of matmuls, convolutions and attention."""
 
 
 class Step:
-    def __init__(self, model: nn.Module, row: Row, inputs: dict[str, Any], dy: dict[Any, Any], context: Any = contextlib.nullcontext) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        row: Row,
+        inputs: dict[str, Any],
+        dy: dict[Any, Any],
+        context: Any = contextlib.nullcontext,
+    ) -> None:
         self.model, self.row, self.inputs, self.dy, self.context = model, row, inputs, dy, context
-        self.parameters = [p for n, p in model.named_parameters() if p.requires_grad and "pooler" not in n]
+        self.parameters = [
+            p for n, p in model.named_parameters() if p.requires_grad and "pooler" not in n
+        ]
 
     def forward(self) -> torch.Tensor:
         with torch.autocast("cuda", torch.bfloat16, self.row.precision != "bf16-true"):
@@ -47,7 +58,9 @@ class Step:
         return round((torch.cuda.memory_allocated() - before - out.nbytes) / 2**30, 3)
 
 
-def build_steps(row: Row, variants: list[str], warmups: int, is_shallow: bool = False) -> dict[str, Step]:
+def build_steps(
+    row: Row, variants: list[str], warmups: int, is_shallow: bool = False
+) -> dict[str, Step]:
     model, inputs, dy = row.build(is_shallow), row.inputs(is_shallow), {}
     steps = {}
     for label in variants:
@@ -60,7 +73,11 @@ def build_steps(row: Row, variants: list[str], warmups: int, is_shallow: bool = 
 
 def prepare(row: Row, options: argparse.Namespace) -> Callable[[], dict[str, Any]]:
     variants = ["stock", "ours", *row.peers]
-    variants = [v for v in variants if (v != "before" or baseline.package()) and not re.search(options.without, v)]
+    variants = [
+        v
+        for v in variants
+        if (v != "before" or baseline.package()) and not re.search(options.without, v)
+    ]
     # A few layers compile all that the whole model needs, in a fraction of the memory.
     build_steps(row, variants, 2, is_shallow=True)
 
@@ -70,16 +87,22 @@ def prepare(row: Row, options: argparse.Namespace) -> Callable[[], dict[str, Any
         is_short = timing.seconds(steps["stock"]) < 0.1
         wall = timing.interleaved(steps, options.rounds * (2 if is_short else 1))
         kernels = kernel_microseconds(steps, rounds=2)
-        gpu = {label: statistics.mean(run.total() for run in runs) for label, runs in kernels.items()}
+        gpu = {
+            label: statistics.mean(run.total() for run in runs) for label, runs in kernels.items()
+        }
         gpu["floor"] = sum(us for name, us in kernels["ours"][0].items() if FLOOR.search(name))
-        others = Counter({name[:90]: us for name, us in kernels["ours"][0].items() if not FLOOR.search(name)})
+        others = Counter(
+            {name[:90]: us for name, us in kernels["ours"][0].items() if not FLOOR.search(name)}
+        )
         result = {
             "milliseconds": {label: round(1e3 * value, 2) for label, value in wall.items()},
             "gpu_milliseconds": {label: round(us / 1e3, 2) for label, us in gpu.items()},
             "held_gib": {label: step.held_gib() for label, step in steps.items()},
         }
         print(row.label, *result.values(), sep="\n  ", flush=True)
-        result["our_largest_other_kernels"] = {name: round(us / 1e3, 2) for name, us in others.most_common(6)}
+        result["our_largest_other_kernels"] = {
+            name: round(us / 1e3, 2) for name, us in others.most_common(6)
+        }
         return {"row": row.label, **result}
 
     return measure

@@ -52,7 +52,9 @@ def row_candidates(problem: tiles.Problem, chosen: tiles.Tile) -> Iterator[tiles
 
 
 def group_candidates(x: Any, group_size: int, transposes: bool) -> Iterator[groups.Tile]:
-    sizes = itertools.product((1, 2, 4, 8, 16, 32, 64, 128), (32, 64, 128, 256, 1024, 2048, 4096), (2, 4, 8, 16))
+    sizes = itertools.product(
+        (1, 2, 4, 8, 16, 32, 64, 128), (32, 64, 128, 256, 1024, 2048, 4096), (2, 4, 8, 16)
+    )
     for rows, columns, warps in sizes:
         if 8 <= rows * columns / (32 * warps) <= 64 and columns <= math.prod(x.shape[2:]):
             if (rows >= 32) if transposes else (columns >= 256 and rows * columns >= 1024):
@@ -84,7 +86,11 @@ def prepare(job: tuple[Any, bool, int]) -> Callable[[], dict[str, Any]]:
     def bind() -> tuple[Bound, list[int]]:
         """The bound launches, and the most registers that one uses and spills."""
         wanted = [name for name in DIFFERENTIABLE if name in operands]
-        made = describe_backward(spec, operands, inputs, wanted, card) if backward else describe_forward(spec, operands, card)
+        made = (
+            describe_backward(spec, operands, inputs, wanted, card)
+            if backward
+            else describe_forward(spec, operands, card)
+        )
         registers = max(load(launch.compile(card), card.index)[1:] for launch in made.launches)
         return Bound([made], [Slot(0, name) for name in inputs], device, card), list(registers)
 
@@ -92,11 +98,17 @@ def prepare(job: tuple[Any, bool, int]) -> Callable[[], dict[str, Any]]:
         bind()
     arguments = spy.call_args.args
     chosen = chooser.choose(*arguments)
-    options = list(group_candidates(*arguments[:3]) if spec.per_channel else row_candidates(arguments[0], chosen))
+    options = list(
+        group_candidates(*arguments[:3])
+        if spec.per_channel
+        else row_candidates(arguments[0], chosen)
+    )
     options = [chosen, *random.Random(0).sample(options, min(limit, len(options)))]
     if backward and not spec.per_channel and arguments[0].reduces:
         counts = (1, 2, 3, 4, 6, 8, 12)
-        options += [t._replace(programs=n) for t in options for n in counts if 4 <= n * t.warps <= 32]
+        options += [
+            t._replace(programs=n) for t in options for n in counts if 4 <= n * t.warps <= 32
+        ]
 
     bound = {}
     for tile in options:
@@ -113,7 +125,15 @@ def prepare(job: tuple[Any, bool, int]) -> Callable[[], dict[str, Any]]:
             [round(min(_time(run.run, sets) for _ in range(3)), 1), *map(int, tile), *registers]
             for tile, (run, registers) in bound.items()
         ]
-        print(*case, "backward" if backward else "forward", "chosen", timed[0], "best", *sorted(timed)[:2], flush=True)
+        print(
+            *case,
+            "backward" if backward else "forward",
+            "chosen",
+            timed[0],
+            "best",
+            *sorted(timed)[:2],
+            flush=True,
+        )
         return {**case._asdict(), "backward": backward, "tiles": timed}
 
     return measure

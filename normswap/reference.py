@@ -120,7 +120,7 @@ def is_one_operator(spec: Spec, operands: Operands) -> bool:
         and (spec.per_channel or norm.groups == 1)
         and all(p is None or p.dtype in (x.dtype, spec.out_dtype) for p in operands[1:3])
         and (x.dtype == spec.out_dtype or torch.is_autocast_enabled(x.device.type))
-        # ATen's RMSNorm writes in place to a partial sum, which a DTensor split along a row refuses.
+        # ATen's RMSNorm writes in place to a partial sum, which a DTensor with split rows refuses.
         and (norm.centered or not hasattr(x, "placements"))
     )
 

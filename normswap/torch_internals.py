@@ -97,7 +97,7 @@ def node_class(function: type[torch.autograd.Function]) -> Any:
 
 
 def is_gradient_collector(hook: Callable[..., object]) -> bool:
-    """Whether a node's pre-hook is that of a split backward which adds up all outputs' gradients."""
+    """Whether a pre-hook is that of a split backward which adds up a node's gradients."""
     is_pipelining = getattr(hook, "__module__", "") == "torch.distributed.pipelining._backward"
     return is_pipelining and TorchVersion(torch.__version__) < "2.13.0a0"
 

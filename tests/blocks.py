@@ -1,6 +1,7 @@
 """Small blocks with each kind of site, spelled as real code bases spell them."""
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import normswap
@@ -62,7 +63,10 @@ def backwards(x, cos, sin):
 
 ROTATIONS = {
     function.__name__: (function, share)
-    for share, functions in {1: (halves, neighbours, backwards), 2: (partial, half_tables, repeated_tables, unzipped)}.items()
+    for share, functions in {
+        1: (halves, neighbours, backwards),
+        2: (partial, half_tables, repeated_tables, unzipped),
+    }.items()
     for function in functions
 }
 """Each with the head's size over its tables' width."""
@@ -70,6 +74,8 @@ ROTATIONS = {
 
 class Attention(nn.Module):
     """Norms and rotates q and k, which have three heads and two."""
+
+    direction = 1
 
     def __init__(self, spelling, norm, head=32):
         super().__init__()
@@ -83,7 +89,7 @@ class Attention(nn.Module):
         self.q_norm, self.k_norm = map(make, self.heads)
 
     def rotate(self, q, k, cos, sin):
-        cos, sin = torch.cat([cos[:, None]]), sin.unsqueeze(1)
+        cos, sin = torch.cat([cos[:, None]]), self.direction * sin.unsqueeze(1)
         return self.one(q, cos, sin), self.one(k, cos, sin)
 
     def forward(self, q, k):
@@ -136,3 +142,54 @@ class Modulated(nn.Module):
             y = self.norm(x)
             y = y * (1 + scale) + shift
         return x + y
+
+
+class PreNorm(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.first, self.second = nn.LayerNorm(width), RMS(width)
+        self.mix, self.gate, self.up, self.down = [nn.Linear(width, width) for _ in range(4)]
+
+    def forward(self, x):
+        x = x + self.mix(self.first(x))
+        y = self.second(x)
+        return x + self.down(F.silu(self.gate(y)) * self.up(y))
+
+
+class PostNorm(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.a, self.b, self.norm = (
+            nn.Linear(width, width),
+            nn.Linear(width, width),
+            nn.LayerNorm(width),
+        )
+
+    def forward(self, x):
+        return self.norm(self.a(x).tanh() * self.b(x).tanh() * 0.5 + x)
+
+
+def plain_norm(x):
+    return F.rms_norm(x, (x.size(-1),), eps=1e-5)
+
+
+class Diffusion(nn.Module):
+    """A GroupNorm with its activation, an inline norm, a gated residual and a modulation."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.group, self.activation = nn.GroupNorm(4, width), nn.SiLU()
+        self.table, self.mix, self.out = (
+            nn.Linear(width, 3 * width),
+            nn.Linear(width, width),
+            nn.Linear(width, width),
+        )
+        self.norm = nn.LayerNorm(width, elementwise_affine=False)
+
+    def forward(self, x):
+        gate, scale, shift = self.table(x[:, :1]).chunk(3, -1)
+        x = self.activation(self.group(x.mT)).mT.contiguous()
+        branch = self.mix(plain_norm(x))
+        x = x + gate * branch
+        y = self.norm(x) * (1 + scale) + shift
+        return x + self.out(y)

@@ -45,7 +45,7 @@ class Place:
         takes_add: whether it is a norm that computes the add before it.
         is_rotated: whether it is a norm whose result goes to a rotation.
         refusal: why it is left as it is.
-        arguments: the call's constants, with `...` for each other argument. `keywords` name the last.
+        arguments: the call's constants, and `...` for the others. `keywords` name the last.
     """
 
     kind: Kind
@@ -116,9 +116,6 @@ class Marks:
             return None
         is_unary = len(node.args) == 1 and not node.keywords
         return role if is_unary or role in (Role.INLINE_NORM, Role.ROTATION, Role.ADDS) else None
-
-    def is_norm(self, node: ast.AST) -> bool:
-        return self.role(node) in (Role.NORM, Role.GROUP_NORM, Role.INLINE_NORM)
 
     def site(self, node: ast.expr, kind: Kind | None = None, name: str = "") -> Place:
         """The site at `node`. Without a `kind`, that is a norm's call."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -106,7 +106,7 @@ class Normalizer(Caller):
             return None
         weight, bias = found
         if neighbours is None:
-            operands, chain = _new(Operands, (x, weight, bias, None, gate, *_REST)), _ALONE
+            operands, chain = _new(Operands, (x, weight, bias, None, gate) + _REST), _ALONE
         else:
             operands, chain = Operands(x, weight, bias, **neighbours.tensors), neighbours.chain
         copies = any_autocast() and is_grad_enabled() and self.wants_copy(x)
@@ -127,9 +127,9 @@ class Normalizer(Caller):
             return None
         return form.whole_axes(operands.x.ndim)
 
-    def specify(self, subject: Any, operands: Sequence[Views], variant: Hashable) -> list[Spec]:
+    def specify(self, subject: Any, operands: Sequence[Views], variant: Any) -> list[Spec]:
         (views,), (norm, neighbours) = operands, subject
-        chain, copies = variant  # type: ignore[misc]
+        chain, copies = variant
         try:
             prologue, total = lower(chain.before, views["x"], views)
             casts, h = lower(chain.casts, total, views)

@@ -181,14 +181,15 @@ class Norm(Pending):
             tuple([step.link for step in steps])
             for steps in (before[:count], before[count:], after)
         ]
-        results = self.normalizer.run(
-            self.subject, x, None, Neighbours(Chain(*links), tensors, activation)
-        )
-
-        self.site.note(self.normalizer.reason, has_sum)
-        for step in after:
-            if step.site is not None:
-                step.site.reason = self.normalizer.reason
+        neighbours = Neighbours(Chain(*links), tensors, activation)
+        try:
+            results = self.normalizer.run(self.subject, x, None, neighbours)
+        finally:
+            # A checkpoint ends its recomputation by raising, once it has the last saved tensor.
+            self.site.note(self.normalizer.reason, has_sum)
+            for step in after:
+                if step.site is not None:
+                    step.site.reason = self.normalizer.reason
         if results is None:
             return None
         if has_sum:

@@ -1,4 +1,4 @@
-"""A call of a rotary embedding, at run time: one node for q and k, with their norms if they wait."""
+"""A rotary embedding at run time: one node for q and k, with their norms if those wait."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ class RotarySite(Site, Caller):
                 one.norm.consume()
                 one.norm.normalizer.reason = ""
                 one.norm.site.note("", False)
-        results = plan.run(operands)
+        results: Any = plan.run(operands)
         return results if len(inputs) > 1 else (results.y,)
 
     def specify(self, subject: Any, operands: Sequence[Views], variant: Hashable) -> list[Spec]:
@@ -110,18 +110,20 @@ class RotarySite(Site, Caller):
 
 def _with_norm(value: Any, cos: Tensor, sin: Tensor) -> _Input:
     """If `value` is a view of a norm that waits, the same view of that norm's input."""
-    norm, views = value, []
+    norm = value
+    views: list[tuple[str, tuple[Any, ...]]] = []
     while is_open(norm, Viewed):
         views.insert(0, (norm.method, norm.arguments))
         norm = norm.source
     if is_open(norm, Norm) and type(x := force(norm.source)) is Tensor and not x.is_nested:
         normalizer = norm.normalizer
         if not normalizer.guard.always_copy and (parameters := normalizer.parameters(norm.subject)):
+            weight, bias = parameters
             try:
                 approach = Approach(normalizer.form, x.shape, x.stride(), tuple(views))
                 hash(approach)
                 return _Input(
-                    Operands(_apply(views, x), *parameters, cos=cos, sin=sin), approach, norm
+                    Operands(_apply(views, x), weight, bias, cos=cos, sin=sin), approach, norm
                 )
             except (RuntimeError, TypeError):
                 # The input's strides do not allow a view that the output's do, or a size is a list.
@@ -146,7 +148,7 @@ def _norm_of(one: _Input, views: Views) -> _ViewedNorm:
     assert one.approach is not None and one.norm is not None
     form, shape, strides, steps = one.approach
     x = views["x"]._replace(shape=tuple(shape), strides=strides)
-    parameters = {name: views[name] for name in ("weight", "bias") if name in views}
+    parameters: Views = {name: views[name] for name in ("weight", "bias") if name in views}
     spec = form.solve_call(one.norm.subject, {"x": x, **parameters}).spec
     normed = x.dense(spec.layout, spec.out_dtype)
     with unobserved():

@@ -73,12 +73,11 @@ def modulation(marks: Marks, node: ast.expr, statement: ast.stmt) -> None:
     if not (isinstance(node, ast.BinOp) and _is(node, ast.Mult)) or node in marks.operations:
         return
     factor = node.right.value if isinstance(node.right, ast.Subscript) else node.right
-    if not (
-        offset_and_scale(factor) and (trails := _defer_norms(marks, node.left, statement, CASTS))
-    ):
+    if not offset_and_scale(factor):
         return
-    name = marks.sites[trails[0].producer].name
-    marks.site(node, Kind.MODULATION, name)
+    if not (trails := _defer_norms(marks, node.left, statement, CASTS, takes_groups=False)):
+        return
+    marks.site(node, Kind.MODULATION, marks.sites[trails[0].producer].name)
     parents = {
         child: parent for parent in own_nodes(statement) for child in ast.iter_child_nodes(parent)
     }
@@ -111,9 +110,14 @@ RULES: list[Callable[[Marks, ast.expr, ast.stmt], None]] = [
 
 
 def _defer_norms(
-    marks: Marks, node: ast.expr, statement: ast.stmt, methods: Collection[str]
+    marks: Marks,
+    node: ast.expr,
+    statement: ast.stmt,
+    methods: Collection[str],
+    takes_groups: bool = True,
 ) -> list[Trail]:
-    trails = marks.trails(node, statement, methods, marks.is_norm)
+    roles = [Role.NORM, Role.INLINE_NORM, *[Role.GROUP_NORM] * takes_groups]
+    trails = marks.trails(node, statement, methods, lambda call: marks.role(call) in roles)
     for trail in trails:
         marks.site(trail.producer)
         marks.defer(trail)

@@ -30,7 +30,7 @@ _NO_SUM = "its input was not the sum of two tensors of one shape"
 
 
 class Site:
-    """`reason` says why the latest call did not use Triton: "" if it did, `None` before the first."""
+    """`reason` is why the latest call did not use Triton: "" if it did, `None` before any."""
 
     reason: str | None = None
 
@@ -49,12 +49,13 @@ class NormSite(Site):
     def call(self, norm: Any, x: Any) -> Any:
         """`norm(x)`, which may be left pending."""
         normalizer = getattr(norm, "__dict__", {}).get("_normswap")
-        self.reason = _NO_SUM
         if normalizer is not None and isinstance(first := pending.like(x), Tensor):
             # A rotation is so many operators that it pays at any size.
             if not self.place.is_rotated and normalizer.leaves_to_aten(norm, first):
                 self.reason = normalizer.reason
-            elif as_at_first(self, normalizer.admits(norm)):
+            elif not as_at_first(self, "" if normalizer.admits(norm) else HOOKED):
+                if type(x) is not Step:
+                    self.reason = _NO_SUM
                 return Norm(x, normalizer, norm, norm, self)
             else:
                 self.reason = HOOKED
@@ -64,6 +65,8 @@ class NormSite(Site):
                 self.reason = ""
                 return y
             self.reason = _NO_SUM if is_plain_call(norm) else HOOKED
+        else:
+            self.reason = _NO_SUM
         return norm(force(x))
 
 
@@ -119,7 +122,8 @@ class ActivationSite(Site, Caller):
         self.reason = APART
         if self.place.kind is Kind.ACTIVATED and not isinstance(x, pending.Pending):
             return callee(x)
-        if not as_at_first(self, not isinstance(callee, nn.Module) or is_plain_call(callee)):
+        is_plain = not isinstance(callee, nn.Module) or is_plain_call(callee)
+        if as_at_first(self, "" if is_plain else HOOKED):
             self.reason = HOOKED
         elif type(x) is Tensor or isinstance(x, pending.Pending):
             if self.form is None or self.form.check((callee,)) is None:

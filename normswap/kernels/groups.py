@@ -132,12 +132,12 @@ def share_address(io, place, sizes, K: tl.constexpr):
 
 @helper
 def write_statistics(io, group, pivot, sums, squares, sizes, numbers, K: tl.constexpr):
-    """From the sums of a group's distances to `pivot`, which is near its mean, and their squares."""
+    """From the sums of a group's distances to `pivot`, near its mean, and of their squares."""
     count = number(sizes.positions, K) * K.group_size
     offset = divide(total(sums), count)
     variance = tl.maximum(divide(total(squares), count) - offset * offset, 0.0, tl.PropagateNan.ALL)
     mean = pivot + offset
-    start = io.statistics + group * 3 + tl.zeros((1, 1), tl.int32)
+    start = io.statistics + group * 3 + tl.full((1, 1), 0, tl.int32)
     tl.store(start, mean)
     tl.store(start + 1, pivot - mean + offset)
     tl.store(start + 2, inverse_root(variance + number(numbers.eps, K)))
@@ -182,7 +182,7 @@ def load_shares(io, first_chunk, sizes, K: tl.constexpr):
 def measure_groups(io, strides, sizes, numbers, K: tl.constexpr):
     means, _spreads, first = load_shares(io, 0, sizes, K)
     pivot = divide(total(means), total(first.inside.to(K.wide)))
-    sums, squares = tl.zeros_like(means), tl.zeros_like(means)
+    sums, squares = tl.full(means.shape, 0, K.wide), tl.full(means.shape, 0, K.wide)
     for chunk in tl.range(0, sizes.chunks, K.chunk_columns):
         mean, spread, place = load_shares(io, chunk, sizes, K)
         weighted = tl.where(place.inside, (mean - pivot) * width_of(place.chunk, sizes, K), 0.0)
@@ -253,7 +253,7 @@ def write_coefficients(io, sizes, K: tl.constexpr):
     dbias, dweight = tl.sum(dbias, 1, keep_dims=True), tl.sum(dweight, 1, keep_dims=True)
     weight = per_channel(io.weight, first.channel, 1.0, K)
     count = number(sizes.positions, K) * K.group_size
-    start = io.coefficients + tl.program_id(0) * 2 + tl.zeros((1, 1), tl.int32)
+    start = io.coefficients + tl.program_id(0) * 2 + tl.full((1, 1), 0, tl.int32)
     tl.store(start, total(dbias * weight) / count)
     tl.store(start + 1, total(dweight * weight) / count)
     own = tl.arange(0, K.group_rows)[:, None] < K.group_size

@@ -74,7 +74,7 @@ def add_products(pieces, others):
 @helper
 def measure(pieces, rows, numbers, K: tl.constexpr):
     """The statistics of rows that are held whole."""
-    mean, rest = tl.zeros((K.rows, 1), K.wide), tl.zeros((K.rows, 1), K.wide)
+    mean, rest = tl.full((K.rows, 1), 0, K.wide), tl.full((K.rows, 1), 0, K.wide)
     if K.centered:
         inside = center(pieces, mean, rest, 0, K) if K.fills_padding else pieces
         mean = exact_row_mean(add_up(inside), K)

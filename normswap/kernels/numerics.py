@@ -123,7 +123,7 @@ def number(value, K: tl.constexpr):
 
 @helper
 def zeros(K: tl.constexpr):
-    return tl.zeros((K.rows, K.columns), K.wide)
+    return tl.full((K.rows, K.columns), 0, K.wide)
 
 
 @helper

@@ -26,7 +26,7 @@ def start(links: tl.constexpr, K: tl.constexpr):
     """For each stage, the pieces of its running sum."""
     pieces, sums = (), ()
     for _i in tl.static_range(K.held):
-        pieces += (tl.zeros((K.rows // K.adjacent_rows, K.columns), K.wide),)
+        pieces += (tl.full((K.rows // K.adjacent_rows, K.columns), 0, K.wide),)
     for _s in tl.static_range(len(links) + 1):
         sums += (pieces,)
     return sums

@@ -1,8 +1,8 @@
 """The element-wise stages, each with its forward and its backward for one piece of a tile.
 
 A class here serves the stage of the same name in `normswap.spec`. `S` is that stage, `numbers`
-holds its float fields (`None` for one at its default), and `operand` is a piece of its operand. `backward` takes the gradient of
-the stage's result, and returns those of `value` and of `operand`.
+holds its float fields (`None` for one at its default), and `operand` is a piece of its operand.
+`backward` takes the gradient of the stage's result, and returns those of `value` and of `operand`.
 """
 
 import triton.language as tl

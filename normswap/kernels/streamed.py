@@ -57,7 +57,7 @@ def moment(io, strides, rows, numbers, mean, rest, order: tl.constexpr, K: tl.co
 
 @helper
 def measure(io, strides, rows, numbers, K: tl.constexpr):
-    mean, rest = tl.zeros((K.rows, 1), K.wide), tl.zeros((K.rows, 1), K.wide)
+    mean, rest = tl.full((K.rows, 1), 0, K.wide), tl.full((K.rows, 1), 0, K.wide)
     if K.centered:
         mean = moment(io, strides, rows, numbers, mean, rest, 1, K)
         if K.precise:

@@ -148,7 +148,9 @@ class _Problem:
                 result.copies[name] = None
                 view = self.inputs[name] = view.dense()
             if is_full:
-                self.strides[name] = kernels.Strides(*view.strides[:2], _position_stride(view))
+                self.strides[name] = kernels.Strides(
+                    view.strides[0], view.strides[1], _position_stride(view)
+                )
 
         self.positions, self.group_size = math.prod(x.shape[2:]), x.shape[1] // spec.groups
         self.groups = x.shape[0] * spec.groups

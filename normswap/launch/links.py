@@ -103,16 +103,16 @@ def _link(
         kernel = getattr(kernel_stages, type(stage).__name__)
         functions = kernel.forward, kernel.backward
         code = "".join(getattr(function, "cache_key", "")[:8] for function in functions)
-        places = static(number), source, static(slot), gradient, static(gradient_slot)
-        links.append(static(Link(*functions, static(_settings(stage)), *places, code)))
+        places: list[Any] = [static(number), source, static(slot), gradient, static(gradient_slot)]
+        links.append(static(Link(*functions, static(_settings(stage)), *[*places, code])))
     return Links(static(tuple(links[: len(prologue)])), static(tuple(links[len(prologue) :])))
 
 
 def numbers(spec: Spec) -> Numbers:
     quant, eps = spec.quant or NO_QUANT, spec.normalize.eps if spec.normalize else 0
-    floats = [float(number) for number in (eps, quant.factor, quant.low, quant.high)]
+    eps, factor, low, high = map(float, (eps, quant.factor, quant.low, quant.high))
     # Triton cannot pass an empty tuple.
-    return Numbers(*floats, (*map(_floats, spec.stages), None))  # type: ignore[call-arg]
+    return Numbers(eps, factor, low, high, (*map(_floats, spec.stages), None))
 
 
 def _float_fields(stage: Stage) -> list[dataclasses.Field[Any]]:

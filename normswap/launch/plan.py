@@ -57,7 +57,8 @@ class Bound:
         }
         self.places = places = {slot: place for place, slot in enumerate([*inputs, *writes])}
         self._writes = [(view.shape, view.strides, view.dtype) for view in writes.values()]
-        self._copies, self._rearranged, self.runs = {}, [], []
+        self._copies: dict[int, tuple[int, ...] | None] = {}
+        self._rearranged, self.runs = [], []
         for i, part in enumerate(parts):
             places |= {Slot(i, name): places[Slot(i, same)] for name, same in part.aliases.items()}
             own = {slot.name: place for slot, place in places.items() if slot.part == i}

@@ -27,7 +27,7 @@ class Numbers(NamedTuple):
 
 
 def launch(views: Views, numbers: Numbers, card: Card) -> Launch:
-    """A launch over the elements of "out" in memory order: draws if there is a seed, else logits."""
+    """A launch over "out" in memory order: draws if there is a seed, else logits."""
     out, strided = views["out"], [name for name in views if name != "seed"]
     sizes, levels = merge(out.shape, out.order, [views[name].strides for name in strided])
     count, wide = math.prod(sizes), torch.promote_types(out.dtype, torch.float32)

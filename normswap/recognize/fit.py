@@ -139,7 +139,9 @@ class _Fit:
     def agrees(self, solution: Solution, sample: Sample) -> bool:
         weight, bias = [sample.inputs.get(name or "") for name in (solution.weight, solution.bias)]
         operands = Operands(sample.inputs["x"], weight, bias, gate=sample.inputs.get("gate"))
-        return is_close(sample.output, reference.run(solution.spec, operands).y)
+        # With statistics the formula is spelled out, and calls no norm that somebody has replaced.
+        spec = dataclasses.replace(solution.spec, statistics=True)
+        return is_close(sample.output, reference.run(spec, operands).y)
 
     def constants(self, source: str) -> list[float]:
         """The numbers that the program combines with values made from `source`, and zero."""

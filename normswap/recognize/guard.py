@@ -45,7 +45,7 @@ class Guard:
     def compile(
         self, fetch: Sequence[str | None] = (None,)
     ) -> Callable[[Any], tuple[Any, ...] | None]:
-        """A function that returns the values of these expressions, or `None` if a condition fails."""
+        """A function that returns these expressions' values, or `None` if a condition fails."""
         source = _TEMPLATE.format(
             root=ROOT,
             conditions=" and ".join([*self._conditions] or ["True"]),

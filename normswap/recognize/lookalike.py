@@ -26,7 +26,7 @@ INLINE_NORMS = {*_CALLS, "group_norm"}
 _OPERATORS = {
     symbol: next(
         (i.opcode, i.arg or 0)
-        for i in dis.get_instructions(f"a {symbol} b")
+        for i in dis.get_instructions(compile(f"a {symbol} b", "", "eval"))
         if i.opname.startswith("BINARY")
     )
     for symbol in "+*"
@@ -62,7 +62,20 @@ def may_rotate(function: Any, owner: type | None) -> bool:
     joins = "apply" in words or (
         "*" in words and words & {"cat", "concat", "stack", "view_as_complex"}
     )
-    others = words & {"matmul", "softmax", "einsum", "bmm", "linear", "pad", "arange", "zeros"}
+    others = words & {
+        "matmul",
+        "softmax",
+        "einsum",
+        "bmm",
+        "linear",
+        "pad",
+        "arange",
+        "zeros",
+        "polar",
+        "outer",
+        "interpolate",
+        "append",
+    }
     return function.__code__.co_argcount >= 3 and bool(joins) and not others
 
 

@@ -44,8 +44,11 @@ def is_plain_call(module: nn.Module) -> bool:
 
 
 def core_class(module: nn.Module) -> type[nn.Module]:
+    return core_of(type(module))
+
+
+def core_of(cls: Any) -> type[nn.Module]:
     """The class beneath those that parametrisations and FSDP put on top."""
-    cls = type(module)
     while not is_generated(cls) and _is_wrapper(cls):
         cls = cls.__bases__[-1]
     return cls

@@ -30,7 +30,7 @@ _CHANGES_STATE = "it changes its own state"
 
 
 class Sandbox:
-    """One run. `given` replaces what the code would find at those expressions, such as `m.weight`."""
+    """One run. `given` replaces what the code would find at expressions such as `m.weight`."""
 
     def __init__(self, root: object, guard: Guard, given: Mapping[str, object]) -> None:
         self.root, self.guard, self.given = root, guard, given
@@ -107,6 +107,9 @@ class Sandbox:
     def attribute(self, value: Any, source: str, name: str) -> Any:
         is_module = issubclass(type(value), nn.Module)
         path = source + (stored_as(value, name) if is_module else f".{name}")
+        if path != f"{source}.{name}":
+            # FSDP puts a gathered weight there, in front of the table.
+            self.guard.require(f"{name!r} not in {source}.__dict__")
         if path in self.given:
             return self.given[path]
         if issubclass(type(value), Tensor):
@@ -259,7 +262,7 @@ class _Proxy:
         sandbox, value, source = _state(self)
         return sandbox.call(value, source, *args, **kwargs)
 
-    def __getitem__(self, key: object) -> Any:
+    def __getitem__(self, key: Any) -> Any:
         sandbox, value, source = _state(self)
         if (
             issubclass(type(value), nn.Module)

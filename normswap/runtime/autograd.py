@@ -108,7 +108,7 @@ class Plan:
         elif self.only_output is None:
             outputs = _apply(self, *tensors)
         else:
-            return _new(Results, (_apply(self, *tensors), *_ONLY_Y))
+            return _new(Results, (_apply(self, *tensors),) + _ONLY_Y)
         return _new(Results, self._results((*outputs, None))) if self._results else outputs
 
     def plan_backward(self, given: Tensors) -> _Backward:

@@ -50,7 +50,7 @@ class Caller:
         return None
 
     def route(self, subject: object, operands: Tensors, variant: Hashable = None) -> Route:
-        """`operands` holds each part's `Operands`. `variant` is all else that the spec depends on."""
+        """`operands` holds each part's `Operands`, and `variant` all else that decides the spec."""
         if reason := obstacle():
             return Route(None, reason)
         x = operands[0]
@@ -82,8 +82,8 @@ class Caller:
             return Route(None, "a tensor was made in inference mode, and cannot be saved")
         try:
             parts = list(map(Part, self.specify(subject, operands, variant), operands))
-        except Declined as reason:
-            return Route(None, str(reason), reason.spec)
+        except Declined as declined:
+            return Route(None, str(declined), declined.spec)
         plan = backend.build(self.kernel, device, lambda card: Plan(parts, self.kernel, card))
         return Route(None, plan) if isinstance(plan, str) else Route(plan)
 

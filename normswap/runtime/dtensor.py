@@ -13,7 +13,7 @@ from normswap.spec import PER, Operands, Per, Results
 
 
 class Sharded(NamedTuple):
-    """A plan for one call: it runs on the shards in `local`, and splits its results as `like` is."""
+    """A plan for one call. It runs on the shards `local`, and splits its results as `like` is."""
 
     plan: Any
     local: Operands

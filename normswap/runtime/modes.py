@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Hashable
-from typing import TypeVar
 
 import torch
 from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
@@ -21,9 +21,10 @@ from normswap.torch_internals import (
     saved_tensor_hooks,
 )
 
-T = TypeVar("T")
-
 TRANSFORMED = "a tracer or a torch.func transform needs the plain formula"
+
+_objections: dict[int, dict[Hashable, str]] = {}
+"""By the id of each live checkpoint that has met one."""
 
 
 def device_type(x: Tensor) -> str:
@@ -52,22 +53,21 @@ def obstacle() -> str:
         reason = f"the mode {type(unknown[0]).__name__} must see each operator" if unknown else ""
     if is_inference_mode_enabled() and is_grad_enabled():
         reason = "gradients are enabled inside inference mode"
-    return as_at_first("modes", reason) if saved_tensor_hooks(True) else reason
+    return as_at_first("modes", reason) if reason or _objections else ""
 
 
-def as_at_first(question: Hashable, answer: T) -> T:
-    """`answer`, but in a checkpoint's recomputation, the one that its first run got.
+def as_at_first(question: Hashable, objection: str) -> str:
+    """`objection`, but in a checkpoint's recomputation, the one that its first run met.
 
     Both runs must save the same tensors, also if a hook or a mode has come or gone in between.
     """
-    hooks = saved_tensor_hooks(True)
-    if hooks is None:
-        return answer
+    if not (objection or _objections) or (hooks := saved_tensor_hooks(True)) is None:
+        return objection
     frame, is_recomputing = checkpoint_frame(hooks[0])
-    if frame is None:
-        return answer
-    answers = vars(frame).setdefault("_normswap_answers", {})
     if is_recomputing:
-        return answers.get(question, answer)
-    answers[question] = answer
-    return answer
+        return _objections.get(id(frame), {}).get(question, "")
+    if frame is not None and objection:
+        if id(frame) not in _objections:
+            weakref.finalize(frame, _objections.pop, id(frame))
+        _objections.setdefault(id(frame), {})[question] = objection
+    return objection

@@ -120,7 +120,7 @@ def take_copy(linear: nn.Module, args: tuple[Any, ...]) -> Tensor | None:
 
 
 def as_addend(y: Tensor) -> Tensor:
-    """`y` for a residual add. If its copy was read, this gradient joins the readers' in one pass."""
+    """`y` for a residual add. If its copy was read, all the gradients are added in one pass."""
     found = _latest.offer
     if found is None or found.whole is None or found() is not y or _offer_of(y) is None:
         return y

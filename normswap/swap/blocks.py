@@ -46,7 +46,7 @@ class _Methods(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _methods(base: type[nn.Module], forward: object) -> _Methods:
+def _methods(base: Any, forward: object) -> _Methods:
     methods = callees.methods_of(base)
     names = {name for method in methods.values() for name in callees.names_in(method)}
     return _Methods(methods, names, callees.class_roles(base, methods))
@@ -54,13 +54,13 @@ def _methods(base: type[nn.Module], forward: object) -> _Methods:
 
 def analyze(module: nn.Module, norms: Mapping[nn.Module, Role]) -> Block:
     """How `module` can be fused, given which modules are norms of ours."""
-    base = original_class(module)
+    base: Any = original_class(module)
     _, names, own = _methods(base, base.forward)
     roles = own | callees.instance_roles(module, names, norms)
     return analyze_class(base, tuple(sorted((name, role.value) for name, role in roles.items())))
 
 
-def analyze_class(base: type[nn.Module], roles: Roles) -> Block:
+def analyze_class(base: Any, roles: Roles) -> Block:
     return _analyze(base, base.forward, roles) if roles else Block(None, [], {})
 
 
@@ -70,7 +70,7 @@ def fused_class(base: type[nn.Module], roles: Roles) -> type[nn.Module]:
 
 
 @functools.cache
-def _analyze(base: type[nn.Module], forward: object, given: Roles) -> Block:
+def _analyze(base: Any, forward: object, given: Roles) -> Block:
     places: list[Place] = []
     refused: dict[str, str] = {}
     members: dict[str, Any] = {}
@@ -131,7 +131,9 @@ def _switch(
         if is_compiling():
             if compiler_allows_side_effects() and hasattr(self, STATE):
                 getattr(self, STATE).bypass = COMPILED
-        elif sites := self.__dict__.get(STATE) or _sites_of_version_1(self):
+            # Dynamo cannot look into a class that a library has marked, but follows `super`.
+            return getattr(super(classes.Swapped, self), name)(*args, **kwargs)  # type: ignore[arg-type,misc]
+        if sites := self.__dict__.get(STATE) or sites_of(self):
             if (
                 getattr(base, name) is original
                 and getattr(type(self), "_normswap_places", None) is places
@@ -147,11 +149,16 @@ def _switch(
     return method
 
 
-def _sites_of_version_1(module: nn.Module) -> Sites | None:
-    """Such a pickle has no `Sites`. Its only sites are its norms, which know their own options."""
-    if classes.is_swapped(module):
-        return vars(module).setdefault(STATE, Sites(Kernel.AUTO, False))
-    return None
+def sites_of(module: nn.Module) -> Sites | None:
+    """Version 1 of the pickles has none, but gives each norm that takes an add no reason."""
+    state = vars(module)
+    if (
+        STATE not in state
+        and classes.is_swapped(module)
+        and "" in state.get("_normswap_block", {}).values()
+    ):
+        state[STATE] = Sites(Kernel.AUTO, recompute=False)
+    return state.get(STATE)
 
 
 def foresee(module: nn.Module, place: Place) -> str:

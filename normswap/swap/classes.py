@@ -17,7 +17,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import nn
 
-from normswap.recognize.modules import core_class, is_generated
+from normswap.recognize.modules import core_class, core_of, is_generated
 from normswap.swap import forwards
 
 
@@ -42,6 +42,16 @@ class Swapped:
         # The base's hook may register the class, or demand arguments, so it does not see ours.
         if not is_generated(cls) or _wraps_forward_of_subclasses(cls._normswap_base):
             super().__init_subclass__(**kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # FSDP caches its wrapper classes by class, so it may offer one that it made for our base.
+        if (
+            name == "__class__"
+            and core_of(value) is not value
+            and core_of(value) == core_of(type(self))
+        ):
+            value = _rebase(value, core_of(value), core_of(type(self)))
+        super().__setattr__(name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         reduced = super().__reduce_ex__(max(protocol, 2))
@@ -92,7 +102,7 @@ def _transparent(metaclass: Any) -> type:
     return Transparent
 
 
-def subclass(base: type[nn.Module], recipe: Recipe, **members: Any) -> Any:
+def subclass(base: Any, recipe: Recipe, **members: Any) -> Any:
     """`base` with other methods. It keeps its name, which libraries match on."""
     if method := _asks_own_class_for_parent(base):
         raise Unswappable(
@@ -144,13 +154,15 @@ def set_class(module: nn.Module, new: type[nn.Module]) -> None:
     old = core_class(module)
     if old is not new:
         slots = forwards.holding_class_forward(module)
-        module.__class__ = _rebase(type(module), old, new)
+        object.__setattr__(module, "__class__", _rebase(type(module), old, new))
         for slot in slots:
             slot.bind(module, type(module).forward)
 
 
 def _rebase(cls: type, old: type, new: type) -> Any:
     """A wrapper class made again on another core. Changing it would affect other instances."""
+    if old is new:
+        return cls
     if cls is old:
         return new
     bases = (*cls.__bases__[:-1], _rebase(cls.__bases__[-1], old, new))

@@ -108,10 +108,12 @@ def norm_class(base: type[nn.Module], kind: Kind) -> type[nn.Module]:
             if compiler_allows_side_effects() and hasattr(self, "_normswap"):
                 self._normswap.reason = COMPILED  # type: ignore[union-attr]
         elif binding := self.__dict__.get("_normswap"):
-            is_usual = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
-            if not (inputs := args if is_usual else inputs_of(args, kwargs)):
+            if len(args) == 1 and not kwargs and isinstance(args[0], Tensor):
+                results = binding.run(self, args[0])
+            else:
                 binding.reason = "this call passes something other than an input and a gate"
-            elif results := binding.run(self, *inputs):
+                results = (inputs := inputs_of(args, kwargs)) and binding.run(self, *inputs)
+            if results:
                 return results.y
         return base.forward(self, *args, **kwargs)
 

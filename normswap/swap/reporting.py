@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import nn
 
-from normswap.fuse import rewrite
 from normswap.fuse.marks import Kind, Place
 from normswap.recognize import lookalike
 from normswap.recognize.modules import original_class
@@ -119,6 +118,7 @@ def report(model: object) -> Report:
         )
         computes = describe_spec(finding.form.spec) if finding.form else ""
         hidden = forwards.why_hidden(module, is_norm=True)
+        reason: Any
         if is_layer(module):
             computes, reason = _LAYER_FORMULAS[str(module._kind)], module._reason
         elif binding and not hidden:
@@ -151,16 +151,12 @@ def _entry(name: str, cls: str, computes: str, reason: str | None) -> Entry:
 
 def _latest(module: nn.Module) -> list[tuple[Place, str | None]]:
     """Each place of a rewritten module, and how its latest call went."""
-    places = getattr(module, "_normswap_places", ()) if classes.is_swapped(module) else ()
-    sites, hidden = (
-        vars(module).get(rewrite.STATE),
-        places and forwards.why_hidden(module, is_norm=False),
-    )
-    reasons = [site.reason for site in sites.at] if sites and sites.at else [None] * len(places)
-    return [
-        (p, hidden or (sites and sites.bypass) or reason)
-        for p, reason in zip(places, reasons, strict=True)
-    ]
+    if (sites := blocks.sites_of(module)) is None or not classes.is_swapped(module):
+        return []
+    places: Any = module._normswap_places
+    instead = forwards.why_hidden(module, is_norm=False) or sites.bypass
+    reasons = [site.reason for site in sites.at] or [None] * len(places)
+    return [(place, instead or reason) for place, reason in zip(places, reasons, strict=True)]
 
 
 def _adds(module: nn.Module) -> dict[str, str]:

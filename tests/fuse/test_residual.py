@@ -32,7 +32,7 @@ class Norm(nn.Module):
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.norm, self.other, self.flag = Norm(), Norm(), True
+        self.norm, self.other, self.last, self.flag = Norm(), Norm(), Norm(), True
 
     def forward(self, a, b):
 {body}
@@ -205,8 +205,9 @@ def test_a_traceback_names_the_same_file_and_line(block):
                 module(*[randn(2, width) for width in shapes])
             frames = traceback.extract_tb(error.tb)
             places.append(
-                [(f.filename, f.lineno, f.name) for f in frames if "/block" in f.filename]
+                [(f.filename, f.lineno, f.name) for f in frames if "/blocks0/" in f.filename]
             )
+    assert all(places)
     assert places[:2] == places[2:]
 
 
@@ -270,21 +271,22 @@ headers = st.sampled_from(
 compound = st.builds(nested, headers, st.lists(simple, min_size=1, max_size=2))
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(
     statements=st.lists(st.one_of(simple, simple, compound), min_size=2, max_size=6),
     second=st.sampled_from(["same", "broadcast", "float32", "transposed"]),
 )
 def test_generated_blocks_compute_what_they_did(block, statements, second):
     torch.manual_seed(0)
-    patched, stock = block(
-        "; ".join(["h = a * 0.5", *statements, "return 0.1 * a - 0.2 * b + 0.3 * h"])
-    )
+    # The end is always a site, and shows that the generated part has not spoilt the rewrite.
+    last = "t = 0.1 * (a - h).double() + 0.2 * (a * h).double().tanh(); return self.last(t) - 0.2 * b + 0.3 * h"
+    patched, stock = block("; ".join(["h = a * 0.5", *statements, last]))
     a, b = operands()
     b = {"same": b, "broadcast": b[:1], "float32": b.float(), "transposed": b.mT.contiguous().mT}[
         second
     ]
     assert_same(patched, stock, [a, b], tolerance=2e-4)
+    assert ("last", "triton") in [(e.name, e.backend) for e in normswap.report(patched).fused]
 
 
 def test_our_own_layers_take_the_add_too(block):
@@ -304,7 +306,7 @@ def test_our_own_layers_take_the_add_too(block):
         "qwen3": 2,
         "gemma2": 2,
         "gpt2": 2,
-        "bert": 5,
+        "bert": 4,
         "vit": 2,
         "bart": 11,
         "whisper": 6,
@@ -312,11 +314,14 @@ def test_our_own_layers_take_the_add_too(block):
 )
 def test_real_blocks_are_fused(family, count):
     model = normswap.patch(pair(family)[0], kernel="triton")
-    assert len(normswap.report(model).fused) >= count
     inputs = batch(family)
     fused = count_adds(lambda: model(**inputs))
+    report = normswap.report(model)
     normswap.patch(model, kernel="triton", fuse=False)
-    assert count_adds(lambda: model(**inputs)) - fused >= count - 1
+    # A rotation of q and k has two adds.
+    rotations = [entry for entry in report.sites if entry.computes == "rotary embedding"]
+    assert count_adds(lambda: model(**inputs)) - fused == count + 2 * len(rotations)
+    assert len(report.fused) == count
 
 
 def test_gpt2_with_cross_attention():

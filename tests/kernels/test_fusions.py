@@ -46,12 +46,16 @@ def test_every_pairing_alone_and_after_each_kind_of_norm(spelling, norm):
 @pytest.mark.parametrize("table_dtype", [BF16, FP32])
 @pytest.mark.parametrize("samples", [1, 2])
 def test_tables_that_are_broadcast_or_of_another_dtype(dtype, table_dtype, samples):
-    check_rotary(Attention("halves", "head"), dtype, list(randn(2, samples, 5, 32, dtype=table_dtype)))
+    check_rotary(
+        Attention("halves", "head"), dtype, list(randn(2, samples, 5, 32, dtype=table_dtype))
+    )
 
 
 @pytest.mark.parametrize("head", [2, 24, 80, 256])
 def test_heads_of_any_even_size(head):
-    check_rotary(Attention("halves", "head", head), BF16, list(randn(2, 1, 5, head)), autocast=True, batch=1)
+    check_rotary(
+        Attention("halves", "head", head), BF16, list(randn(2, 1, 5, head)), autocast=True, batch=1
+    )
 
 
 ACTIVATIONS = [nn.SiLU(), nn.GELU(), nn.GELU("tanh"), nn.Sigmoid(), nn.ReLU()]
@@ -79,17 +83,29 @@ def test_an_activation_after_a_norm(activation, norm, dtype):
 
 
 @pytest.mark.parametrize("widens", [False, True])
-@pytest.mark.parametrize("shape", [(3, 1), (3, 7), (1, 1), (1, 7)], ids=["sample", "token", "channel", "position"])
+@pytest.mark.parametrize(
+    "shape", [(3, 1), (3, 7), (1, 1), (1, 7)], ids=["sample", "token", "channel", "position"]
+)
 @pytest.mark.parametrize("dtype", [BF16, FP32])
 def test_modulation_and_the_gated_residual(widens, shape, dtype):
     ours, stock = pair(Modulated(48, widens), dtype)
-    inputs = [*randn(2, 3, 7, 48, dtype=dtype), randn(*shape, 3 * 48, dtype=FP32 if widens else dtype)]
+    inputs = [
+        *randn(2, 3, 7, 48, dtype=dtype),
+        randn(*shape, 3 * 48, dtype=FP32 if widens else dtype),
+    ]
     check_module(ours, stock, *inputs)
     assert sites_on_triton(ours) == ["modulation"]
     assert [entry.backend for entry in normswap.report(ours).fused] == ["triton"]
 
 
-GROUPS = [((2, 12, 5, 7), 3), ((3, 8), 2), ((1, 64, 40, 70), 32), ((2, 6, 3, 4, 5), 1), ((5, 20, 300), 2), ((2, 4, 9), 4)]
+GROUPS = [
+    ((2, 12, 5, 7), 3),
+    ((3, 8), 2),
+    ((1, 64, 40, 70), 32),
+    ((2, 6, 3, 4, 5), 1),
+    ((5, 20, 300), 2),
+    ((2, 4, 9), 4),
+]
 
 
 @pytest.mark.parametrize(("shape", "groups"), GROUPS)
@@ -112,7 +128,9 @@ def test_group_norm_far_from_zero_with_one_gradient(samples, trained):
     tensors = [randn(samples, 4, 130) + 1000, *randn(2, 4)]
 
     def only(function):
-        return lambda t: function(*[t if i in trained else o.to(t.dtype) for i, o in enumerate(tensors)])
+        return lambda t: function(
+            *[t if i in trained else o.to(t.dtype) for i, o in enumerate(tensors)]
+        )
 
     ours = only(lambda x, *p: functional.group_norm(x, 2, *p, kernel="triton"))
     check(ours, only(lambda x, *p: F.group_norm(x, 2, *p)), [tensors[trained[0]]])
@@ -120,7 +138,10 @@ def test_group_norm_far_from_zero_with_one_gradient(samples, trained):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [((4,), "6 channels, which 4 groups do not divide"), ((2, torch.ones(5)), r"weight has shape \(5,\)")],
+    [
+        ((4,), "6 channels, which 4 groups do not divide"),
+        ((2, torch.ones(5)), r"weight has shape \(5,\)"),
+    ],
 )
 def test_a_bad_group_norm_names_the_cause(arguments, message):
     with pytest.raises(ValueError, match=message):
@@ -128,7 +149,10 @@ def test_a_bad_group_norm_names_the_cause(arguments, message):
 
 
 def test_the_group_norm_layer_is_an_nn_group_norm():
-    stock, ours = randomize(nn.GroupNorm(2, 6)).to(DEVICE), normswap.FusedGroupNorm(2, 6, kernel="triton")
+    stock, ours = (
+        randomize(nn.GroupNorm(2, 6)).to(DEVICE),
+        normswap.FusedGroupNorm(2, 6, kernel="triton"),
+    )
     ours.to(DEVICE).load_state_dict(stock.state_dict())
     check_module(ours, stock, randn(2, 6, 9), autocast=True)
     assert isinstance(ours, nn.GroupNorm)

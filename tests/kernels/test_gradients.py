@@ -50,7 +50,7 @@ def test_only_one_input_needs_a_gradient(trained):
 def test_a_frozen_weight_costs_no_reduction():
     y = functional.rms_norm(randn(5, 64).requires_grad_(), randn(64), kernel="triton")
     y.backward(torch.ones_like(y))
-    assert [len(p._runs) for p, _ in y.grad_fn.plan.backward_plans.entries.values()] == [1]
+    assert [len(e.value.launch.runs) for e in y.grad_fn.plan.backwards.entries.values()] == [1]
 
 
 @pytest.mark.parametrize("kind", KINDS)

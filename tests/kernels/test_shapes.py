@@ -4,8 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from normswap import functional
-from normswap.runtime import cache
-from normswap.runtime import call as dispatch
+from normswap.runtime import cache, direct
 from tests.support import DEVICE, KINDS, OURS, check_norm, formula, needs_gpu, randn
 
 BF16 = torch.bfloat16
@@ -100,10 +99,10 @@ def test_the_plan_cache_is_bounded(monkeypatch):
     monkeypatch.setattr(cache, "LIMIT", 5)
     for rows in range(1, 20):
         functional.rms_norm(randn(1, 12), eps=1 / rows, kernel="triton")
-    assert len(dispatch._routes) <= 5
+    assert len(direct._callers) <= 5
     for rows in range(1, 20):
         functional.rms_norm(randn(rows, 12), eps=0.3, kernel="triton")
-    assert len([*dispatch._routes.values()][-1].entries) <= 5
+    assert len([*direct._callers.values()][-1].routes.entries) <= 5
 
 
 @needs_gpu

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from normswap import functional, torch_internals
-from normswap.kernels import pointwise as elementwise
 from normswap.launch import driver as cuda
+from normswap.launch import pointwise
 from normswap.launch.compile import card_of
-from normswap.layout import describe
+from normswap.layout import view_of
 from tests.support import check_norm, needs_gpu, python, randn
 
 
@@ -16,6 +16,7 @@ from tests.support import check_norm, needs_gpu, python, randn
     ("what", "card"),
     [
         *[("every_feature", card) for card in ("sm_80", "sm_90", "gfx942")],
+        ("usual_fusions", "sm_90"),
         *[("usual_configurations", card) for card in ("sm_86", "sm_90")],
     ],
 )
@@ -32,12 +33,12 @@ def test_the_private_names_that_we_use_have_not_moved():
 @pytest.mark.skipif(torch.version.hip is not None, reason="needs NVIDIA's driver")
 def test_nvidia_cards_are_launched_through_the_driver():
     y = functional.rms_norm(randn(3, 72).requires_grad_(), kernel="triton")
-    assert y.grad_fn.plan._run.__module__ == cuda.__name__
+    assert y.grad_fn.plan.launch.runs[0].__module__ == cuda.__name__
 
 
 @needs_gpu
 def test_tritons_own_launcher_works_too(monkeypatch):
-    monkeypatch.setattr(cuda, "driver", lambda: None)
+    monkeypatch.setattr(cuda, "library", lambda: None)
     check_norm("layer", randn(11, 72, dtype=torch.bfloat16), *randn(2, 72))
 
 
@@ -60,8 +61,6 @@ def test_threads_share_a_plan():
 def test_a_refused_launch_raises():
     x = randn(3, 72)
     card = card_of(x.device)
-    launch = dataclasses.replace(
-        elementwise.plan("logit", describe([x]), (0.1,), card), grid=(1, 2**20)
-    )
+    launch = pointwise.launch({"out": view_of(x)}, pointwise.Numbers(), card)
     with pytest.raises(RuntimeError, match="invalid argument"):
-        launch.bind(card)([x])
+        dataclasses.replace(launch, grid=(1, 2**20)).bind(card, {"out": 0})([x])

@@ -40,7 +40,7 @@ def driver(tmp_path, monkeypatch):
     command = ["cc", "-shared", "-fPIC", "-I", include, "-o", library, "-x", "c", "-"]
     subprocess.run(command, input=DRIVER, text=True, check=True)
     driver = ctypes.CDLL(str(library))
-    monkeypatch.setattr(cuda, "driver", lambda: driver)
+    monkeypatch.setattr(cuda, "library", lambda: driver)
     monkeypatch.setattr(cuda, "current_stream", lambda device: 2**40 + device)
     return driver
 

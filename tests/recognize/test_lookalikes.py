@@ -85,7 +85,10 @@ ZOO = {
     ),
     "sum of squares": (lambda s, x: x * (x.pow(2).sum(-1, True) + 1e-5).rsqrt() * s.g, "a sum"),
     "weight first": (lambda s, x: rms(x * s.g), "formula"),
-    "silu of the norm": (lambda s, x: F.silu(F.layer_norm(x, (WIDTH,), s.g)), "formula"),
+    "tanh of the norm": (lambda s, x: F.tanh(F.layer_norm(x, (WIDTH,), s.g)), "formula"),
+    "rare relu": (lambda s, x: rms((x + 1e14).relu() - 1e14) * s.g, "formula"),
+    "clamped mean": (lambda s, x: x / x.square().mean(-1, True).sqrt().clamp_min(1e-9), "clamp"),
+    "capped length": (lambda s, x: x / x.norm(dim=-1, keepdim=True).clamp(1e-9, 1e20), "clamp"),
     "rare clamp": (lambda s, x: rms(x.clamp(-1e8, 1e8)) * s.g, "clamp"),
     "nan to num": (lambda s, x: (rms(x) * s.g).nan_to_num(), "nan_to_num"),
     "partial statistic": (lambda s, x: x * inverse_rms(x[..., :16]) * s.g, "slice"),
@@ -106,7 +109,7 @@ ZOO = {
     "tuple result": (lambda s, x: (rms(x) * s.g, x), "tuple"),
     "only the statistic": (lambda s, x: inverse_rms(x), "shape"),
     "second argument": (lambda s, x, scale: rms(x) * scale, "formula"),
-    "gelu gate": (lambda s, x, gate: rms(x) * s.g * F.gelu(gate), "gelu"),
+    "mish gate": (lambda s, x, gate: rms(x) * s.g * F.mish(gate), "mish"),
 }
 
 
@@ -176,6 +179,10 @@ def grouped(x, groups):
 
 REAL = {
     "swish": (lambda s, x: x * s.act(F.layer_norm(x, (WIDTH,), s.g, s.shift)), (9, WIDTH)),
+    "ends in silu": (lambda s, x: F.silu(F.layer_norm(x, (WIDTH,), s.g)), (9, WIDTH)),
+    "ends in relu": (lambda s, x: (rms(x) * s.g + s.shift).relu(), (9, WIDTH)),
+    "gelu gate": (lambda s, x, z: rms(x) * s.g * F.gelu(z), (9, WIDTH)),
+    "unit length": (lambda s, x: F.normalize(x, dim=-1) * WIDTH**0.5 * (s.g + 1), (9, WIDTH)),
     "half offset": (lambda s, x: rms(x.float()).type_as(x) * (s.g + 0.5), (9, WIDTH)),
     "bias only": (lambda s, x: rms(x) + s.shift, (9, WIDTH)),
     "eps on the sum": (
@@ -250,6 +257,9 @@ def test_generated_modules_keep_their_results(stages, affine):
     module = normswap.patch(copy.deepcopy(stock), kernel="triton")
     report = normswap.report(module)
     assert len(report.swapped) == 1 or report.skipped[0].reason
+    # The first two stages keep a norm a norm, and so do the first three ways to divide.
+    is_norm = all(STAGES[i].index(stages[i]) < n for i, n in enumerate((1, 2, 3)))
+    assert report.swapped or not (is_norm and AFFINE.index(affine) < 3)
     for scale in (1e-4, 1.0, 1e3):
         x, dy = (
             (scale * (randn(2, 5, WIDTH) + 1)).double().requires_grad_(),
@@ -260,3 +270,4 @@ def test_generated_modules_keep_their_results(stages, affine):
             strict=True,
         ):
             torch.testing.assert_close(a, b, rtol=0, atol=2e-6 * b.abs().max().item())
+    assert backends(module) <= {"triton"} or stages[0] is STAGES[0][1]

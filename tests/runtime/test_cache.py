@@ -32,7 +32,7 @@ def layout(tensor):
         return None
     has_memory = not tensor.is_meta and tensor.untyped_storage().nbytes() > 0
     facts = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.storage_offset())
-    return *facts, has_memory
+    return *facts, has_memory, tensor.requires_grad
 
 
 @settings(max_examples=100)
@@ -49,9 +49,9 @@ def test_a_value_comes_back_for_its_own_layout_and_context_alone(changes):
             oracle[key] = one.put(call, describe(call), context, f"plan {step}")
 
 
-def test_a_repeated_call_is_not_described_even_if_its_plan_came_from_a_frozen_input(monkeypatch):
-    plans, frozen, trained = LayoutCache(), (TENSORS[1], None), (TENSORS[4], None)
-    plans.put(frozen, describe(frozen), None, "plan")
+def test_a_repeated_call_is_not_described_even_if_its_plan_came_from_another_class(monkeypatch):
+    plans, parameters, trained = LayoutCache(), (TENSORS[5], TENSORS[5]), (TENSORS[4], TENSORS[4])
+    plans.put(parameters, describe(parameters), None, "plan")
     plans.get(trained, None)
     monkeypatch.delattr(cache, "describe")
     assert plans.get(trained, None) == "plan"

@@ -248,11 +248,11 @@ def test_a_failed_patch_changes_nothing(options, error, message):
 
 def test_a_model_without_norms_warns_or_raises():
     model = nn.Sequential(
-        nn.Linear(4, 4), nn.BatchNorm1d(4), nn.GroupNorm(2, 4), nn.Dropout(), nn.GELU()
+        nn.Linear(4, 4), nn.BatchNorm1d(4), nn.InstanceNorm1d(4), nn.Dropout(), nn.GELU()
     )
     with pytest.warns(UserWarning, match="no norm was swapped"):
         normswap.patch(model)
-    assert "out of scope: 1 BatchNorm1d, 1 GroupNorm" in str(normswap.report(model))
+    assert "out of scope: 1 BatchNorm1d, 1 InstanceNorm1d" in str(normswap.report(model))
     with pytest.raises(ValueError, match="no norm was swapped"):
         normswap.patch(model, strict=True)
     with pytest.raises(TypeError, match=r"nn\.Module"):
@@ -273,7 +273,7 @@ def test_the_report_groups_layers_and_says_what_ran(caplog):
     assert backends(model) == {None}
     model(torch.ones(1, 3, dtype=torch.long))
     lines = [" ".join(line.split()) for line in str(normswap.report(model)).splitlines()]
-    assert len(lines) == 5
+    assert len(lines) == 7
     assert lines[3] == (
         "model.layers.*.post_attention_layernorm 2 LlamaRMSNorm add + RMSNorm pytorch "
         "the input is on cpu, not on a CUDA device"

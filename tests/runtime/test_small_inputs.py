@@ -9,9 +9,8 @@ from torch import nn
 
 import normswap
 from normswap.runtime import backend
-from normswap.swap.native import SHORTCUTS
 from tests.models import backends, batch, pair, step
-from tests.support import DEVICE, needs_gpu, python, randn, randomize
+from tests.support import DEVICE, needs_gpu, randn, randomize
 
 NATIVE = [
     lambda: nn.LayerNorm(24, eps=0.1),
@@ -39,27 +38,15 @@ def test_small_inputs_get_stocks_own_bits(make, autocast):
     stock, x = randomize(make()).to(DEVICE), randn(3, 5, 24)
     norm = normswap.patch(copy.deepcopy(stock))
     with torch.autocast(DEVICE, enabled=autocast):
-        results = [norm(x), norm(x), SHORTCUTS[type(stock).forward](stock, x)]
-        torch.testing.assert_close(results, [stock(x)] * 3, rtol=0, atol=0)
-
-
-def test_no_shortcut_passes_by_another_librarys_patch():
-    code = """
-import functools, torch
-original = torch.nn.LayerNorm.forward
-torch.nn.LayerNorm.forward = functools.wraps(original)(lambda self, x: original(self, x.float()))
-torch.nn.functional.rms_norm = functools.partial(torch.rms_norm)
-from normswap.swap.native import SHORTCUTS
-print(SHORTCUTS)
-"""
-    assert python("-c", code).stdout == "{}\n"
+        results = [norm(x), norm(x)]
+        torch.testing.assert_close(results, [stock(x)] * 2, rtol=0, atol=0)
 
 
 def test_wider_rows_and_slower_cards_go_to_triton_sooner(monkeypatch):
     def smallest(width, kilohertz, bits):
         card = types.SimpleNamespace(memory_clock_rate=kilohertz, memory_bus_width=bits)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
-        return backend.smallest_input.__wrapped__(width, torch.device("cuda", 0))
+        return backend.smallest_input.__wrapped__(width)
 
     h100, t4 = (2_619_000, 5120), (5_001_000, 256)
     assert 64 * 197 * 768 < smallest(768, *h100) < 80 * 197 * 768
@@ -70,10 +57,10 @@ def test_wider_rows_and_slower_cards_go_to_triton_sooner(monkeypatch):
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_checkpointed_batches_on_either_side_of_the_limit(reentrant, autocast, monkeypatch):
-    """The first large batch is not fused yet, but its recomputation is."""
     model, stock = pair("bert", layer_norm_eps=1e-7, hidden_dropout_prob=0.0)
     monkeypatch.setattr(backend, "why_not_triton", lambda kernel, device: "")
-    monkeypatch.setattr(backend, "smallest_input", lambda width, device: 2 * 10 * width)
+    monkeypatch.setattr(backend, "smallest_input", lambda width: 0)
+    monkeypatch.setattr(backend, "is_small", lambda x, width: x.numel() < 2 * 10 * width)
     for module in (normswap.patch(model), stock):
         module.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
     for length in (8, 12, 8, 12, 12):

@@ -1,12 +1,15 @@
 """The low-precision copy of a norm's output under autocast."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
 from torch import nn
 
 import normswap
+from tests.models import batch, build, gradients
 from tests.support import DEVICE, check_module, randn, randomize
 
 
@@ -57,7 +60,7 @@ def test_readers_share_one_copy_and_their_gradients_add_up_in_fp32(count):
     check_module(model, stock, x, autocast=True)
 
 
-def test_the_norms_kernel_does_the_adding():
+def test_one_kernel_does_the_adding():
     (model, _), x = pair(), randn(4, 10, 64).requires_grad_()
     out = forward(model, x)
     with torch.profiler.profile(
@@ -65,7 +68,8 @@ def test_the_norms_kernel_does_the_adding():
     ) as profile:
         out.backward(torch.ones_like(out))
     adds = [e for e in profile.events() if e.name in ("aten::add", "aten::add_")]
-    assert not [e for e in adds if e.input_shapes[0] == [4, 10, 64]]
+    # The three readers' gradients meet in our kernel, and autograd adds that of the fourth, `+ y`.
+    assert len([e for e in adds if e.input_shapes[0] == [4, 10, 64]]) == 1
 
 
 def hook(self, y):
@@ -119,7 +123,51 @@ def test_no_copy_and_no_hook_without_autocast_or_with_fuse_off():
     assert saved_copies(normswap.patch(model, kernel="triton", fuse=False), x) == 3
 
 
-def test_a_norm_stops_writing_copies_that_nobody_reads():
-    (model, _), x = pair(), randn(4, 10, 64)
-    nodes = [forward(model.norm, x).grad_fn for _ in range(4)]
-    assert [node.plan.spec.copy_dtype for node in nodes] == [torch.bfloat16] * 2 + [None] * 2
+def test_a_norm_writes_no_copy_unless_a_linear_layer_nearby_has_its_width():
+    far = nn.Sequential(nn.Sequential(nn.Sequential(nn.LayerNorm(64))), nn.Linear(64, 8))
+    near = nn.Sequential(nn.Sequential(nn.LayerNorm(64)), nn.Linear(64, 8))
+    models = [normswap.patch(model.to(DEVICE), kernel="triton") for model in (far, near)]
+    outputs = [forward(model[0], randn(4, 64)) for model in models]
+    assert [y.grad_fn.plan.spec.copy_dtype for y in outputs] == [None, torch.bfloat16]
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(("family", "others"), [("llama", 2), ("bert", 4)])
+def test_with_recompute_outputs_are_not_held_and_gradients_are_the_same_bits(
+    family, others, autocast, monkeypatch
+):
+    def noting(x, *parameters):
+        alive.add(x.untyped_storage())
+        return linear(x, *parameters)
+
+    stock, inputs, held, results, linear = (
+        build(family),
+        batch(family),
+        [],
+        [],
+        nn.functional.linear,
+    )
+    monkeypatch.setattr(nn.functional, "linear", noting)
+    for recompute in (False, True):
+        model, alive = (
+            normswap.patch(copy.deepcopy(stock), kernel="triton", recompute=recompute),
+            weakref.WeakSet(),
+        )
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+            loss = model(**inputs).loss
+        gc.collect()
+        held.append(len(alive))
+        loss.backward()
+        results.append(gradients(model))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    # Attention's output and a plain activation's do not come from our kernels.
+    assert held[1] == others < held[0]
+
+
+def test_recompute_notices_an_input_changed_in_place():
+    model = normswap.patch(Readers().to(DEVICE), kernel="triton", recompute=True)
+    model(x := randn(4, 64)).sum().backward()
+    out = model(x)
+    x.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()

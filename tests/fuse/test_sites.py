@@ -1,0 +1,280 @@
+"""Code that is nearly a site computes what it did, and the report says what ran."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import normswap
+from tests import blocks
+from tests.blocks import RMS, Attention, Gated, halves, sites_on_triton, turn_halves
+from tests.models import assert_same_step, batch, pair
+from tests.support import DEVICE, evaluate, randn, randomize
+
+
+def patched_pair(module):
+    stock = randomize(module).to(DEVICE)
+    holder = nn.Sequential(copy.deepcopy(stock), nn.LayerNorm(2))
+    return normswap.patch(holder, kernel="triton")[0], stock
+
+
+def assert_same(ours, stock, *inputs):
+    cotangents = []
+    results = [evaluate(module, inputs, cotangents) for module in (ours, stock)]
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def rotate_only_the_first_tokens(x, cos, sin):
+    return torch.cat([halves(x, cos, sin)[:, :, :20], x[:, :, 20:]], 2)
+
+
+NEAR_ROTATIONS = {
+    "no sign": (lambda x, cos, sin: x * cos + x.roll(16, -1) * sin, "roll"),
+    "one sign": (
+        lambda x, cos, sin: x * cos + torch.cat(x.chunk(2, -1)[::-1], -1) * sin,
+        "pairing",
+    ),
+    "a factor": (lambda x, cos, sin: halves(x, cos, sin) * 1.0001, "pairing"),
+    "a clamp": (lambda x, cos, sin: halves(x, cos, sin).clamp(-1e4, 1e4), "clamp"),
+    "a detached half": (lambda x, cos, sin: x * cos + turn_halves(x).detach() * sin, "detaches"),
+    "a branch on the length": (
+        lambda x, cos, sin: halves(x, cos, sin if x.shape[2] < 20 else -sin),
+        "this size",
+    ),
+    "an unpacked length": (
+        lambda x, cos, sin: halves(x, cos, sin * (1 if max(x.shape[:3]) < 20 else 2)),
+        "size|pairing",
+    ),
+    "only some tokens": (rotate_only_the_first_tokens, "slice"),
+    "only some tokens returned": (
+        lambda x, cos, sin: halves(x, cos, sin)[:, :, :20],
+        "size|slice|shape",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_ROTATIONS)
+def test_a_near_rotation_is_left_alone_with_its_reason(name):
+    function, reason = NEAR_ROTATIONS[name]
+    ours, stock = patched_pair(Attention(function, "head"))
+    for length in (5, 23):
+        ours.tables = stock.tables = list(randn(2, 2, length, 32))
+        assert_same(ours, stock, randn(2, length, 96), randn(2, length, 64))
+    report = normswap.report(ours)
+    assert report.sites[0].backend == "pytorch"
+    assert any(word in report.sites[0].reason for word in reason.split("|"))
+    assert [entry.backend for entry in report.swapped] == ["triton"] * 2
+
+
+def test_angles_that_need_a_gradient_get_it():
+    (ours, stock), inputs, gradients = (
+        patched_pair(Attention("halves", "head")),
+        (randn(2, 5, 96), randn(2, 5, 64)),
+        [],
+    )
+    angles = randn(2, 2, 5, 32).requires_grad_()
+    for module in (ours, stock):
+        module.tables = list(angles)
+        gradients.append(torch.autograd.grad(sum(y.sin().sum() for y in module(*inputs)), angles))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+    assert "need a gradient" in normswap.report(ours).sites[0].reason
+
+
+def test_a_replaced_global_takes_effect_and_a_new_length_records_nothing(monkeypatch):
+    ours, stock = patched_pair(Attention("halves", None))
+
+    def check(length):
+        ours.tables = stock.tables = list(randn(2, 2, length, 32))
+        assert_same(ours, stock, randn(2, length, 96), randn(2, length, 64))
+        return sites_on_triton(ours)
+
+    assert check(5)
+    with monkeypatch.context() as change:
+        change.delattr("normswap.recognize.forms.record")
+        assert check(9)
+    monkeypatch.setattr(blocks, "turn_halves", lambda x: x.flip(-1))
+    assert not check(9)
+
+
+@pytest.mark.parametrize(
+    ("activation", "reason"),
+    [(nn.Tanh(), "none of"), (nn.ReLU(inplace=True), "writes")],
+)
+def test_another_activation_is_left_alone_with_its_reason(activation, reason):
+    ours, stock = patched_pair(Gated(activation))
+    assert reason in normswap.report(ours).sites[0].reason
+    x = randn(3, 16)
+    torch.testing.assert_close(ours(x.clone()), stock(x.clone()))
+    assert reason in normswap.report(ours).sites[0].reason
+
+
+class Spellings(nn.Module):
+    def __init__(self, way):
+        super().__init__()
+        self.way, self.act, self.norm, self.spoil = (
+            way,
+            nn.Sigmoid(),
+            RMS(16),
+            nn.ReLU(inplace=True),
+        )
+
+    def forward(self, a, b):
+        a, way = a * 1, self.way
+        if way == "over two statements":
+            gate = self.act(a)
+            up = b * 2
+            return up * gate
+        if way == "broadcast":
+            return self.act(a) * b[:1]
+        if way == "transposed":
+            return self.act(a) * b.mT.contiguous().mT
+        if way == "a number":
+            factor = 2.0
+            return self.act(a) * factor
+        if way == "read twice":
+            twice = self.act(a)
+            product = twice * b
+            twice.register_hook(lambda gradient: 2 * gradient)
+            return product
+        if way == "input spoilt in between":
+            early = self.act(a)
+            other = self.spoil(a)
+            return early * other
+        if way == "a branch not taken":
+            y = self.norm(a)
+            if b is None:
+                y = y * (1 + b) + b
+            with torch.no_grad():
+                constant = y.sum()
+            return y + constant
+        return self.norm(a) * (1 + b[:, :1]) + b[0]
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        "over two statements",
+        "broadcast",
+        "transposed",
+        "a number",
+        "read twice",
+        "input spoilt in between",
+        "a branch not taken",
+        "a scale per row",
+    ],
+)
+def test_each_spelling_computes_what_it_did(way):
+    ours, stock = patched_pair(Spellings(way))
+    assert_same(ours, stock, *randn(2, 4, 16))
+    assert sites_on_triton(ours) == ["gated activation"] * (way == "over two statements")
+
+
+def test_a_scale_that_does_not_broadcast_raises_the_originals_error():
+    errors = []
+    for module in patched_pair(blocks.Modulated(16, widens=False)):
+        with pytest.raises(RuntimeError) as error:
+            module(*randn(2, 2, 5, 16), randn(3, 1, 48))
+        errors.append(str(error.value))
+    assert errors[0] == errors[1]
+
+
+def test_the_report_follows_the_latest_call():
+    model, stock = pair("qwen3", num_hidden_layers=1)
+    layer = normswap.patch(model, kernel="triton").model.layers[0]
+    assert [(e.backend, e.reason) for e in normswap.report(model).sites] == [(None, "")] * 2
+    watched = (layer.post_attention_layernorm, layer.mlp.act_fn, layer.self_attn.q_norm)
+    handles = [module.register_forward_hook(lambda *_: None) for module in watched]
+    assert_same_step(model, stock, batch("qwen3"))
+    report = normswap.report(model)
+    assert (report.fused, "hooks" in report.unfused[0].reason) == ([], True)
+    assert sites_on_triton(model) == ["rotary embedding"]
+    for handle in handles:
+        handle.remove()
+    assert_same_step(model, stock, batch("qwen3"))
+    assert (len(normswap.report(model).fused), len(sites_on_triton(model))) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "count"), [({}, 2), ({"fuse": False}, 0), ({"exclude": "mlp"}, 1)]
+)
+def test_fuse_and_exclude_turn_sites_off(options, count):
+    model = normswap.patch(pair("llama", num_hidden_layers=1)[0], kernel="triton", **options)
+    model(**batch("llama"))
+    assert len(sites_on_triton(model)) == len(normswap.report(model).sites) == count
+
+
+def test_packed_sequences():
+    (model, stock), inputs = pair("qwen3", use_cache=False), batch("qwen3")
+    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4], [0, 1, 0, 1, 2, 3, 0, 1]], device=DEVICE)
+    assert_same_step(
+        normswap.patch(model, kernel="triton"), stock, {**inputs, "position_ids": positions}
+    )
+    assert len(sites_on_triton(model)) == 4
+
+
+class Inline(nn.Module):
+    """Norms with no module of their own: in a function, in a method, and called on the spot."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.gain = nn.Linear(16, 16), nn.Parameter(torch.ones(16))
+
+    def own(self, x):
+        return F.layer_norm(x, (16,), self.gain, eps=1e-3)
+
+    def forward(self, x):
+        x = x + self.linear(plain_norm(x))
+        x = F.group_norm(self.own(x), 4, weight=self.gain)
+        return F.layer_norm(x, x.shape[-1:], bias=self.gain)
+
+
+plain_norm = blocks.plain_norm
+
+
+def test_inline_norms_run_on_triton_and_satisfy_strict():
+    stock = randomize(Inline()).to(DEVICE)
+    ours = normswap.patch(copy.deepcopy(stock), kernel="triton", strict=True)
+    assert_same(ours, stock, randn(5, 16))
+    report = normswap.report(ours)
+    assert [entry.name for entry in report.sites if entry.backend == "triton"] == [
+        "plain_norm",
+        "own",
+        "group_norm",
+        "layer_norm",
+    ]
+    assert not report.skipped
+
+
+class DistantAdds(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.viewed, self.cast, self.helped, self.inner, self.later = [
+            nn.LayerNorm(16) for _ in range(5)
+        ]
+
+    def add(self, a, b):
+        return a + b
+
+    def finish(self, a, b):
+        return self.inner(a + b)
+
+    def forward(self, a, b):
+        a = self.viewed((a + b).view(-1, 16))
+        total = a + b
+        a = self.cast(total.to(torch.float32))
+        a = self.helped(self.add(a, b))
+        total = self.finish(a, b) + b
+        b = b.tanh()
+        return self.later(total) * b
+
+
+def test_an_add_before_a_norm_is_fused_or_listed():
+    ours, stock = patched_pair(DistantAdds())
+    assert_same(ours, stock, *randn(2, 5, 16))
+    report = normswap.report(ours)
+    assert [entry.name for entry in report.fused] == ["cast", "inner"]
+    reasons = {entry.name: entry.reason for entry in report.unfused}
+    assert list(reasons) == ["viewed", "helped", "later"]
+    assert ["view" in reasons["viewed"], "method" in reasons["helped"]] == [True, True]

@@ -1,0 +1,115 @@
+"""A patched module is found by class wherever the stock one is."""
+
+import abc
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import normswap
+from tests.blocks import RMS, PreNorm
+from tests.models import backends, pair
+from tests.support import DEVICE, randn
+
+LOOKUPS = {
+    "equality": lambda module, cls: type(module) == cls and cls == module.__class__,  # noqa: E721
+    "a table": lambda module, cls: {cls: True}.get(type(module)),
+    "a list": lambda module, cls: type(module) in [cls],
+    "isinstance": isinstance,
+    "issubclass": lambda module, cls: issubclass(type(module), cls),
+    "a pickled class": lambda module, cls: isinstance(module, pickle.loads(pickle.dumps(cls))),
+}
+
+
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_each_class_finds_the_same_modules_patched_or_not(name):
+    model, stock = pair("qwen3")
+    normswap.patch(model, exclude="layers.0.post_attention_layernorm")
+    assert type(model.model.layers[0]) is not type(model.model.layers[1])
+    both = [[*model.model.layers.modules()], [*stock.model.layers.modules()]]
+    found = [
+        [[bool(LOOKUPS[name](m, type(c))) for m in modules] for c in classes]
+        for modules in both
+        for classes in both
+    ]
+    assert found[0] == found[1] == found[2] == found[3]
+
+
+def test_only_swapped_norms_count_as_our_layers():
+    class Abstract(nn.LayerNorm, abc.ABC):
+        pass
+
+    assert isinstance(normswap.patch(Abstract(8)), normswap.FusedLayerNorm)
+    assert not isinstance(Abstract(8), normswap.FusedLayerNorm)
+    assert not isinstance(nn.ReLU(), Abstract)
+
+
+def test_a_hook_on_subclassing_does_not_see_our_classes():
+    registry = []
+
+    class Registered(nn.Module):
+        def __init_subclass__(cls, *, name):
+            registry.append(name)
+
+    class Norm(Registered, RMS, name="norm"):
+        pass
+
+    class Block(Registered, PreNorm, name="block"):
+        pass
+
+    model = normswap.patch(
+        nn.Sequential(Norm(16), Block(16)).to(DEVICE), kernel="triton", strict=True
+    )
+    model(randn(3, 16))
+    assert (registry, backends(model), len(normswap.report(model).fused)) == (
+        ["norm", "block"],
+        {"triton"},
+        1,
+    )
+
+
+class AsksForItsParent(nn.LayerNorm):
+    def extra_repr(self):
+        return super(self.__class__, self).extra_repr()
+
+
+class BlockThatAsks(PreNorm):
+    def extra_repr(self):
+        return super(type(self), self).extra_repr()
+
+
+def test_a_class_that_a_subclass_would_break_is_left_alone():
+    stock = nn.Sequential(AsksForItsParent(16), BlockThatAsks(16))
+    model = normswap.patch(copy.deepcopy(stock))
+    report = normswap.report(model)
+    assert repr(model) == repr(stock)
+    assert ["super" in entries[0].reason for entries in (report.skipped, report.unfused)] == [
+        True,
+        True,
+    ]
+
+
+def test_forwards_that_were_captured_before_unpatch_still_work():
+    stock, x = PreNorm(16).to(DEVICE), randn(3, 16)
+    model = normswap.patch(copy.deepcopy(stock), kernel="triton")
+    captured = [model.forward, model.first.forward]
+    normswap.unpatch(model)
+    torch.testing.assert_close(
+        [forward(x) for forward in captured], [stock(x), stock.first(x)], rtol=0, atol=0
+    )
+
+
+def test_pytorchs_encoder_layer_keeps_its_fast_path_after_training():
+    layer = normswap.patch(
+        nn.TransformerEncoderLayer(16, 2, 16, batch_first=True, device=DEVICE), kernel="triton"
+    )
+    with torch.autocast(DEVICE, torch.bfloat16):
+        layer(x := randn(2, 3, 16)).sum().backward()
+    with (
+        torch.no_grad(),
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,
+    ):
+        layer.eval()(x)
+    assert "aten::_transformer_encoder_layer_fwd" in [event.name for event in profile.events()]
