@@ -174,7 +174,7 @@ def variant(model: nn.Module, name: str) -> tuple[nn.Module, Any]:
     """`model` as that peer would run it, on the same weights, and the context to run it in."""
     model = timing.twin(model)
     if name == "Liger":
-        return model, liger.Patch(model).active
+        return model, liger.Patch(model, fused_linear_cross_entropy=False).active
     if name == "before":
         baseline.package().patch(model)
     if name in ("ours", "both", "recompute"):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import io
 import json
 import re
@@ -24,14 +25,16 @@ from recipes import finetune_chat, finetune_lm
 from tests.integrations.hub import local_hub
 
 RUNS = {
-    "finetune_lm": (finetune_lm, []),
-    "finetune_chat": (finetune_chat, []),
     "finetune_chat --liger": (finetune_chat, ["--liger"]),
+    "finetune_chat": (finetune_chat, []),
+    "finetune_lm": (finetune_lm, []),
 }
 
 
 def run(name: str, is_stock: bool, arguments: list[str]) -> dict[str, Any]:
     recipe, flags = RUNS[name]
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as out:
         recipe.main([*arguments, *flags, *["--stock"] * is_stock, "--output", folder])
         metrics = json.loads(Path(folder, "metrics.json").read_text())
@@ -61,6 +64,8 @@ def main() -> None:
         num_hidden_layers=options.layers, vocab_size=len(tokenizer)
     )
     torch.manual_seed(0)
+    # cuDNN's attention plans for each new length, which only the first run would pay for.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     with tempfile.TemporaryDirectory() as folder, local_hub():
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
         tokenizer.save_pretrained(folder)

@@ -148,11 +148,13 @@ def split_backward(run):
 
     try:
         groups = split.stage_backward_input([run.loss()], None, [run.x], iter(run.parameters))[1]
+        split.stage_backward_weight(iter(run.parameters), groups)
     except RuntimeError as error:
-        if "use torch 2.13" not in str(error):
+        # One message is ours, for q and k. The other is PyTorch's, for any node written in Python.
+        is_known = "use torch 2.13" in str(error) or "_input_metadata" in str(error)
+        if torch.__version__ >= "2.13" or not is_known:
             raise
-        pytest.skip("this PyTorch cannot split a node with q and k, and normswap says so")
-    split.stage_backward_weight(iter(run.parameters), groups)
+        pytest.skip("this PyTorch cannot split this backward, and raises")
     return [t.grad for t in (run.x, *run.parameters)]
 
 

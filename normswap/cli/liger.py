@@ -25,14 +25,14 @@ class _Change(NamedTuple):
 class Patch:
     """Applies Liger's own patch to `model`. What it does beyond that model is kept for `active`."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, **options: bool) -> None:
         patches = require("liger_kernel.transformers.monkey_patch", "--liger")
         model_type = model.config.model_type  # type: ignore[union-attr]
         if model_type not in patches.MODEL_TYPE_TO_APPLY_LIGER_FN:
             raise UsageError(f"Liger-Kernel has no patch for {model_type} models; drop --liger.")
         before = [(owner, dict(vars(owner))) for owner in _owners(model)]
         try:
-            patches.MODEL_TYPE_TO_APPLY_LIGER_FN[model_type](model=model)
+            patches.MODEL_TYPE_TO_APPLY_LIGER_FN[model_type](model=model, **options)
         except Exception as error:
             raise explain("Liger-Kernel cannot patch this model", error) from None
         finally:

@@ -161,7 +161,7 @@ class ActivationSite(Site, Caller):
 def multiply(left: Any, right: Any) -> Any:
     """`left * right`, where one may be a pending activation."""
     curve, other = (left, right) if type(left) is Step else (right, left)
-    if type(curve) is Step and curve.is_open:
+    if pending.is_open(curve, Step) and isinstance(curve.site, ActivationSite):
         if isinstance(other, Tensor):
             return Step(curve, chain.GATE, other, lambda: force(left) * force(right), curve.site)
         curve.site.reason = "its other factor is not a tensor"

@@ -19,7 +19,7 @@ from normswap.recognize import forms, lookalike
 from normswap.recognize.fit import Solution, solve
 from normswap.recognize.guard import ROOT
 from normswap.recognize.modules import argument_names, original_class, own_tensors, signature_of
-from normswap.recognize.record import NATIVE, NORM, Program, Refusal, Unrunnable
+from normswap.recognize.record import NORM, Program, Refusal, Unrunnable
 from normswap.recognize.sandbox import Sandbox
 from normswap.runtime.modes import autocast_dtype
 from normswap.spec import FLOAT_DTYPES, Spec
@@ -172,9 +172,7 @@ class NormForm(forms.Form):
                 break
             self.is_norm, self.example, self.has_gate = True, inputs["x"].shape, "gate" in inputs  # type: ignore[assignment]
             self.reads_sizes = program.reads_sizes
-            self.is_one_operator = [step.name in NATIVE for step in program.computing_steps] == [
-                True
-            ]
+            self.is_one_operator = program.is_one_operator
             return
 
         if telling := [reason for is_unrunnable, reason in refusals if not is_unrunnable]:

@@ -54,6 +54,7 @@ ACTIVATION = Grammar("activation", _ARITHMETIC | CURVES | {"_to_copy", "clone", 
 ROTATION = Grammar("rotation", _LINEAR | _MOVES | {*_CUTS, "cat", "stack", "repeat", "sum"})
 
 FOREIGN_TENSOR = "it reads a tensor that is neither its input, weight nor bias"
+_FUSED_BY_ATEN = {"layer_norm", "rms_norm", "group_norm"}
 _SIZE_READS = {"shape", "size", "numel", "nelement", "__len__", "nbytes"}
 _SIZE_READS |= {"stride", "is_contiguous", "storage_offset"}
 _WRITES = "it writes to its input, a parameter or a buffer"
@@ -129,10 +130,16 @@ class Program:
     outputs: list[Output] = field(default_factory=list)
     reads_sizes: bool = False
     saves_input: bool = False
+    steps_of_norm_call: int = 0
 
     @property
     def computing_steps(self) -> list[Step]:
         return [step for step in self.steps if step.name not in _MOVES]
+
+    @property
+    def is_one_operator(self) -> bool:
+        """On a GPU. On a CPU, PyTorch spells its RMSNorm out."""
+        return len(self.computing_steps) == self.steps_of_norm_call
 
     def count(self, *names: str) -> int:
         return sum(step.name in names for step in self.steps)
@@ -342,7 +349,11 @@ class _Watcher(TorchFunctionMode):
                 raise refusal
         if torch.is_grad_enabled() != self.grad_enabled:
             self.recorder.refuse("it computes under no_grad or has a hand-written backward")
+        program = self.recorder.program
+        before = len(program.computing_steps) if name in _FUSED_BY_ATEN else 0
         result = func(*args, **(kwargs or {}))
+        if name in _FUSED_BY_ATEN:
+            program.steps_of_norm_call = len(program.computing_steps) - before
         if name in _SIZE_READS or name == "__getitem__":
             value = self.recorder.values.get(id(args[0] if args else None))
             if self.recorder.grammar.row_sizes or not value or value.sources & {"x", "gate"}:

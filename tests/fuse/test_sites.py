@@ -238,12 +238,8 @@ def test_inline_norms_run_on_triton_and_satisfy_strict():
     ours = normswap.patch(copy.deepcopy(stock), kernel="triton", strict=True)
     assert_same(ours, stock, randn(5, 16))
     report = normswap.report(ours)
-    assert [entry.name for entry in report.sites if entry.backend == "triton"] == [
-        "plain_norm",
-        "own",
-        "group_norm",
-        "layer_norm",
-    ]
+    ran = sorted(entry.name for entry in report.sites if entry.backend == "triton")
+    assert ran == ["group_norm", "layer_norm", "own", "plain_norm"]
     assert not report.skipped
 
 

@@ -37,6 +37,7 @@ def test_auto_leaves_small_inputs_to_aten_and_says_so():
 def test_small_inputs_get_stocks_own_bits(make, autocast):
     stock, x = randomize(make()).to(DEVICE), randn(3, 5, 24)
     norm = normswap.patch(copy.deepcopy(stock))
+    assert norm._normswap.small_width
     with torch.autocast(DEVICE, enabled=autocast):
         results = [norm(x), norm(x)]
         torch.testing.assert_close(results, [stock(x)] * 2, rtol=0, atol=0)
