@@ -55,7 +55,7 @@ def _are_on_by_default() -> bool:
     """That depends on transformers' version, the environment and what is installed, so ask it."""
     import transformers
 
-    class Empty(transformers.PreTrainedModel):  # type: ignore[name-defined]
+    class Empty(transformers.PreTrainedModel):
         config_class = transformers.PretrainedConfig
 
         def __init__(self, config: Any) -> None:

@@ -72,7 +72,7 @@ def without_norms(model: nn.Module) -> nn.Module:
     for norm, finding in survey(model).items():
         if not finding.reason:
             classes.set_class(norm, original_class(norm))
-            norm.forward = lambda *args, **kwargs: [*args, *kwargs.values()][0]  # type: ignore[method-assign]
+            norm.forward = lambda *args, **kwargs: [*args, *kwargs.values()][0]
     return model
 
 

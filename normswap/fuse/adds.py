@@ -1,6 +1,6 @@
 """The rule for a residual add before a norm.
 
-    h = a + b                    h = add(a, b)        # waits
+    h = a + b                    h = add(a, b, self.norm)  # waits
     residual = h           →     residual = h
     h = self.norm(h)             h = site.call(self.norm, h)
 
@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import ast
 import copy
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from normswap.fuse.escape import how_sum_escapes
 from normswap.fuse.flow import assignments, bound_by, opens_scope, own_nodes
@@ -72,8 +72,8 @@ class _Search:
                     argument = call.args[0]  # type: ignore[attr-defined]
                     if _is_add(beneath(argument, CASTS)[-1]) and self.accept(
                         call, context.obstacle
-                    ):  # type: ignore[arg-type]
-                        self.defer_add(argument, statement, ast.Constant(True))
+                    ):
+                        self.defer_add(argument, statement, self.callee(call))
 
     def defer_add(self, value: ast.expr, statement: ast.stmt, follows: ast.expr) -> None:
         marks, (*casts, add) = self.marks, beneath(value, CASTS)
@@ -108,7 +108,7 @@ class _Search:
         copies: list[ast.Assign],
         context: _Context,
     ) -> ast.expr:
-        """An expression for whether a norm next reads the sum, which the variables `held` hold."""
+        """An expression for the norm that next reads the sum, which the variables `held` hold."""
         for position, statement in enumerate(statements):
             rest = statements[position + 1 :]
             match statement:
@@ -136,19 +136,24 @@ class _Search:
                                 Trail(call, statement, links + [c.value for c in copies], [])
                             )
                             self.marks.holders.update(n for c in copies for n, _ in assignments(c))
-                            return ast.Constant(True)
+                            return self.callee(call)
             break
-        return ast.Constant(False)
+        return ast.Constant(None)
+
+    def callee(self, call: Any) -> ast.expr:
+        """What tells an add which norm follows. An inline one is only looked up when it is due."""
+        is_child = self.marks.role(call) is Role.NORM
+        return copy.deepcopy(call.func) if is_child else ast.Constant(True)
 
     def takes_add(self, node: ast.AST) -> bool:
         return self.marks.role(node) in (Role.NORM, Role.INLINE_NORM)
 
-    def accept(self, call: ast.Call, obstacle: str) -> bool:
+    def accept(self, call: Any, obstacle: str) -> bool:
         if not obstacle:
             self.marks.site(call).takes_add = True
             self.accepted += 1
         elif self.marks.role(call) is Role.NORM:
-            self.marks.refused_adds.setdefault(call.func.attr, obstacle)  # type: ignore[attr-defined]
+            self.marks.refused_adds.setdefault(call.func.attr, obstacle)
         return not obstacle
 
 
@@ -194,12 +199,12 @@ def _first_call(expression: ast.expr) -> ast.Call | None:
     if isinstance(expression, (ast.IfExp, ast.BoolOp, ast.NamedExpr)) or opens_scope(expression):
         return None
     for child in ast.iter_child_nodes(expression):
-        inner = child.value if isinstance(child, ast.keyword) else child
+        inner: Any = child.value if isinstance(child, ast.keyword) else child
         is_cast = isinstance(beneath(inner, CASTS)[-1], ast.Name) and not _has_calls(
             getattr(inner, "args", [])
-        )  # type: ignore[arg-type]
+        )
         if _has_calls([inner]) and not is_cast:
-            return _first_call(inner)  # type: ignore[arg-type]
+            return _first_call(inner)
     return expression if isinstance(expression, ast.Call) else None
 
 

@@ -40,7 +40,7 @@ class Flow:
 
     def ancestors(self, statement: ast.AST) -> Iterator[ast.AST]:
         while statement in self.places:
-            yield (statement := self.places[statement].parent)  # type: ignore[index]
+            yield (statement := self.places[statement].parent)
 
     def definitions(self, name: str, reader: ast.stmt) -> Iterator[Definition]:
         """Those that reach `reader` past nothing that writes in place or changes a mode."""

@@ -43,6 +43,7 @@ class Place:
     Attributes:
         name: of the child or the function that it calls.
         takes_add: whether it is a norm that computes the add before it.
+        waits: whether a later step may join it.
         is_rotated: whether it is a norm whose result goes to a rotation.
         refusal: why it is left as it is.
         arguments: the call's constants, and `...` for the others. `keywords` name the last.
@@ -53,6 +54,7 @@ class Place:
     arguments: tuple[Any, ...] = ()
     keywords: tuple[str, ...] = ()
     takes_add: bool = False
+    waits: bool = False
     is_rotated: bool = False
     refusal: str = ""
 

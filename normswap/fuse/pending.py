@@ -54,7 +54,7 @@ class Pending:
             stamps += [getattr(node, "operand", None), node := node.source]
         self.stamps = [
             (t, version_of(t)) for t in stamps if type(t) is Tensor and not t.is_inference()
-        ]  # type: ignore[misc]
+        ]
         return self
 
     def check(self) -> None:
@@ -109,6 +109,11 @@ class Step(Pending):
             site,
         )
         self.value, self.stamps = _UNKNOWN, ()
+
+    def become(self, total: Tensor | None) -> None:
+        """Takes the value that a kernel has computed, and lets go of what it was made from."""
+        self.value = self.source = total
+        self.operand = self.original = None  # type: ignore[assignment]
 
     def compute(self) -> Any:
         start, steps = unwind(self)
@@ -193,13 +198,7 @@ class Norm(Pending):
         if results is None:
             return None
         if has_sum:
-            total = before[count - 1]
-            total.value, total.source, total.operand, total.original = (
-                results.total,
-                results.total,
-                None,
-                None,
-            )  # type: ignore[assignment]
+            before[count - 1].become(results.total)
         self.value, self.stamps = _CONSUMED, ()
         return results.y
 
@@ -260,10 +259,18 @@ def product(left: Any, right: Any) -> Any:
     return left * right
 
 
-def add(left: Any, right: Any, is_normalized: object) -> Any:
-    """`left + right`. It waits if the next thing to run is a norm of it."""
-    if not is_normalized:
+def add(left: Any, right: Any, norm: Any) -> Any:
+    """`left + right`. It waits for `norm`, if that is the next thing to run."""
+    if norm is None:
         return force(left) + force(right)
+    if type(left) is type(right) is Tensor:
+        normalizer = getattr(norm, "_normswap", None)
+        if (
+            left.is_nested
+            or right.is_nested
+            or (normalizer and normalizer.leaves_to_aten(norm, left))
+        ):
+            return left + right
     running, other, widened = left, right, None
     if type(left) is Step or type(right) is Step:
         if any(step.link is chain.BRANCH_GATE for step in unwind(right)[1]):

@@ -119,7 +119,7 @@ def _defer_norms(
     roles = [Role.NORM, Role.INLINE_NORM, *[Role.GROUP_NORM] * takes_groups]
     trails = marks.trails(node, statement, methods, lambda call: marks.role(call) in roles)
     for trail in trails:
-        marks.site(trail.producer)
+        marks.site(trail.producer).waits = True
         marks.defer(trail)
         *casts, source = beneath(trail.producer.args[0], CASTS)  # type: ignore[attr-defined]
         if methods is CASTS:

@@ -9,7 +9,7 @@ from torch import Tensor, is_grad_enabled, nn
 
 from normswap.fuse import chain, pending
 from normswap.fuse.marks import Kind, Place
-from normswap.fuse.normalizer import Normalizer
+from normswap.fuse.normalizer import Neighbours, Normalizer
 from normswap.fuse.pending import Norm, Step, force
 from normswap.layers import FusedNorm
 from normswap.layout import Views
@@ -26,6 +26,7 @@ from normswap.spec import Kernel, Operands, Spec
 
 HOOKED = "it has hooks or a `forward` of its own, which must see the call"
 APART = "the norm before it had to run on its own"
+_ADD = chain.Chain(before=(chain.RESIDUAL,))
 _NO_SUM = "its input was not the sum of two tensors of one shape"
 
 
@@ -47,21 +48,23 @@ class NormSite(Site):
         self.reason = reason if has_sum else _NO_SUM
 
     def call(self, norm: Any, x: Any) -> Any:
-        """`norm(x)`, which may be left pending."""
-        normalizer = getattr(norm, "__dict__", {}).get("_normswap")
+        """`norm(x)`, which is left pending if a later step may join it."""
+        normalizer = getattr(norm, "_normswap", None)
         if normalizer is not None and isinstance(first := pending.like(x), Tensor):
             # A rotation is so many operators that it pays at any size.
             if not self.place.is_rotated and normalizer.leaves_to_aten(norm, first):
                 self.reason = normalizer.reason
-            elif not as_at_first(self, "" if normalizer.admits(norm) else HOOKED):
-                if type(x) is not Step:
-                    self.reason = _NO_SUM
-                return Norm(x, normalizer, norm, norm, self)
-            else:
+            elif as_at_first(self, "" if normalizer.admits(norm) else HOOKED):
                 self.reason = HOOKED
+            elif self.place.waits or not _is_plain_sum(x):
+                self.reason = self.reason if type(x) is Step else _NO_SUM
+                return Norm(x, normalizer, norm, norm, self)
+            elif (y := self._add_and_normalize(normalizer, norm, x)) is not None:
+                return y
         elif takes_add(norm) and type(x) is Step:
-            if _is_plain_sum(x) and is_plain_call(norm):
-                y, x.value = norm.forward(x.source, residual=x.operand)
+            if _is_plain_sum(x) and _are_alike(x.source, x.operand) and is_plain_call(norm):
+                y, total = norm.forward(x.source, residual=x.operand)
+                x.become(total)
                 self.reason = ""
                 return y
             self.reason = _NO_SUM if is_plain_call(norm) else HOOKED
@@ -69,22 +72,31 @@ class NormSite(Site):
             self.reason = _NO_SUM
         return norm(force(x))
 
+    def _add_and_normalize(self, normalizer: Normalizer, norm: Any, total: Step) -> Tensor | None:
+        """What a pending norm would do, in half the host time: nearly every block comes here."""
+        a, b = offers.as_addend(total.source), offers.as_addend(total.operand)
+        try:
+            results = normalizer.run(norm, a, None, Neighbours(_ADD, {"residual": b}))
+        finally:
+            self.reason = normalizer.reason
+        if results is None:
+            return None
+        total.become(results.total)
+        return results.y
+
 
 def takes_add(layer: object) -> bool:
     """Whether one of our own layers computes `layer(a + b)` when given a residual."""
     return getattr(type(layer), "forward", None) is FusedNorm.forward and not layer.dropout  # type: ignore[attr-defined]
 
 
-def _is_plain_sum(step: Step) -> bool:
-    a, b = step.source, step.operand
-    return (
-        step.is_open
-        and step.link is chain.RESIDUAL
-        and type(a) is type(b) is Tensor
-        and (a.stride(), a.device) == (b.stride(), b.device)
-        and a.is_floating_point()
-        and b.is_floating_point()
-    )
+def _is_plain_sum(x: Any) -> bool:
+    return pending.is_open(x, Step) and x.link is chain.RESIDUAL and type(x.source) is Tensor
+
+
+def _are_alike(a: Tensor, b: Tensor) -> bool:
+    is_float = a.is_floating_point() and b.is_floating_point()
+    return type(b) is Tensor and (a.stride(), a.device) == (b.stride(), b.device) and is_float
 
 
 class InlineSite(Site):

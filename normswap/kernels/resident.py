@@ -70,7 +70,9 @@ def resident_backward(io, strides, sizes, numbers, K: tl.constexpr):
         if K.normalizes:
             products = normalize.add_products(dh, normed)
             dh = normalize.backward(dh, normed, add_up(dh), products, statistics, numbers, K)
-        dh = chain.add(chain.add_input_gradients(dh, later_gradients, K.epilogue), dtotal)
+        dh = chain.add_input_gradients(dh, later_gradients, K.epilogue)
+        if io.dtotal is not None:
+            dh = chain.add(dh, dtotal)
         dx, gradients = chain.backward(dh, tape, operands, numbers.stages, K.prologue, K)
         sums = partials.accumulate(sums, gradients, K.prologue, K)
 

@@ -103,8 +103,15 @@ def _link(
         kernel = getattr(kernel_stages, type(stage).__name__)
         functions = kernel.forward, kernel.backward
         code = "".join(getattr(function, "cache_key", "")[:8] for function in functions)
-        places: list[Any] = [static(number), source, static(slot), gradient, static(gradient_slot)]
-        links.append(static(Link(*functions, static(_settings(stage)), *[*places, code])))
+        places: list[Any] = [
+            static(number),
+            source,
+            static(slot),
+            gradient,
+            static(gradient_slot),
+            code,
+        ]
+        links.append(static(Link(*functions, static(_settings(stage)), *places)))
     return Links(static(tuple(links[: len(prologue)])), static(tuple(links[len(prologue) :])))
 
 

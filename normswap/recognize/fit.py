@@ -193,7 +193,7 @@ class _Fit:
             return [*[((), gate) for gate in gates], *[(gate, ()) for gate in gates]]
         endings: list[tuple[Stage, ...]] = [(curve,) for curve in curves(self.program)]
         swish = [(GateInput(),)] if endings and smooth and not rows.per_channel else []
-        return [((), ending) for ending in ([()] * smooth + swish + endings)]  # type: ignore[operator]
+        return [((), ending) for ending in ([()] * smooth + swish + endings)]
 
     def rows(self) -> Rows:
         """The axes and groups, from which outputs move when the first input element does."""

@@ -70,10 +70,9 @@ class NormForm(forms.Form):
         self.tensors, self.reason, self.example = tensors, "", ()
         self.solution: Solution | None = None
         self.has_gate = self.reads_sizes = self.is_one_operator = self.frees_input = False
-        is_module = isinstance(subject, nn.Module)
-        self.is_norm = not is_module or lookalike.names_a_norm(
+        self.is_norm = isinstance(subject, Call) or lookalike.names_a_norm(
             original_class(subject), is_leaf=True
-        )  # type: ignore[arg-type]
+        )
         with torch.device("cpu"), torch.autocast("cpu", enabled=False):
             self._probe(subject)
         self.fetch = (self.solution.weight, self.solution.bias) if self.solution else (None, None)
@@ -132,7 +131,8 @@ class NormForm(forms.Form):
             )
         if spec.per_channel and spec.width(x.shape) == 1:
             raise Refusal("each group has one element")
-        if program.reads_sizes:
+        # GroupNorm's layout can hang on the stride of an axis of one element.
+        if program.reads_sizes or (spec.per_channel and x.strides != x.dense().strides):
             # Only a run at this size shows what the original does with it.
             with torch.no_grad():
                 full = self._record(subject, inputs)

@@ -290,7 +290,7 @@ class _Proxy:
         sandbox.refuse(FOREIGN_TENSOR if issubclass(type(value), Tensor) else unknown)
 
     __setattr__ = __delattr__ = __setitem__ = __delitem__ = _changes
-    __eq__ = __ne__ = __hash__ = __len__ = __iter__ = __contains__ = _incomparable  # type: ignore[assignment]
+    __eq__ = __ne__ = __hash__ = __len__ = __iter__ = __contains__ = _incomparable
     __repr__ = __float__ = __index__ = __add__ = __radd__ = __mul__ = __rmul__ = _incomparable
 
 

@@ -52,9 +52,8 @@ def norm(request: Request, operands: Operands, quant: Quant | None, layer: Any =
     if quant is not None:
         check_float("x", operands.x)
         quantizer, fixed_scale = split_quant(quant, operands.x)
-        request = Request(
-            **(dict(zip(Request._fields, request, strict=True)) | {"quant": quantizer})
-        )
+        settings: Any = dict(zip(Request._fields, request, strict=True), quant=quantizer)
+        request = Request(**settings)
         operands = Operands(*operands[:4], fixed_scale=fixed_scale)
     results = run(request, operands, layer)
     y = results.y if quant is None or quant.fake else Quantized(results.y, results.quant_scale)  # type: ignore[arg-type]

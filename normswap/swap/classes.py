@@ -98,7 +98,7 @@ def _transparent(metaclass: Any) -> type:
 
     copyreg.pickle(
         Transparent, lambda cls: (_stock, (_stock(cls),)) if is_generated(cls) else cls.__qualname__
-    )  # type: ignore[arg-type]
+    )
     return Transparent
 
 
@@ -115,7 +115,8 @@ def subclass(base: Any, recipe: Recipe, **members: Any) -> Any:
     members |= {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {"_normswap_base": base, "_normswap_recipe": recipe}
     try:
-        return _transparent(type(base))(base.__name__, (Swapped, base), members)
+        metaclass: Any = type(base)
+        return _transparent(metaclass)(base.__name__, (Swapped, base), members)
     except Exception as error:
         raise Unswappable(f"its class cannot be subclassed ({error})") from None
 

@@ -82,7 +82,7 @@ def _reclaim(module: nn.Module) -> None:
 
 
 @functools.cache
-def norm_class(base: type[nn.Module], kind: Kind) -> type[nn.Module]:
+def norm_class(base: Any, kind: Kind) -> type[nn.Module]:
     """The class of a swapped `base`. Pickles name this function."""
     signature, names = signature_of(base.forward), argument_names(base)
 

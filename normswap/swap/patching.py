@@ -176,9 +176,8 @@ class _Plan:
                 binding.adopt(finding.form)
                 if before and before.kernel is self.kernel:
                     binding.reason = before.reason
-                self.changes[module].cls = norm_class(
-                    original_class(module), kind_of(finding.form.spec)
-                )  # type: ignore[arg-type]
+                base: Any = original_class(module)
+                self.changes[module].cls = norm_class(base, kind_of(finding.form.spec))
                 self.changes[module].state["_normswap"] = binding
 
     def fusions(self, findings: dict[nn.Module, Finding]) -> set[nn.Module]:
