@@ -17,6 +17,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False
+# With cuDNN's attention, stock Flux's gradients can be NaN.
+torch.backends.cuda.enable_cudnn_sdp(False)
 
 settings.register_profile(
     "seeded",

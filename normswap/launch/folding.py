@@ -166,6 +166,7 @@ class Folded:
             transposed=bool(self.transposed),
             centered=spec.normalize is not None and spec.normalize.centered,
             parameter_bytes=sum(views[name].dtype.itemsize for name in self.shared),
+            cached=sum(views[name].dtype.itemsize for name in _ANGLES if name in views),
             columns=columns or (0 if spec.normalize else self.width),
             pieces=pieces,
             reduces=bool(spec.normalize or self.sums),

@@ -18,6 +18,7 @@ class Problem(NamedTuple):
     Attributes:
         vector: elements per memory access.
         loaded: bytes read per element.
+        cached: how many of those belong to a rotation's tables, which stay in the cache.
         live: fp32 values that a thread holds per element.
         parameter_bytes: the size of one element of the weight, and of the bias if it is read.
         transposed: rows, not columns, are adjacent in memory.
@@ -33,6 +34,7 @@ class Problem(NamedTuple):
     transposed: bool
     centered: bool
     parameter_bytes: int
+    cached: int = 0
     columns: int = 0
     pieces: int = 0
     reduces: bool = True
@@ -133,7 +135,8 @@ def _backward(problem: Problem, columns: int, covered: int, card: Card) -> Tile:
     tile_bytes = rows * covered * (problem.loaded + reloads_weight * problem.parameter_bytes)
     # The reductions need some shared memory too.
     buffers = (card.shared_memory - 20 * 1024) // tile_bytes
-    programs = _clamp(min(round(IN_FLIGHT / tile_bytes), buffers // 2), 1, 8)
+    from_memory = tile_bytes - rows * covered * problem.cached
+    programs = _clamp(min(round(IN_FLIGHT / from_memory), buffers // 2), 1, 8)
     if problem.live > 6 and columns == 512 == covered and not problem.columns:
         # With one row per warp there are no barriers, but only four programs' registers fit.
         columns, programs = 256, min(programs, 4)

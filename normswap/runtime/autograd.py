@@ -218,7 +218,7 @@ def _register_prehook(node: Any, hook: Callable[..., Any]) -> Any:
     if len(node.plan.parts) > 1 or trains_prologue:
         raise RuntimeError(
             "this PyTorch's split backward gives wrong gradients for a fused call with several "
-            "results; use torch 2.13 or newer, or normswap.patch(model, fuse=False)."
+            "results; use torch 2.13 or newer."
         )
 
     def first_only(gradients: Tensors) -> None:

@@ -18,7 +18,10 @@ from normswap.torch_internals import version_of, without_modes
 
 
 class InputGuard:
-    """Gives a norm a copy of its input until a whole step has left the original unchanged."""
+    """Gives a norm a copy of its input until a whole step has left the original unchanged.
+
+    Pickles name this class.
+    """
 
     def __init__(self, always_copy: bool) -> None:
         self.always_copy, self.trusted = always_copy, False

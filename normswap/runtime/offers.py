@@ -100,7 +100,7 @@ def _offer_of(y: object) -> _Offer | None:
 
 
 def take_copy(linear: nn.Module, args: tuple[Any, ...]) -> Tensor | None:
-    """A linear layer's pre-hook, which trades an output for its copy."""
+    """A linear layer's pre-hook, which trades an output for its copy. Pickles name it."""
     if is_compiling() or len(args) != 1 or (found := _offer_of(y := args[0])) is None:
         return None
     if (
@@ -206,7 +206,10 @@ def _without_total(spec: Spec) -> Spec:
 
 
 def drop_input(linear: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-    """A linear layer's hook, which swaps the input that it saved for a way to make it again."""
+    """A linear layer's hook, which swaps the input that it saved for a way to make it again.
+
+    Pickles name this function.
+    """
     if is_compiling() or (found := _latest.offer) is None or (remake := found.remake) is None:
         return
     if type(output) is Tensor and _offer_of(found()) and not obstacle():

@@ -132,7 +132,7 @@ def _switch(
             if compiler_allows_side_effects() and hasattr(self, STATE):
                 getattr(self, STATE).bypass = COMPILED
             # Dynamo cannot look into a class that a library has marked, but follows `super`.
-            return getattr(super(classes.Swapped, self), name)(*args, **kwargs)  # type: ignore[arg-type,misc]
+            return getattr(super(classes.Swapped, self), name)(*args, **kwargs)
         if sites := self.__dict__.get(STATE) or sites_of(self):
             if (
                 getattr(base, name) is original

@@ -73,6 +73,7 @@ def revive(make: Callable[..., type], arguments: tuple[Any, ...]) -> Any:
 
 
 def _stock(cls: Any) -> Any:
+    """The base of a generated class. Pickles of such a class name this function."""
     return vars(cls).get("_normswap_base", cls) if isinstance(cls, type) else cls
 
 

@@ -181,3 +181,17 @@ def test_real_checkpoints_give_their_stock_outputs(name):
         actual = normswap.patch(model, kernel="triton", strict=True)(**inputs).last_hidden_state
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
     assert backends(model) == {"triton"}
+
+
+@pytest.mark.hub
+def test_a_real_language_model_gives_its_stock_logits_through_every_site():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
+    inputs = transformers.AutoTokenizer.from_pretrained(name)(
+        "Norms are nearly", return_tensors="pt"
+    )
+    with torch.no_grad():
+        expected = model(**inputs.to(DEVICE)).logits
+        actual = normswap.patch(model, kernel="triton", strict=True)(**inputs).logits
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
+    assert [entry.backend for entry in normswap.report(model).sites] == ["triton"] * 60
