@@ -16,7 +16,7 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, apply_rotary_
 
 import normswap
 from benchmarks import cases, parallel, store
-from benchmarks.profiler import gpu_microseconds
+from benchmarks.profiler import beside_floor
 
 BF16 = torch.bfloat16
 ON_CHIP = 227 * 1024
@@ -194,10 +194,7 @@ def prepare(case: Case) -> Callable[[], dict[str, Any]]:
 
     def measure() -> dict[str, Any]:
         count = max(2, math.ceil(2**27 / case.inputs()[0].nbytes))
-        times = {name: round(us / count, 2) for name, us in gpu_microseconds(steps(count)).items()}
-        scores = {name: round(100 * times["floor"] / us) for name, us in times.items()}
-        print(*case, times["floor"], {n: s for n, s in scores.items() if n != "floor"}, flush=True)
-        return {**case._asdict(), "microseconds": times}
+        return beside_floor(case._asdict(), steps(count), count)
 
     return measure
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from benchmarks import baseline, cases, parallel, store
 from benchmarks.cases import Case
-from benchmarks.profiler import gpu_microseconds
+from benchmarks.profiler import beside_floor
 
 
 def floor(case: Case, inputs: list[Tensor], gradients: list[Tensor]) -> list[Callable[[], Any]]:
@@ -70,10 +70,7 @@ def prepare(case: Case, has_peers: bool) -> Callable[[], dict[str, Any]]:
 
     def measure() -> dict[str, Any]:
         count = case.rotation()
-        times = {name: round(us / count, 2) for name, us in gpu_microseconds(steps(count)).items()}
-        scores = {name: round(100 * times["floor"] / us) for name, us in times.items()}
-        print(*case, times["floor"], {n: s for n, s in scores.items() if n != "floor"}, flush=True)
-        return {**case._asdict(), "microseconds": times}
+        return beside_floor(case._asdict(), steps(count), count)
 
     return measure
 

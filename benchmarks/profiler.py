@@ -35,3 +35,11 @@ def gpu_microseconds(steps: Steps, rounds: int = 5) -> dict[str, float]:
     """Each step's median."""
     kernels = kernel_microseconds(steps, rounds)
     return {name: statistics.median(one.total() for one in runs) for name, runs in kernels.items()}
+
+
+def beside_floor(case: dict[str, Any], steps: Steps, calls: int) -> dict[str, Any]:
+    """The result row of `case`, whose steps each make `calls` calls. Prints their scores."""
+    times = {name: round(us / calls, 2) for name, us in gpu_microseconds(steps).items()}
+    scores = {n: round(100 * times["floor"] / us) for n, us in times.items() if n != "floor"}
+    print(*case.values(), times["floor"], scores, flush=True)
+    return {**case, "microseconds": times}
