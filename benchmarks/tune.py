@@ -49,6 +49,7 @@ def row_candidates(problem: tiles.Problem, chosen: tiles.Tile) -> Iterator[tiles
     if problem.backward and problem.reduces:
         yield from (chosen._replace(depth=depth) for depth in (1, 2, 4))
         yield chosen._replace(reloads_weight=not chosen.reloads_weight)
+        yield chosen._replace(pins_sums=not chosen.pins_sums)
 
 
 def group_candidates(x: Any, group_size: int, transposes: bool) -> Iterator[groups.Tile]:

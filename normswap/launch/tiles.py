@@ -48,6 +48,7 @@ class Tile(NamedTuple):
         programs: how many programs per processor run the backward.
         streamed: the row does not fit in registers, and is read once per pass.
         reloads_weight: the backward reads the weight for each tile, to free its registers.
+        pins_sums: the backward updates its sums before it reduces a row. This is PTX only.
         vector: at most this many elements per memory access.
     """
 
@@ -58,6 +59,7 @@ class Tile(NamedTuple):
     programs: int = 1
     streamed: bool = False
     reloads_weight: bool = False
+    pins_sums: bool = False
     vector: int = 8
 
 
@@ -140,7 +142,9 @@ def _backward(problem: Problem, columns: int, covered: int, card: Card) -> Tile:
     if problem.live > 6 and columns == 512 == covered and not problem.columns:
         # With one row per warp there are no barriers, but only four programs' registers fit.
         columns, programs = 256, min(programs, 4)
-    return Tile(rows, columns, warps, _clamp(1 + buffers, 1, 3), programs, False, reloads_weight)
+    pins_sums = reloads_weight and getattr(card.target, "backend", None) == "cuda"
+    depth = _clamp(1 + buffers, 1, 3)
+    return Tile(rows, columns, warps, depth, programs, False, reloads_weight, pins_sums)
 
 
 def _fitting(elements: int, covered: int) -> int:

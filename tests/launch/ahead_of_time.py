@@ -147,6 +147,7 @@ def usual_configurations(card):
         normalize = LAYER if width <= 1024 else RMS
         yield from norm(card, (999, width), normalize, residual=FP32, copy_dtype=BF16)
     yield from norm(card, (999, 16384), RMS)
+    yield from norm(card, (999, 12288), LAYER)
     for channels in (96, 256):
         yield from norm(card, (8, channels, 3136), LAYER)
 
