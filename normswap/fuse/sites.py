@@ -54,6 +54,8 @@ class NormSite(Site):
             # A rotation is so many operators that it pays at any size.
             if not self.place.is_rotated and normalizer.leaves_to_aten(norm, first):
                 self.reason = normalizer.reason
+                if normalizer.admits(norm):
+                    return normalizer.run_small(norm, force(x))
             elif as_at_first(self, "" if normalizer.admits(norm) else HOOKED):
                 self.reason = HOOKED
             elif self.place.waits or not _is_plain_sum(x):

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from normswap.layout import View, Views
-from normswap.recognize import forms, lookalike
+from normswap.recognize import forms, lookalike, native
 from normswap.recognize.fit import Solution, solve
 from normswap.recognize.guard import ROOT
 from normswap.recognize.modules import argument_names, original_class, own_tensors, signature_of
@@ -62,6 +62,7 @@ class NormForm(forms.Form):
         has_gate: whether that call had a second tensor.
         reads_sizes: whether the code looks at its input's shape.
         is_one_operator: whether ATen computes all of it at once.
+        operator: what can stand in for the `forward` of one of PyTorch's own norms.
         frees_input: whether some call of the original leaves its input free to be changed in place.
     """
 
@@ -70,9 +71,9 @@ class NormForm(forms.Form):
         self.tensors, self.reason, self.example = tensors, "", ()
         self.solution: Solution | None = None
         self.has_gate = self.reads_sizes = self.is_one_operator = self.frees_input = False
-        self.is_norm = isinstance(subject, Call) or lookalike.names_a_norm(
-            original_class(subject), is_leaf=True
-        )
+        cls = None if isinstance(subject, Call) else original_class(subject)
+        self.is_norm = cls is None or lookalike.names_a_norm(cls, is_leaf=True)
+        self.operator = cls and native.operator_of(cls.forward)
         with torch.device("cpu"), torch.autocast("cpu", enabled=False):
             self._probe(subject)
         self.fetch = (self.solution.weight, self.solution.bias) if self.solution else (None, None)

@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.overrides import has_torch_function_variadic
 
 from normswap.fuse.normalizer import Normalizer
 from normswap.layers import FusedGroupNorm, FusedLayerNorm, FusedRMSNorm, SwishLayerNorm
 from normswap.recognize.modules import argument_names, is_plain_call, signature_of
-from normswap.runtime.backend import COMPILED
+from normswap.runtime.backend import COMPILED, TOO_SMALL
 from normswap.runtime.inplace import InputGuard
 from normswap.runtime.request import Kind
 from normswap.spec import GateInput, Kernel, Operands, Results, Spec
@@ -57,6 +58,13 @@ class Binding(Normalizer):
             self.reclaim(module)
         cls = type(module)
         return cls.forward is getattr(cls, "_normswap_forward", None) and is_plain_call(module)
+
+    def run_small(self, module: Any, x: Tensor) -> Any:
+        """What the original returns, by a shorter way if the form has one."""
+        if (operator := self.form.operator) and (found := self.form.check(module)):
+            if not has_torch_function_variadic(x, *found):
+                return operator(module, x, *found)
+        return module._normswap_base.forward(module, x)
 
     def wants_copy(self, x: Tensor) -> bool:
         return self.readers is not None and self.readers.want(x)
@@ -110,6 +118,8 @@ def norm_class(base: Any, kind: Kind) -> type[nn.Module]:
         elif binding := self.__dict__.get("_normswap"):
             if len(args) == 1 and not kwargs and isinstance(args[0], Tensor):
                 results = binding.run(self, args[0])
+                if results is None and binding.reason is TOO_SMALL:
+                    return binding.run_small(self, args[0])
             else:
                 binding.reason = "this call passes something other than an input and a gate"
                 results = (inputs := inputs_of(args, kwargs)) and binding.run(self, *inputs)

@@ -1,14 +1,18 @@
 """What `auto` leaves to ATen."""
 
 import copy
+import functools
+import re
 import types
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import normswap
 from normswap.runtime import backend
+from normswap.swap.classes import is_swapped
 from tests.models import backends, batch, pair, step
 from tests.support import DEVICE, needs_gpu, randn, randomize
 
@@ -18,6 +22,8 @@ NATIVE = [
     lambda: nn.LayerNorm(24, elementwise_affine=False),
     lambda: nn.RMSNorm(24),
     lambda: nn.RMSNorm((5, 24), eps=0.1, elementwise_affine=False),
+    lambda: nn.GroupNorm(1, 5, eps=0.1),
+    lambda: nn.GroupNorm(5, 5, affine=False),
     lambda: nn.utils.parametrize.register_parametrization(nn.LayerNorm(24), "bias", nn.Tanh()),
     lambda: nn.utils.parametrize.register_parametrization(nn.RMSNorm(24), "weight", nn.Tanh()),
 ]
@@ -32,15 +38,111 @@ def test_auto_leaves_small_inputs_to_aten_and_says_so():
         assert (entry.backend, "faster" in entry.reason) == (expected, expected == "pytorch")
 
 
+class Added(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.norm = norm
+
+    def forward(self, x):
+        return F.silu(self.norm(x + x.flip(0)))
+
+
+@pytest.fixture(params=["alone", "at a site"])
+def small_pair(request, monkeypatch):
+    """Makes a patched module that finds every input small, and its stock twin."""
+    monkeypatch.setattr(backend, "is_small", lambda x, width: True)
+
+    def make(norm):
+        stock = nn.Sequential(norm) if request.param == "alone" else Added(norm)
+        stock = randomize(stock).to(DEVICE)
+        model = normswap.patch(copy.deepcopy(stock))
+        assert is_swapped(model) == (request.param == "at a site")
+        return model, stock
+
+    return make
+
+
+def assert_same_bits(model, stock):
+    x, dy = randn(3, 5, 24).requires_grad_(), randn(3, 5, 24)
+    results = []
+    for module in (model, model, stock):
+        y = module(x)
+        results.append([y, *torch.autograd.grad(y, [x, *module.parameters()], dy.to(y.dtype))])
+    torch.testing.assert_close(results[:2], [results[2]] * 2, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("make", NATIVE)
 @pytest.mark.parametrize("autocast", [False, True])
-def test_small_inputs_get_stocks_own_bits(make, autocast):
-    stock, x = randomize(make()).to(DEVICE), randn(3, 5, 24)
-    norm = normswap.patch(copy.deepcopy(stock))
-    assert norm._normswap.small_width
+def test_small_inputs_get_stocks_own_bits(make, autocast, small_pair):
+    model, stock = small_pair(make())
     with torch.autocast(DEVICE, enabled=autocast):
-        results = [norm(x), norm(x)]
-        torch.testing.assert_close(results, [stock(x)] * 2, rtol=0, atol=0)
+        assert_same_bits(model, stock)
+    assert [entry.reason for entry in normswap.report(model).swapped] == [backend.TOO_SMALL]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda norm: setattr(norm, "eps", 0.5),
+        lambda norm: setattr(norm, "bias", None),
+        lambda norm: nn.utils.parametrize.register_parametrization(norm, "weight", nn.Tanh()),
+        lambda norm: norm.register_forward_hook(lambda norm, inputs, y: y + 1),
+        lambda norm: setattr(norm, "forward", lambda x: x * norm.weight + norm.bias),
+        lambda norm: norm.register_forward_pre_hook(
+            lambda norm, _: vars(norm).update(weight=norm._parameters["weight"] * 2)
+        ),
+    ],
+)
+def test_small_inputs_follow_a_change_to_the_norm(change, small_pair):
+    model, stock = small_pair(nn.LayerNorm(24))
+    assert_same_bits(model, stock)
+    for module in (model, stock):
+        change(next(module.children()))
+    assert_same_bits(model, stock)
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+@pytest.mark.parametrize("what", ["function", "forward"])
+def test_small_inputs_run_another_librarys_replacement(is_early, what, small_pair, monkeypatch):
+    class Norm(nn.LayerNorm):
+        pass
+
+    owner, name = (F, "layer_norm") if what == "function" else (nn.LayerNorm, "forward")
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def replacement(*args, **kwargs):
+        # It is one operator on the fp32 input that recognition tries.
+        y = original(*args, **kwargs)
+        return y * 2 if y.dtype is torch.float64 else y
+
+    if is_early:
+        monkeypatch.setattr(owner, name, replacement)
+    model, stock = small_pair(Norm(24))
+    monkeypatch.setattr(owner, name, replacement)
+    x = randn(3, 5, 24).double()
+    assert torch.equal(model.double()(x), stock.double()(x))
+
+
+def test_a_function_mode_sees_stocks_call_of_a_small_input(small_pair):
+    class Spy(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **(kwargs or {}))
+
+    (model, _), x, seen = small_pair(nn.LayerNorm(24)), randn(3, 24), []
+    with Spy():
+        model(x)
+    assert F.layer_norm in seen
+
+
+@pytest.mark.parametrize("shape", [(4,), (1, 4), (1, 4, 1, 1), (2, 6, 3)])
+def test_a_small_group_norm_refuses_what_stock_refuses(shape, small_pair):
+    model, stock = small_pair(nn.GroupNorm(4, 4))
+    with pytest.raises((RuntimeError, ValueError)) as expected:
+        stock(randn(*shape))
+    with pytest.raises(expected.type, match=re.escape(str(expected.value))):
+        model(randn(*shape))
 
 
 def test_wider_rows_and_slower_cards_go_to_triton_sooner(monkeypatch):

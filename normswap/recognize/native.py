@@ -1,0 +1,45 @@
+"""PyTorch's own norms without their Python, which pays for our checks on small inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Operator = Callable[[Any, Tensor, Any, Any], Tensor]
+"""Takes the module, the input, the weight and the bias."""
+
+
+def _layer_norm(norm: Any, x: Tensor, weight: Any, bias: Any) -> Tensor:
+    return torch.layer_norm(x, norm.normalized_shape, weight, bias, norm.eps)
+
+
+def _rms_norm(norm: Any, x: Tensor, weight: Any, bias: Any) -> Tensor:
+    return torch.rms_norm(x, norm.normalized_shape, weight, norm.eps)
+
+
+def _group_norm(norm: Any, x: Tensor, weight: Any, bias: Any) -> Tensor:
+    # Only the Python refuses an input that has too few axes, or one value for each group.
+    is_usual = x.ndim > 1 and x.numel() >= 2 * norm.num_groups
+    function: Any = torch.group_norm if is_usual else F.group_norm
+    return function(x, norm.num_groups, weight, bias, norm.eps)
+
+
+def operator_of(forward: Any) -> Operator | None:
+    """What `forward` comes down to, if no library has replaced it or the function that it calls."""
+    for cls, function, operator in (
+        (nn.LayerNorm, F.layer_norm, _layer_norm),
+        (nn.RMSNorm, F.rms_norm, _rms_norm),
+        (nn.GroupNorm, F.group_norm, _group_norm),
+    ):
+        if forward is cls.forward and _is_pytorchs(forward) and _is_pytorchs(function):
+            return operator
+    return None
+
+
+def _is_pytorchs(function: Any) -> bool:
+    """Unlike `__module__`, a function's globals are not copied to a wrapper."""
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.nn.")
