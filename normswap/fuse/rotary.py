@@ -88,8 +88,6 @@ class RotarySite(Site, Caller):
     def specify(self, subject: Any, operands: Sequence[Views], variant: Hashable) -> list[Spec]:
         (call, inputs), form = subject, variant[0]  # type: ignore[index]
         cos, sin = operands[0]["cos"], operands[0]["sin"]
-        if cos.requires_grad or sin.requires_grad:
-            raise Declined("its angles need a gradient")
         try:
             norms = [
                 one.approach and _norm_of(one, views)
@@ -102,6 +100,8 @@ class RotarySite(Site, Caller):
             specs = form.solve_call(call, [*given, cos, sin]).specs
         except Refusal as refusal:
             raise Declined(str(refusal)) from None
+        if cos.requires_grad or sin.requires_grad:
+            raise Declined("its angles need a gradient")
         return [
             _join(norm, spec, cos) if norm else spec
             for norm, spec in zip(norms, specs, strict=True)

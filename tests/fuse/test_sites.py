@@ -82,6 +82,18 @@ def test_angles_that_need_a_gradient_get_it():
     assert "need a gradient" in normswap.report(ours).sites[0].reason
 
 
+def test_a_rotation_by_one_complex_table_is_not_said_to_have_angles_that_need_a_gradient():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.Llama4TextConfig(hidden_size=64, num_attention_heads=2, head_dim=32)
+    config.num_key_value_heads, config._attn_implementation = 2, "eager"
+    attention = transformers.models.llama4.modeling_llama4.Llama4TextAttention(config, 0)
+    ours, stock = patched_pair(attention)
+    x, table = randn(2, 5, 64), torch.complex(*randn(2, 2, 5, 16))
+    outputs = [module(x, table, None)[0] for module in (ours, stock)]
+    torch.testing.assert_close(*outputs, rtol=1e-4, atol=1e-4)
+    assert "not floating-point" in normswap.report(ours).sites[0].reason
+
+
 def test_a_replaced_global_takes_effect_and_a_new_length_records_nothing(monkeypatch):
     ours, stock = patched_pair(Attention("halves", None))
 
