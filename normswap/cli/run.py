@@ -19,8 +19,8 @@ from normswap.cli import watch
 
 _OPTIONS = ("kernel", "fuse", "exclude", "strict", "recompute")
 _NOTHING = (
-    "normswap: warning: nothing was patched. The program gave no model with a norm that can be "
-    "swapped to a Hugging Face or Lightning trainer; in a loop of its own, call "
+    "normswap: warning: nothing was patched by `normswap run`. The program gave no model with a "
+    "norm that can be swapped to a Hugging Face or Lightning trainer; in a loop of its own, call "
     "normswap.patch(model)."
 )
 
