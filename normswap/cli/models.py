@@ -38,7 +38,8 @@ def model_factory(config: Any, trust_remote_code: bool = False) -> Any:
     # The parts of a composite model have a config but no `Auto` entry.
     package = __import__(type(config).__module__.rpartition(".")[0], fromlist=["_"])
     for name in sorted(dir(package), key=len):
-        if "Config" not in name and "PreTrained" not in name and "Proc" not in name:
+        # Looking up a submodule or a processor imports it, which may need another package.
+        if name[0].isupper() and not any(part in name for part in ("Config", "PreTrained", "Proc")):
             if getattr(getattr(package, name), "config_class", None) is type(config):
                 return getattr(package, name)
     return transformers.AutoModel
