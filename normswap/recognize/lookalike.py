@@ -21,6 +21,11 @@ _CALLS = {"layer_norm", "rms_norm"}
 _CURVES = {"silu", "gelu", "relu", "sigmoid", "tanh", "erf"}
 _MOMENTS = {"mean", "var", "var_mean"}
 _OTHER_FAMILIES = {"batch_norm", "instance_norm"}
+_IN_NO_ROTATION = {
+    *("matmul", "einsum", "bmm", "linear", "outer", "fft", "interpolate", "roi_align"),
+    *("softmax", "softplus", "log", "exp", "abs", "cumsum", "gather", "masked_scatter"),
+    *("arange", "linspace", "zeros", "new_zeros", "polar", "pad", "append"),
+}
 INLINE_NORMS = {*_CALLS, "group_norm"}
 
 _OPERATORS = {
@@ -62,21 +67,7 @@ def may_rotate(function: Any, owner: type | None) -> bool:
     joins = "apply" in words or (
         "*" in words and words & {"cat", "concat", "stack", "view_as_complex"}
     )
-    others = words & {
-        "matmul",
-        "softmax",
-        "einsum",
-        "bmm",
-        "linear",
-        "pad",
-        "arange",
-        "zeros",
-        "polar",
-        "outer",
-        "interpolate",
-        "append",
-    }
-    return function.__code__.co_argcount >= 3 and bool(joins) and not others
+    return function.__code__.co_argcount >= 3 and bool(joins) and not words & _IN_NO_ROTATION
 
 
 def names_a_norm(cls: Any, is_leaf: bool) -> bool:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import normswap
+from normswap.cli.models import build_on_meta
 from tests import blocks
 from tests.blocks import RMS, Attention, Gated, halves, sites_on_triton, turn_halves
 from tests.models import assert_same_step, batch, pair
@@ -92,6 +93,14 @@ def test_a_rotation_by_one_complex_table_is_not_said_to_have_angles_that_need_a_
     outputs = [module(x, table, None)[0] for module in (ours, stock)]
     torch.testing.assert_close(*outputs, rtol=1e-4, atol=1e-4)
     assert "not floating-point" in normswap.report(ours).sites[0].reason
+
+
+@pytest.mark.parametrize("model_type", ["d_fine", "prophetnet", "superglue"])
+def test_other_helpers_that_multiply_and_join_are_not_reported_as_rotations(model_type):
+    transformers = pytest.importorskip("transformers")
+    model = build_on_meta(transformers.AutoConfig.for_model(model_type))
+    report = normswap.report(normswap.patch(model))
+    assert [site.name for site in report.sites if site.computes == "rotary embedding"] == []
 
 
 def test_a_replaced_global_takes_effect_and_a_new_length_records_nothing(monkeypatch):
