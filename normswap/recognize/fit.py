@@ -111,7 +111,7 @@ class _Fit:
                 raise Refusal("its output does not depend on its input, as in a LayerNorm(1)")
             raise Refusal(
                 "its formula is neither LayerNorm's nor RMSNorm's "
-                "(an unbiased variance, a sum for the mean or an extra factor does this)"
+                "(an unbiased variance or an extra factor does this)"
             )
         samples = [self.sample(scale) for scale in (1e-3, 1e-6, 1e-9, 0.0, 1.0)]
         samples += [self.sample(1.0, mean=30), self.sample(1e4, parameter_scale=1e3)]
@@ -159,7 +159,8 @@ class _Fit:
         rows = self.rows()
         root = math.sqrt(math.prod(self.shape[axis] for axis in rows.axes) // rows.groups)
         factors: list[tuple[Stage, ...]] = [()]
-        if self.clamps:
+        # A unit-length norm divides by the root of a sum, which is an RMS times `root`.
+        if self.clamps or self.program.count("sum"):
             numbers = dict.fromkeys([1.0, *self.constants("x")])
             factors += [(Times(number / root),) for number in numbers if number]
         centerings = [True] if rows.per_channel else [False] if self.clamps else [False, True]
@@ -174,6 +175,8 @@ class _Fit:
             for (before, after), centered, offset, factor in itertools.product(
                 self.gates(rows), centerings, offsets, factors
             ):
+                if centered and factor:
+                    continue
                 affine: list[Stage] = [Multiply("weight", offset)] if weight else []
                 affine += [Add("bias")] if bias else []
                 normalize = Normalize(centered, 0.0, rows.groups, self.clamps)

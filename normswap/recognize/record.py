@@ -3,7 +3,7 @@
 Sampling cannot see a clamp that rarely bites; a list of operators can. Only smooth operators are
 accepted, and two smooth formulas that agree on random points are the same formula. The two kinks
 that real code needs, a floor under a length and a ReLU, must stand where a solver expects them.
- Recording never looks at values, so it runs on any device without waiting.
+Recording never looks at values, so it runs on any device without waiting.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ _ROOTS = {"rsqrt", "sqrt", "pow", "std", "std_mean", "linalg_vector_norm"}
 _RESHAPES = {"view", "_unsafe_view", "_reshape_alias"}
 _KEEP_ORDER = {"_to_copy", "clone", "alias", "detach", "squeeze", "unsqueeze"} | _RESHAPES
 _MOVES = {"permute", "transpose", "t", "expand"} | _KEEP_ORDER
+_ON_DTYPES = {"promote_types", "result_type", "can_cast"}
 _CUTS = {"slice": 1, "select": 1, "unbind": 1, "split": 2, "split_with_sizes": 2}
 """Operators that take part of an axis, and which of their arguments names it."""
 
@@ -269,6 +270,8 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
+        if name in _ON_DTYPES:
+            return op(*args, **kwargs)
         if name.endswith("_") and _memory(args[0]) in map(_memory, self.inputs):
             raise self.refuse(_WRITES)
         name = name.removesuffix("_")

@@ -169,6 +169,21 @@ class UnitLength(nn.Module):
         return F.normalize(x, dim=self.axis, eps=1e-2) * 12**0.5 * self.gain
 
 
+class OnTheSphere(nn.Module):
+    def forward(self, x):
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        return (wide * torch.rsqrt(wide.pow(2).sum(-1, keepdim=True) + 1e-4)).type_as(x)
+
+
+@pytest.mark.parametrize("scale", [0.0, 3e-3, 1.0])
+def test_a_unit_length_norm_with_eps_under_the_root_follows_its_width(scale):
+    ours, stock = pair(OnTheSphere())
+    for width in (12, 40, 12):
+        check_module(ours, stock, scale * randn(2, 5, width))
+        (entry,) = normswap.report(ours).swapped
+        assert (entry.computes, entry.backend) == ("unit length", "triton")
+
+
 @pytest.mark.parametrize(("axis", "shape"), [(-1, (12,)), (1, (12, 1, 1))])
 @pytest.mark.parametrize("scale", [0.0, 1e-3, 3e-3, 1.0])
 def test_a_unit_length_norm_keeps_its_clamp(axis, shape, scale):

@@ -83,7 +83,7 @@ ZOO = {
         lambda s, x: (x - x.mean(-1, True)) * (x.var(-1, keepdim=True) + 1e-5).rsqrt(),
         "unbiased",
     ),
-    "sum of squares": (lambda s, x: x * (x.pow(2).sum(-1, True) + 1e-5).rsqrt() * s.g, "a sum"),
+    "extra factor": (lambda s, x: rms(x) * 1.001 * s.g, "extra factor"),
     "weight first": (lambda s, x: rms(x * s.g), "formula"),
     "tanh of the norm": (lambda s, x: F.tanh(F.layer_norm(x, (WIDTH,), s.g)), "formula"),
     "rare relu": (lambda s, x: rms((x + 1e14).relu() - 1e14) * s.g, "formula"),
@@ -183,6 +183,7 @@ REAL = {
     "ends in relu": (lambda s, x: (rms(x) * s.g + s.shift).relu(), (9, WIDTH)),
     "gelu gate": (lambda s, x, z: rms(x) * s.g * F.gelu(z), (9, WIDTH)),
     "unit length": (lambda s, x: F.normalize(x, dim=-1) * WIDTH**0.5 * (s.g + 1), (9, WIDTH)),
+    "sum of squares": (lambda s, x: x * (x.pow(2).sum(-1, True) + 1e-5).rsqrt() * s.g, (9, WIDTH)),
     "half offset": (lambda s, x: rms(x.float()).type_as(x) * (s.g + 0.5), (9, WIDTH)),
     "bias only": (lambda s, x: rms(x) + s.shift, (9, WIDTH)),
     "eps on the sum": (
