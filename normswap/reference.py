@@ -112,13 +112,14 @@ def is_one_operator(spec: Spec, operands: Operands) -> bool:
     x, norm = operands.x, spec.normalize
     if norm is None or norm.clamps or spec.quant or spec.statistics:
         return False
+    parameters = (operands.weight, operands.bias)
     affine = [stages.Multiply("weight")] if operands.weight is not None else []
     shifts = [stages.Add("bias")] if operands.bias is not None and norm.centered else []
     return (
         list(spec.epilogue) == [*affine, *shifts]
         and spec.axes == tuple(range(spec.axes[0], x.ndim))
         and (spec.per_channel or norm.groups == 1)
-        and all(p is None or p.dtype in (x.dtype, spec.out_dtype) for p in operands[1:3])
+        and all(p is None or p.dtype in (x.dtype, spec.out_dtype) for p in parameters)
         and (x.dtype == spec.out_dtype or torch.is_autocast_enabled(x.device.type))
         # ATen's RMSNorm writes in place to a partial sum, which a DTensor with split rows refuses.
         and (norm.centered or not hasattr(x, "placements"))

@@ -7,7 +7,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -102,15 +102,22 @@ def is_gradient_collector(hook: Callable[..., object]) -> bool:
     return is_pipelining and TorchVersion(torch.__version__) < "2.13.0a0"
 
 
-def checkpoint_frame(pack: Any) -> tuple[Any, bool]:
-    """The non-reentrant checkpoint that a pack hook belongs to, and whether it is recomputing."""
+class Checkpoint(NamedTuple):
+    """One run of a non-reentrant checkpoint. Both runs have the same `frame`."""
+
+    frame: object
+    is_recomputing: bool
+
+
+def checkpoint_of(pack: Any) -> Checkpoint | None:
+    """The checkpoint that a pack hook belongs to."""
     if getattr(pack, "__module__", "") != "torch.utils.checkpoint":
-        return None, False
+        return None
     pack = getattr(pack, "__wrapped__", pack)
     cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
     if "target_frame_ref" in cells:
-        return cells["target_frame_ref"].cell_contents(), True
-    return cells["frame"].cell_contents if "frame" in cells else None, False
+        return Checkpoint(cells["target_frame_ref"].cell_contents(), True)
+    return Checkpoint(cells["frame"].cell_contents, False) if "frame" in cells else None
 
 
 def saved_inputs(node: Any) -> Iterator[tuple[Tensor, Any]]:

@@ -249,7 +249,7 @@ def _with_rounding(solution: Solution, program: Program) -> Spec:
             if normed and normed.itemsize < 4 and not solution.spec.per_channel:
                 epilogue.append(Round(normed))
         epilogue.append(stage)
-    _, dtype, layout = program.outputs[0]
+    (output,) = program.outputs
     return dataclasses.replace(
-        solution.spec, epilogue=tuple(epilogue), out_dtype=dtype, layout=layout
+        solution.spec, epilogue=tuple(epilogue), out_dtype=output.dtype, layout=output.layout
     )

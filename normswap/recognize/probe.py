@@ -158,7 +158,8 @@ class NormForm(forms.Form):
         )
 
     def _probe(self, subject: Subject) -> None:
-        refusals: list[tuple[bool, str]] = []
+        refusals: list[str] = []
+        errors: list[str] = []
         for inputs in _examples(subject, self.tensors):
             try:
                 with torch.enable_grad():
@@ -166,7 +167,7 @@ class NormForm(forms.Form):
                 self.is_norm |= program.is_norm_like
                 self.solution = self._solve_in_every_mode(subject, program)
             except Refusal as refusal:
-                refusals.append((isinstance(refusal, Unrunnable), str(refusal)))
+                (errors if isinstance(refusal, Unrunnable) else refusals).append(str(refusal))
                 self.is_norm |= refusal.is_norm_like
                 if self.is_norm or isinstance(refusal, Unrunnable):
                     continue
@@ -176,10 +177,10 @@ class NormForm(forms.Form):
             self.is_one_operator = program.is_one_operator
             return
 
-        if telling := [reason for is_unrunnable, reason in refusals if not is_unrunnable]:
-            self.reason = telling[0]
-        elif refusals:
-            self.reason = f"it does not run on an input alone ({refusals[0][1].splitlines()[0]})"
+        if refusals:
+            self.reason = refusals[0]
+        elif errors:
+            self.reason = f"it does not run on an input alone ({errors[0].splitlines()[0]})"
         else:
             self.reason = "its parameters are too large for a norm's"
 

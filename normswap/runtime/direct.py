@@ -54,7 +54,9 @@ def norm(request: Request, operands: Operands, quant: Quant | None, layer: Any =
         quantizer, fixed_scale = split_quant(quant, operands.x)
         settings: Any = dict(zip(Request._fields, request, strict=True), quant=quantizer)
         request = Request(**settings)
-        operands = Operands(*operands[:4], fixed_scale=fixed_scale)
+        operands = Operands(
+            operands.x, operands.weight, operands.bias, operands.residual, fixed_scale=fixed_scale
+        )
     results = run(request, operands, layer)
     y = results.y if quant is None or quant.fake else Quantized(results.y, results.quant_scale)  # type: ignore[arg-type]
     return y if operands.residual is None else (y, results.total)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 
 from normswap.torch_internals import (
-    checkpoint_frame,
+    checkpoint_of,
     dispatch_mode_count,
     dispatch_modes,
     dual_level,
@@ -63,10 +63,12 @@ def as_at_first(question: Hashable, objection: str) -> str:
     """
     if not (objection or _objections) or (hooks := saved_tensor_hooks(True)) is None:
         return objection
-    frame, is_recomputing = checkpoint_frame(hooks[0])
-    if is_recomputing:
+    if (checkpoint := checkpoint_of(hooks[0])) is None:
+        return objection
+    frame = checkpoint.frame
+    if checkpoint.is_recomputing:
         return _objections.get(id(frame), {}).get(question, "")
-    if frame is not None and objection:
+    if objection:
         if id(frame) not in _objections:
             weakref.finalize(frame, _objections.pop, id(frame))
         _objections.setdefault(id(frame), {})[question] = objection

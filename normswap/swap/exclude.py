@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from torch import nn
 
@@ -22,12 +23,17 @@ def as_rules(exclude: Rule | Iterable[Rule]) -> tuple[Rule, ...]:
     return rules  # type: ignore[return-value]
 
 
-def match(model: nn.Module, rules: Iterable[Rule]) -> tuple[dict[nn.Module, Rule], set[Rule]]:
+class Matches(NamedTuple):
     """Each excluded module with a rule that covers it, and all rules that matched anything."""
-    excluded: dict[nn.Module, Rule] = {}
-    used: set[Rule] = set()
+
+    excluded: dict[nn.Module, Rule]
+    used: set[Rule]
+
+
+def match(model: nn.Module, rules: Iterable[Rule]) -> Matches:
+    found = Matches({}, set())
     if not rules:
-        return excluded, used
+        return found
     paths: dict[str, tuple[nn.Module, list[str]]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         parent_name, _, last = name.rpartition(".")
@@ -38,10 +44,10 @@ def match(model: nn.Module, rules: Iterable[Rule]) -> tuple[dict[nn.Module, Rule
         tails = [name, *[".".join(parts[start:]) for start in range(len(parts))]] if name else []
         for rule in rules:
             if isinstance(module, rule) if isinstance(rule, type) else _matches(tails, rule):
-                used.add(rule)
+                found.used.add(rule)
                 for inner in module.modules():
-                    excluded.setdefault(inner, rule)
-    return excluded, used
+                    found.excluded.setdefault(inner, rule)
+    return found
 
 
 def _matches(names: list[str], pattern: str) -> bool:

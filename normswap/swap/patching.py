@@ -115,7 +115,7 @@ def apply(
     plan.norms(findings)
     inline = plan.fusions(findings) if fuse else set()
 
-    used = exclusions.match(model, new_rules)[1]
+    used = exclusions.match(model, new_rules).used
     complaints = [f"normswap: exclude {r!r} matches no module." for r in new_rules if r not in used]
     skipped = [
         f
@@ -151,7 +151,7 @@ class _Plan:
             rules = vars(module).get("_normswap_rules", ()) + (new_rules if module in roots else ())
             if rules:
                 change.state["_normswap_rules"] = rules = tuple(dict.fromkeys(rules))
-                for inner, rule in exclusions.match(module, rules)[0].items():
+                for inner, rule in exclusions.match(module, rules).excluded.items():
                     label = rule.__name__ if isinstance(rule, type) else repr(rule)
                     self.changes[inner].state["_normswap_excluded"] = f"excluded by {label}"
             if "_normswap_excluded" in vars(module):

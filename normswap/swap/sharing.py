@@ -12,7 +12,7 @@ from normswap.recognize.modules import original_class
 from normswap.runtime.offers import drop_input, take_copy
 from normswap.torch_internals import (
     HOOK_KEY,
-    checkpoint_frame,
+    checkpoint_of,
     hooks_of,
     inspects_hooks,
     pre_hooks_of,
@@ -56,7 +56,7 @@ class Readers:
         if x.is_nested or not x.ndim or (width := x.shape[-1]) not in self.unhooked:
             return False
         hooks = saved_tensor_hooks(True)
-        return hooks is None or width in self.near or checkpoint_frame(hooks[0])[0] is None
+        return hooks is None or width in self.near or checkpoint_of(hooks[0]) is None
 
     def hook(self, width: int) -> None:
         while waiting := self.unhooked[width]:
