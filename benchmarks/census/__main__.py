@@ -18,7 +18,7 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks.census import adds, diffusion, models, norms, pages, sites
+from benchmarks.census import adds, diffusion, models, norms, pages, sites, steps
 from benchmarks.store import RESULTS
 
 PARTS = {
@@ -30,6 +30,7 @@ PARTS = {
     "rotations": sites.count_rotations,
     "mlps": sites.count_mlps,
     "experts": sites.count_experts,
+    "steps": steps.count,
 }
 FILE = RESULTS / "census.json"
 

@@ -68,6 +68,12 @@ def _manual(census: Mapping[str, Any], transformers: str, diffusers: str) -> lis
         ),
         "## transformers",
         transformers,
+        "### A training step of each model type",
+        _paragraph(
+            'Each type is made small and takes a step on random inputs, with `kernel="triton"`. '
+            "Its outputs and every gradient are compared with the stock model's."
+        ),
+        _step_counts(census["steps"]),
         "## diffusers",
         diffusers,
         _paragraph(
@@ -85,7 +91,12 @@ def _manual(census: Mapping[str, Any], transformers: str, diffusers: str) -> lis
         "\n".join(
             _paragraph(f"- {text}", indent="  ")
             for text in (
-                "Models are built from their default configs on the meta device, and are not run.",
+                "To be counted, models are built from their default configs on the meta device.",
+                "For a training step, sizes and inputs are guessed from their usual names. In "
+                "fp32, a model *matches* if each tensor is within 0.1% of its norm, or of the "
+                "median tensor's if that is larger. In bf16, it matches if its mean relative error "
+                "against fp32 is at most twice stock's. A step that stock cannot take, or that "
+                "lasts over 25 s in the interpreter, is not counted.",
                 "The classes to count are found by the names in their source, independently of "
                 "how normswap finds them. One that cannot be built from guessed arguments counts "
                 "as not taken.",
@@ -122,6 +133,25 @@ def _transformers_counts(census: Mapping[str, Any]) -> str:
         "of these, model types where it selects any": len(with_units),
         "model types with no LayerNorm- or RMSNorm-like layer": len(built) - len(with_norms),
         "model types that do not build from a default config": len(census["models"]) - len(built),
+    }
+    return _table(("what", "count"), rows.items())
+
+
+def _step_counts(steps: Rows) -> str:
+    ran = _built(steps).values()
+    rows: dict[str, Any] = {}
+    for use in dict.fromkeys(use for entry in ran for use in entry["uses"]):
+        differences = [entry["uses"][use] for entry in ran if use in entry["uses"]]
+        rows[f"model types that match in {use}"] = _without_reason(differences)
+    triton, pytorch = _total(ran, "triton"), _total(ran, "pytorch")
+    rows |= {
+        "mismatches in fp32 where stock fails the same check if its weights move by 1e-7": sum(
+            bool(entry.get("nudged")) for entry in ran
+        ),
+        "swapped norms and sites that ran on Triton, of those that ran": _share(
+            triton, triton + pytorch
+        ),
+        "model types of which no small stock model takes a step": len(steps) - len(ran),
     }
     return _table(("what", "count"), rows.items())
 
@@ -174,6 +204,16 @@ def _full_tables(census: Mapping[str, Any]) -> list[str]:
         *sections,
         "## Model types whose FSDP units differ from stock's",
         _names(name for name, entry in models.items() if not entry["fsdp_same"]),
+        "## Training steps that do not match stock's",
+        _table(
+            ("model type", "use", "patched", "stock in fp32, its weights moved by 1e-7"),
+            [
+                (name, use, difference, (entry["nudged"] or "matches") if use == "fp32" else "")
+                for name, entry in _built(census["steps"]).items()
+                for use, difference in entry["uses"].items()
+                if difference
+            ],
+        ),
         "## Norms in diffusers",
         _table(("model class", "class", "why"), _by_model(diffusion, "skipped")),
         "## Sites in diffusers",
@@ -184,6 +224,9 @@ def _full_tables(census: Mapping[str, Any]) -> list[str]:
         "Their defaults are incomplete, or they need a download or another package.",
         _names(name for name in census["models"] if name not in models),
         _names(name for name in census["diffusers_models"] if name not in diffusion),
+        "## Model types that take no training step",
+        "The guessed sizes or inputs do not suit the stock model, or it stays too large.",
+        _names(name for name, entry in census["steps"].items() if "error" in entry),
     ]
 
 
@@ -209,7 +252,11 @@ def _swapped(classes: Rows) -> str:
 
 
 def _fused(outcomes: Mapping[str, str]) -> str:
-    return _share(sum(not reason for reason in outcomes.values()), len(outcomes))
+    return _without_reason(list(outcomes.values()))
+
+
+def _without_reason(reasons: Sequence[str]) -> str:
+    return _share(reasons.count(""), len(reasons))
 
 
 def _share(part: int, whole: int) -> str:

@@ -22,10 +22,15 @@ def judge_all(judge: Callable[[str], Any], names: Sequence[str], workers: int) -
 
 
 @contextlib.contextmanager
-def time_limit() -> Iterator[None]:
-    signal.alarm(SECONDS_PER_MODEL)
+def time_limit(seconds: int = SECONDS_PER_MODEL) -> Iterator[None]:
+    signal.alarm(seconds)
     try:
         yield
+    except Exception as error:
+        # Other code may catch the alarm's error, and raise one of its own.
+        if not signal.alarm(0):
+            raise TimeoutError from error
+        raise
     finally:
         signal.alarm(0)
 

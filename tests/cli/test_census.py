@@ -8,7 +8,7 @@ from tests.support import ON_CPU, python
 def test_the_census_counts_the_chosen_models_and_gives_reasons():
     pytest.importorskip("accelerate")
     pytest.importorskip("diffusers")
-    parts = ["models", "classes", "blocks", "rotations", "mlps"]
+    parts = ["models", "classes", "blocks", "rotations", "mlps", "steps"]
     command = ["-m", "benchmarks.census", "--parts", *parts, "--only", "llama", "bitnet"]
     census = json.loads(python(*command, env=ON_CPU).stdout)
     llama = {"swapped": 65, "fused": 32, "skipped": {}, "fsdp_units": 32, "fsdp_same": True}
@@ -17,3 +17,6 @@ def test_the_census_counts_the_chosen_models_and_gives_reasons():
     assert census["blocks"]["LlamaDecoderLayer"] == census["rotations"]["LlamaAttention"] == ""
     assert census["mlps"]["LlamaMLP"] == ""
     assert "none of SiLU" in census["mlps"]["BitNetMLP"]
+    step = census["steps"]["llama"]
+    assert list(step["uses"].values()) == ["", "", ""]
+    assert step["triton"] > 0 == step["pytorch"]
