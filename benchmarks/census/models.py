@@ -19,9 +19,13 @@ from normswap.recognize.probe import recognize
 from normswap.swap.survey import survey
 
 
+def model_types(only: Sequence[str]) -> list[str]:
+    names = configuration_auto.CONFIG_MAPPING_NAMES
+    return sorted(name for name in names if not only or name in only)
+
+
 def count(only: Sequence[str], workers: int) -> dict[str, Any]:
-    names = [name for name in configuration_auto.CONFIG_MAPPING_NAMES if not only or name in only]
-    return judge_all(judge, sorted(names), workers)
+    return judge_all(judge, model_types(only), workers)
 
 
 def judge(model_type: str) -> dict[str, Any]:

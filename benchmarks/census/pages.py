@@ -123,10 +123,10 @@ def _transformers_counts(census: Mapping[str, Any]) -> str:
         "GroupNorm layers swapped, over all model types": _share(
             _total(built, "group_norms_swapped"), _total(built, "group_norms")
         ),
-        "block classes that add and then normalise, with an add fused": _fused(census["blocks"]),
-        "attention classes with a rotation, fused and checked": _fused(census["rotations"]),
-        "MLP classes with a gated activation, fused and checked": _fused(census["mlps"]),
-        "the same for classes that hold a mixture's experts": _fused(census["experts"]),
+        "block classes that add and then normalise, with an add fused": _passed(census["blocks"]),
+        "attention classes with a rotation, fused and checked": _passed(census["rotations"]),
+        "MLP classes with a gated activation, fused and checked": _passed(census["mlps"]),
+        "the same for classes that hold a mixture's experts": _passed(census["experts"]),
         "model types where accelerate's FSDP policy selects the same modules as in stock": _share(
             _total(built, "fsdp_same"), len(built)
         ),
@@ -138,11 +138,12 @@ def _transformers_counts(census: Mapping[str, Any]) -> str:
 
 
 def _step_counts(steps: Rows) -> str:
-    ran = _built(steps).values()
+    stepped = _built(steps)
+    ran = stepped.values()
     rows: dict[str, Any] = {}
     for use in dict.fromkeys(use for entry in ran for use in entry["uses"]):
-        differences = [entry["uses"][use] for entry in ran if use in entry["uses"]]
-        rows[f"model types that match in {use}"] = _without_reason(differences)
+        differences = {name: e["uses"][use] for name, e in stepped.items() if use in e["uses"]}
+        rows[f"model types that match in {use}"] = _passed(differences)
     triton, pytorch = _total(ran, "triton"), _total(ran, "pytorch")
     rows |= {
         "mismatches in fp32 where stock fails the same check if its weights move by 1e-7": sum(
@@ -251,12 +252,8 @@ def _swapped(classes: Rows) -> str:
     return _share(status["swapped"], len(classes) - status["no norm"])
 
 
-def _fused(outcomes: Mapping[str, str]) -> str:
-    return _without_reason(list(outcomes.values()))
-
-
-def _without_reason(reasons: Sequence[str]) -> str:
-    return _share(reasons.count(""), len(reasons))
+def _passed(outcomes: Mapping[str, str]) -> str:
+    return _share(sum(not reason for reason in outcomes.values()), len(outcomes))
 
 
 def _share(part: int, whole: int) -> str:

@@ -15,6 +15,7 @@ from transformers.models.auto import configuration_auto
 
 import normswap
 from benchmarks.census.batches import guess_batches
+from benchmarks.census.models import model_types
 from benchmarks.census.shrink import small_configs
 from benchmarks.census.workers import judge_all, time_limit
 from normswap.cli import models
@@ -42,8 +43,7 @@ USES = {
 
 
 def count(only: Sequence[str], workers: int) -> dict[str, Any]:
-    names = [name for name in configuration_auto.CONFIG_MAPPING_NAMES if not only or name in only]
-    return judge_all(judge, sorted(names), workers)
+    return judge_all(judge, model_types(only), workers)
 
 
 def judge(model_type: str) -> dict[str, Any]:
@@ -83,7 +83,7 @@ def compare(stock: nn.Module, inputs: dict[str, Any], exact: dict[str, Tensor]) 
     for name, use in USES.items():
         try:
             with time_limit(SECONDS):
-                expected = exact if use == Use() else step(copy.deepcopy(stock), inputs, use)
+                expected = exact if name == "fp32" else step(copy.deepcopy(stock), inputs, use)
         except Exception:
             continue
         model = normswap.patch(copy.deepcopy(stock), kernel="triton", recompute=use.recompute)
@@ -94,7 +94,7 @@ def compare(stock: nn.Module, inputs: dict[str, Any], exact: dict[str, Tensor]) 
             break
         except Exception as error:
             verdict["uses"][name] = f"it raises {error!r}"
-        if use == Use():
+        if name == "fp32":
             report = normswap.report(model)
             ran = [entry.backend for entry in (*report.swapped, *report.sites)]
             verdict |= {backend: ran.count(backend) for backend in ("triton", "pytorch")}
@@ -154,6 +154,7 @@ def _difference(ours: dict[str, Tensor], stock: dict[str, Tensor], exact: dict[s
     if stock is exact:
         relative = errors(ours) / sizes
         worst = int(relative.argmax())
-        return f"{names[worst]} is off by {relative[worst]:.1e}" * bool(relative[worst] > TOLERANCE)
+        error = relative[worst]
+        return f"{names[worst]} is off by {error:.1e}" if error > TOLERANCE else ""
     ratio = (errors(ours) / sizes).mean() / (errors(stock) / sizes).mean()
-    return f"it is {ratio:.1f} times as far from fp32" * bool(ratio > 2)
+    return f"it is {ratio:.1f} times as far from fp32" if ratio > 2 else ""

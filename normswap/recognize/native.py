@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from normswap.recognize.trust import home_of
+
 Operator = Callable[[Any, Tensor, Any, Any], Tensor]
 """Takes the module, the input, the weight and the bias."""
 
@@ -41,5 +43,4 @@ def operator_of(forward: Any) -> Operator | None:
 
 
 def _is_pytorchs(function: Any) -> bool:
-    """Unlike `__module__`, a function's globals are not copied to a wrapper."""
-    return getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.nn.")
+    return home_of(function).startswith("torch.nn.")

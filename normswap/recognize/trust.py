@@ -46,12 +46,20 @@ def is_plain(value: object) -> bool:
     )
 
 
+def home_of(function: object) -> str:
+    """The module that defines a Python function, or "" for any other callable.
+
+    A wrapper's `__module__` is copied from what it wraps, but its globals are its own.
+    """
+    return getattr(function, "__globals__", {}).get("__name__", "")
+
+
 def is_pure(value: object) -> bool:
     """Whether calling this has no effect but operators, which the recorder sees."""
     if any(value is known for known in _KNOWN):
         return True
     if type(value) is FunctionType:
-        return value.__globals__.get("__name__") in _WRAPPERS_OF_OPERATORS
+        return home_of(value) in _WRAPPERS_OF_OPERATORS
     if type(value) is BuiltinFunctionType:
         return is_operator(value)
     if isinstance(value, type):

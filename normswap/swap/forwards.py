@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from normswap.integrations import accelerate, diffusers, hub_kernels, liger
+from normswap.recognize.trust import home_of
 
 _WRAPPERS = (accelerate, diffusers)
 """Their `forward` calls the one that it found."""
@@ -83,8 +84,7 @@ def why_hidden(module: nn.Module, is_norm: bool) -> str:
     while isinstance(own, functools.partial):
         own = own.func
     function = getattr(own, "__func__", own)
-    # A wrapper's `__module__` is copied from what it wraps, but its globals are its own.
-    home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+    home = home_of(function) or type(function).__module__
     owner = next((library.NAME for library in _NORM_KERNELS if library.owns(function)), home)
     return f"the instance has a `forward` of its own, from {owner}; remove it to use normswap here"
 
