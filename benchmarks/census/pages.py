@@ -96,7 +96,9 @@ def _manual(census: Mapping[str, Any], transformers: str, diffusers: str) -> lis
                 "fp32, a model *matches* if each tensor is within 0.1% of its norm, or of the "
                 "median tensor's if that is larger. In bf16, it matches if its mean relative error "
                 "against fp32 is at most twice stock's. A step that stock cannot take, or that "
-                "lasts over 25 s in the interpreter, is not counted.",
+                "lasts over 25 s in the interpreter, is not counted. The bf16 step runs with "
+                "`recompute=True`, and a model that refuses checkpointing takes the mixed step "
+                "without it.",
                 "The classes to count are found by the names in their source, independently of "
                 "how normswap finds them. One that cannot be built from guessed arguments counts "
                 "as not taken.",
