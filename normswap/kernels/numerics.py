@@ -61,11 +61,17 @@ def clamp(value, low, high):
 
 @helper
 def sigmoid(value, precise: tl.constexpr):
-    """The fast exponential is a few fp32 units off, which only a half type hides."""
-    if precise and not INTERPRETED:
-        result = divide(tl.full(value.shape, 1, value.dtype), 1 + libdevice.exp(-value))
+    """The fast form is a few fp32 units off and gives no denormals, which only a half type hides.
+
+    It takes four instructions. `1 / (1 + tl.exp(-value))` takes twelve, to keep those denormals.
+    """
+    one = tl.full(value.shape, 1, value.dtype)
+    if INTERPRETED:
+        result = one / (1 + tl.exp(-value))
+    elif precise or value.dtype == tl.float64:
+        result = divide(one, 1 + libdevice.exp(-value))
     else:
-        result = 1 / (1 + tl.exp(-value))
+        result = libdevice.fast_dividef(one, 1 + tl.exp2(value * -1.4426950408889634))
     return result
 
 
@@ -86,6 +92,17 @@ def sum_rows(terms):
 
 
 @helper
+def sum_both(a, b):
+    """The sums along each row of two tiles, for the barriers of one."""
+    if INTERPRETED:
+        # NumPy adds as a tree only along the last axis.
+        first, second = tl.sum(a, 1, keep_dims=True), tl.sum(b, 1, keep_dims=True)
+    else:
+        first, second = tl.split(tl.sum(tl.join(a, b), 1, keep_dims=True))
+    return first, second
+
+
+@helper
 def activate(value, function: tl.constexpr, precise: tl.constexpr):
     """An activation and its slope. The compiler removes whichever goes unused."""
     if function == "relu":
@@ -103,7 +120,8 @@ def activate(value, function: tl.constexpr, precise: tl.constexpr):
         result, slope = value * s, s * (1 + value * rest * (linear + 3 * cubic))
     elif function == "silu":
         s = sigmoid(value, precise)
-        result, slope = value * s, s * (1 + value * (1 - s))
+        result = value * s
+        slope = s + result * (1 - s)
     else:
         result = sigmoid(value, precise)
         slope = result * (1 - result)

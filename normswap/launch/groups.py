@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from normswap.kernels import groups as kernels
+from normswap.kernels.channels import Sizes, Strides
 from normswap.kernels.jit import static
 from normswap.launch import links
 from normswap.launch.compile import TRITON_DTYPES, Card, Integer, Launch, Pointer
@@ -20,6 +21,7 @@ from normswap.launch.tiles import power_of_two
 from normswap.layout import View, Views
 from normswap.spec import PER, Per, Spec
 
+_WIDTHS = (64, 256, 1024, 4096)
 _LONGEST_WHOLE_GROUP = 2**17
 """Bytes. One program reads a group twice, and all programs' groups should stay in the cache."""
 
@@ -31,7 +33,6 @@ class Tile(NamedTuple):
     columns: int
     warps: int
     whole: bool
-    depth: int = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,14 +42,14 @@ class Constants:
     backward: bool
     epilogue: Any
     affine_stages: Any
-    channels: int
-    group_size: int
+    channels: Any
+    group_size: Any
     channels_last: bool
     rows: Any
     columns: Any
     group_rows: Any
     chunk_columns: Any
-    depth: int
+    eviction: Any
     sums: int
     wide: Any
     precise: bool
@@ -81,15 +82,13 @@ def backward(
         result.writes["dx"] = _writable(x, x.order, x.dtype)
     summed = {name: operands[name].dense() for name in wanted if name != "x"}
     problem = _Problem(spec, x, given, dict.fromkeys(summed, "summed"), result, card)
-    result.writes |= {
-        "shares": problem.shares(),
-        "coefficients": problem.scratch(problem.groups, 2),
-    }
     if summed:
         result.writes["partials"] = problem.scratch(x.shape[0], len(summed), x.shape[1])
     if problem.tile.whole:
         problem.launch(kernels.whole_backward, problem.groups)
     else:
+        result.writes["shares"] = problem.shares()
+        result.writes["coefficients"] = problem.scratch(problem.groups, 2)
         problem.launch(kernels.sum_tiles, problem.tiles)
         problem.launch(kernels.sum_groups, problem.groups, warps=4)
         if "x" in wanted:
@@ -103,17 +102,22 @@ def backward(
 def choose(x: View, group_size: int, transposes: bool, is_backward: bool, card: Card) -> Tile:
     """`transposes`: some tensor of the launch has its channels last."""
     samples, channels, positions = x.shape[0], x.shape[1], math.prod(x.shape[2:])
-    elements = 4096 if is_backward else 8192
-    # Three widths, so that images of many sizes compile few kernels.
-    widest = 64 if positions <= 128 else 256 if positions <= 1536 else 2048
+    # Few widths, so that images of many sizes compile few kernels.
+    fitting = [n for n in _WIDTHS if -positions % n <= positions // 4]
+    columns = max(fitting, default=_WIDTHS[0])
     if transposes:
         rows = min(power_of_two(channels), 64)
-        return Tile(rows, min(elements // rows, widest), 4 if is_backward else 8, whole=False)
+        return Tile(rows, min((4096 if is_backward else 8192) // rows, columns), 4, whole=False)
     fills_card = samples * channels // group_size >= card.processors
-    if fills_card and group_size * positions * x.dtype.itemsize <= _LONGEST_WHOLE_GROUP:
-        rows = math.gcd(group_size, 4096 // widest)
-        return Tile(rows, widest, max(min(rows * widest // 512, 8), 2), whole=True)
-    return Tile(min(elements // widest, power_of_two(channels)), widest, 8, whole=False)
+    if not fills_card or group_size * positions * x.dtype.itemsize > _LONGEST_WHOLE_GROUP:
+        columns = min(columns, 2048)
+        return Tile(min(2048 // columns, power_of_two(channels)), columns, 4, whole=False)
+    # With large programs few groups are under way, and more of each is still in the cache.
+    tile_bytes, per_thread = (2**15, 8) if is_backward else (2**14, 16)
+    rows = math.gcd(group_size, max(tile_bytes // x.dtype.itemsize // columns, 1))
+    lanes = 32 if card.target is None else card.target.warp_size
+    threads = min(rows * columns // per_thread, 1024)
+    return Tile(rows, columns, max(threads // lanes, 2), whole=True)
 
 
 def _position_stride(view: View) -> int | None:
@@ -140,7 +144,7 @@ class _Problem:
     ) -> None:
         self.spec, self.x, self.gradients, self.result = spec, x, gradients, result
         self.inputs = dict(inputs)
-        self.strides: dict[str, kernels.Strides] = {}
+        self.strides: dict[str, Strides] = {}
         for name, view in {**inputs, **result.writes}.items():
             is_parameter = PER.get(name) is Per.COLUMN
             is_full = not is_parameter and name != "statistics"
@@ -148,7 +152,7 @@ class _Problem:
                 result.copies[name] = None
                 view = self.inputs[name] = view.dense()
             if is_full:
-                self.strides[name] = kernels.Strides(
+                self.strides[name] = Strides(
                     view.strides[0], view.strides[1], _position_stride(view)
                 )
 
@@ -178,15 +182,15 @@ class _Problem:
             for name, view in views.items()
         }
         strides = {
-            name: kernels.Strides(*[1 if step == 1 else _integer(step, "i64") for step in steps])
+            name: Strides(*[1 if step == 1 else _integer(step, "i64") for step in steps])
             for name, steps in self.strides.items()
         }
-        own_tiles = self.group_size // self.tile.rows * self.chunks
+        own_tiles = -(-self.group_size // self.tile.rows) * self.chunks
         counts = [Integer(count, type="i32") for count in (self.chunks, own_tiles)]
         arguments = (
             IO._make(map(pointers.get, IO._fields)),
             IO._make(map(strides.get, IO._fields)),
-            kernels.Sizes(_integer(self.positions, "i32"), *counts),
+            Sizes(_integer(self.positions, "i32"), *counts),
             links.numbers(self.spec),
             self._constants(),
         )
@@ -202,14 +206,15 @@ class _Problem:
             backward=self.gradients is not None,
             epilogue=links.link(spec, parameters, parameters, gradients).epilogue,
             affine_stages=static(max(affine, default=0)),
-            channels=self.x.shape[1],
-            group_size=self.group_size,
+            channels=static(self.x.shape[1]),
+            group_size=static(self.group_size),
             channels_last="x" in self.last,
             rows=static(self.tile.rows),
             columns=static(self.tile.columns),
             group_rows=static(group_rows),
-            chunk_columns=static(8 if self.tile.whole else max(1024 // group_rows, 1)),
-            depth=self.tile.depth,
+            chunk_columns=static(max(1024 // group_rows, 1)),
+            # What is not read again makes way for the other groups' second pass.
+            eviction=static("evict_first" if self.tile.whole else ""),
             sums=len(gradients),
             wide=TRITON_DTYPES[self.wide],
             precise=self.x.dtype.itemsize > 2,
