@@ -49,18 +49,17 @@ def row_candidates(problem: tiles.Problem, chosen: tiles.Tile) -> Iterator[tiles
     if problem.backward and problem.reduces:
         yield from (chosen._replace(depth=depth) for depth in (1, 2, 4))
         yield chosen._replace(reloads_weight=not chosen.reloads_weight)
-        yield chosen._replace(pins_sums=not chosen.pins_sums)
 
 
 def group_candidates(x: Any, group_size: int, transposes: bool) -> Iterator[groups.Tile]:
     sizes = itertools.product(
-        (1, 2, 4, 8, 16, 32, 64, 128), (32, 64, 128, 256, 1024, 2048, 4096), (2, 4, 8, 16)
+        (1, 2, 4, 8, 16, 32, 64, 128), (32, 64, 128, 256, 1024, 2048, 4096), (2, 4, 8, 16, 32)
     )
     for rows, columns, warps in sizes:
         if 8 <= rows * columns / (32 * warps) <= 64 and columns <= math.prod(x.shape[2:]):
             if (rows >= 32) if transposes else (columns >= 256 and rows * columns >= 1024):
                 yield groups.Tile(rows, columns, warps, whole=False)
-            if not transposes and columns >= 256 and group_size % rows == 0 and x.shape[0] > 8:
+            if not transposes and columns >= 256 and group_size % rows == 0:
                 yield groups.Tile(rows, columns, warps, whole=True)
 
 

@@ -22,18 +22,6 @@ def fold(piece, K: tl.constexpr):
 
 
 @helper
-def pin(total, K: tl.constexpr):
-    """Has the sum computed here, by passing it through an empty piece of PTX.
-
-    Only the next tile needs it, so Triton 3.9 moves the add past the row's reductions. Its terms
-    then stay in registers all that while, and a wide row spills.
-    """
-    if K.pins_sums:
-        total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, is_pure=False, pack=1)
-    return total
-
-
-@helper
 def start(links: tl.constexpr, K: tl.constexpr):
     """For each stage, the pieces of its running sum."""
     pieces, sums = (), ()
@@ -51,7 +39,7 @@ def accumulate(sums, doperands, links: tl.constexpr, K: tl.constexpr):
         if links[s].gradient == "summed":
             pieces = ()
             for i in tl.static_range(K.held):
-                pieces += (pin(sums[s][i] + fold(doperands[s][i], K), K),)
+                pieces += (sums[s][i] + fold(doperands[s][i], K),)
         else:
             pieces = sums[s]
         result += (pieces,)

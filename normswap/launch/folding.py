@@ -59,7 +59,6 @@ class Constants:
     held: Any
     depth: int
     reloads: bool
-    pins_sums: bool
     sums: int
     wide: Any
     precise: bool
@@ -247,7 +246,6 @@ class Folded:
             held=static(1 if tile.streamed else pieces),
             depth=tile.depth,
             reloads=tile.reloads_weight,
-            pins_sums=tile.pins_sums and wide == torch.float32,
             sums=self.sums,
             wide=TRITON_DTYPES[wide],
             precise=self.dtype.itemsize > 2,

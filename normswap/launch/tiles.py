@@ -48,7 +48,6 @@ class Tile(NamedTuple):
         programs: how many programs per processor run the backward.
         streamed: the row does not fit in registers, and is read once per pass.
         reloads_weight: the backward reads the weight for each tile, to free its registers.
-        pins_sums: the backward updates its sums before it reduces a row. This is PTX only.
         vector: at most this many elements per memory access.
     """
 
@@ -59,7 +58,6 @@ class Tile(NamedTuple):
     programs: int = 1
     streamed: bool = False
     reloads_weight: bool = False
-    pins_sums: bool = False
     vector: int = 8
 
 
@@ -118,7 +116,7 @@ def _forward(problem: Problem, columns: int, covered: int) -> Tile:
 
 
 def _backward(problem: Problem, columns: int, covered: int, card: Card) -> Tile:
-    per_warp = 32 * (32 if problem.live <= 6 else 16)
+    per_warp = 32 * (32 if problem.live <= 6 and not problem.cached else 16)
     if problem.transposed:
         # A thread adds up the gradients of its adjacent rows at once: eight leave room for more.
         per_warp *= 2 if problem.vector == 8 else 1
@@ -138,13 +136,13 @@ def _backward(problem: Problem, columns: int, covered: int, card: Card) -> Tile:
     # The reductions need some shared memory too.
     buffers = (card.shared_memory - 20 * 1024) // tile_bytes
     from_memory = tile_bytes - rows * covered * problem.cached
-    programs = _clamp(min(round(IN_FLIGHT / from_memory), buffers // 2), 1, 8)
+    most_programs = 6 if problem.cached else 8
+    programs = _clamp(min(round(IN_FLIGHT / from_memory), buffers // 2), 1, most_programs)
     if problem.live > 6 and columns == 512 == covered and not problem.columns:
         # With one row per warp there are no barriers, but only four programs' registers fit.
         columns, programs = 256, min(programs, 4)
-    pins_sums = reloads_weight and getattr(card.target, "backend", None) == "cuda"
     depth = _clamp(1 + buffers, 1, 3)
-    return Tile(rows, columns, warps, depth, programs, False, reloads_weight, pins_sums)
+    return Tile(rows, columns, warps, depth, programs, reloads_weight=reloads_weight)
 
 
 def _fitting(elements: int, covered: int) -> int:
