@@ -148,17 +148,18 @@ class Row(NamedTuple):
         )
 
 
-_PEERS = ("Liger", "compiled")
+_COMPILED = ("compiled", "both")
+_PEERS = ("Liger", *_COMPILED)
 ROWS = [
-    Row("Qwen3-0.6B", (4, 2048), peers=(*_PEERS, "both")),
+    Row("Qwen3-0.6B", (4, 2048), peers=_PEERS),
     Row("Qwen3-0.6B", (4, 2048), "bf16-mixed", _PEERS),
     Row("Qwen3-0.6B", (2, 512), peers=_PEERS),
     Row("Llama-1B", (4, 2048), peers=(*_PEERS, "recompute")),
     Row("Gemma3-1B", (4, 2048), peers=_PEERS),
     Row("8B", (2, 4096), peers=(*_PEERS, "recompute")),
     Row("8B", (2, 4096), "LoRA", _PEERS),
-    Row("Wan 1.3B, 10 blocks", (1, 16, 5, 60, 104), peers=("compiled",)),
-    Row("Flux, 3 + 6 blocks", (1, 4096, 64), peers=("compiled",)),
+    Row("Wan 1.3B, 10 blocks", (1, 16, 5, 60, 104), peers=_COMPILED),
+    Row("Flux, 3 + 6 blocks", (1, 4096, 64), peers=_COMPILED),
     *[Row("SD VAE", (count, 3, 256, 256)) for count in (8, 1)],
     *[Row("SD 1.5 UNet", (count, 4, 64, 64)) for count in (16, 1)],
     *[
@@ -167,6 +168,7 @@ ROWS = [
     ],
     Row("BERT-base", (64, 512), "bf16-mixed", ("before",), checkpointing=True),
     Row("BERT-base", (16, 128), "bf16-mixed", ("before",)),
+    Row("ViT-B", MODELS["ViT-B"].batch, peers=_COMPILED),
 ]
 
 

@@ -140,8 +140,8 @@ def tables() -> dict[str, str]:
         "language": step_times(
             "language", ["stock", "Liger", "compiled", "ours", "recompute", "both"]
         ),
-        "diffusion": step_times("diffusion", ["stock", "compiled", "ours"]),
-        "other": step_times("other", ["stock", "before", "ours"]),
+        "diffusion": step_times("diffusion", ["stock", "compiled", "ours", "both"]),
+        "other": step_times("other", ["stock", "before", "compiled", "ours", "both"]),
         "memory": step_memory(),
         "fusions": scores("fusions", fusions.CASES, ["ours", "stock", "compiled", "liger"]),
         "norm_alone": scores("norm_alone", cases.CASES, ["ours", "before"], has_mean=True),

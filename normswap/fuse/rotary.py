@@ -103,7 +103,7 @@ class RotarySite(Site, Caller):
         if cos.requires_grad or sin.requires_grad:
             raise Declined("its angles need a gradient")
         return [
-            _join(norm, spec, cos) if norm else spec
+            join(norm.spec, norm.output, spec, cos) if norm else spec
             for norm, spec in zip(norms, specs, strict=True)
         ]
 
@@ -171,8 +171,9 @@ def _norm_of(one: _Input, views: Views) -> _ViewedNorm:
     return _ViewedNorm(dataclasses.replace(spec, axes=axes), output)
 
 
-def _join(norm: _ViewedNorm, rotated: Spec, table: View) -> Spec:
-    spec, stage, width = norm.spec, rotated.rotation, norm.spec.width(norm.output.shape)
+def join(spec: Spec, normed: View, rotated: Spec, table: View) -> Spec:
+    """One spec for a norm's and a rotation's. Raises `Declined` if they cannot be one."""
+    stage, width = rotated.rotation, spec.width(normed.shape)
     assert stage is not None
     varying = {axis for axis, size in zip(stage.table_axes, table.shape, strict=False) if size > 1}
     if (

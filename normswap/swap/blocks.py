@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.compiler import is_compiling
 
+from normswap.compiled.marks import begin, end
 from normswap.fuse import roles as callees
 from normswap.fuse.marks import Kind, Place, Role
 from normswap.fuse.rewrite import STATE, rewrite
@@ -19,7 +20,6 @@ from normswap.fuse.source import Unreadable, read_definition, with_code
 from normswap.fuse.state import Sites
 from normswap.recognize import lookalike
 from normswap.recognize.modules import original_class
-from normswap.runtime.backend import COMPILED
 from normswap.spec import Kernel
 from normswap.swap import classes
 from normswap.torch_internals import compiler_allows_side_effects
@@ -86,7 +86,8 @@ def _analyze(base: Any, forward: object, given: Roles) -> Block:
             definition = read_definition(method).editable()
             found = rewrite(definition.node, roles, len(places))
             if not all(place.refusal for place in found.places):
-                members[name] = _switch(base, name, with_code(method, definition.compile()), places)
+                fused = with_code(method, definition.compile())
+                members[name] = _switch(base, name, fused, places, found.places)
         except Unreadable as reason:
             places += _unreadable(roles, str(reason), refused)
         else:
@@ -121,18 +122,23 @@ def _unreadable(roles: Mapping[str, Role], reason: str, refused: dict[str, str])
 
 
 def _switch(
-    base: type[nn.Module], name: str, fused: FunctionType, places: list[Place]
+    base: type[nn.Module], name: str, fused: FunctionType, places: list[Place], own: list[Place]
 ) -> Callable[..., Any]:
-    """The method that runs `fused`, or the original where that is due."""
+    """The method that runs `fused`, or the original where that is due. `own` are its places."""
     original = getattr(base, name)
+    rotates = any(place.kind is Kind.ROTARY and not place.refusal for place in own)
+    role: Any = "rotating block" if rotates else "block"
 
     @functools.wraps(original)
     def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
-            if compiler_allows_side_effects() and hasattr(self, STATE):
-                getattr(self, STATE).bypass = COMPILED
+            token = begin(role, getattr(self, STATE).kernel) if hasattr(self, STATE) else ""
+            if token and compiler_allows_side_effects():
+                getattr(self, STATE).bypass = token
             # Dynamo cannot look into a class that a library has marked, but follows `super`.
-            return getattr(super(classes.Swapped, self), name)(*args, **kwargs)
+            result = getattr(super(classes.Swapped, self), name)(*args, **kwargs)
+            end(token)
+            return result
         if sites := self.__dict__.get(STATE) or sites_of(self):
             if (
                 getattr(base, name) is original

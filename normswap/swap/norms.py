@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_variadic
 
+from normswap.compiled.marks import begin, end
 from normswap.fuse.normalizer import Normalizer
 from normswap.layers import FusedGroupNorm, FusedLayerNorm, FusedRMSNorm, SwishLayerNorm
 from normswap.recognize.modules import argument_names, is_plain_call, signature_of
-from normswap.runtime.backend import COMPILED, TOO_SMALL
+from normswap.runtime.backend import TOO_SMALL
 from normswap.runtime.inplace import InputGuard
 from normswap.runtime.request import Kind
 from normswap.spec import GateInput, Kernel, Operands, Results, Spec
@@ -110,11 +111,16 @@ def norm_class(base: Any, kind: Kind) -> type[nn.Module]:
         return values if is_usual and all(isinstance(value, Tensor) for value in values) else []
 
     @functools.wraps(base.forward)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             # Each name that is read here becomes a guard, which every compiled call checks.
-            if compiler_allows_side_effects() and hasattr(self, "_normswap"):
-                self._normswap.reason = COMPILED  # type: ignore[union-attr]
+            if hasattr(self, "_normswap"):
+                token = begin("norm", self._normswap.kernel)
+                if compiler_allows_side_effects():
+                    self._normswap.reason = token
+                y = base.forward(self, *args, **kwargs)
+                end(token)
+                return y
         elif binding := self.__dict__.get("_normswap"):
             if len(args) == 1 and not kwargs and isinstance(args[0], Tensor):
                 results = binding.run(self, args[0])

@@ -10,9 +10,11 @@ from typing import Any
 
 from torch import nn
 
+from normswap.compiled.marks import MARKS, Mark
 from normswap.fuse.marks import Kind, Place
 from normswap.recognize import lookalike
 from normswap.recognize.modules import original_class
+from normswap.runtime.backend import COMPILED
 from normswap.spec import Activate, Gate, Multiply, Spec, Times
 from normswap.swap import adapters, blocks, classes, forwards, targets
 from normswap.swap.norms import kind_of
@@ -122,7 +124,7 @@ def report(model: object) -> Report:
         if is_layer(module):
             computes, reason = _LAYER_FORMULAS[str(module._kind)], module._reason
         elif binding and not hidden:
-            reason = binding.reason
+            reason = mark.reason if (mark := MARKS.get(binding.reason)) else binding.reason
         else:
             reason = (
                 vars(module).get("_normswap_excluded")
@@ -154,9 +156,20 @@ def _latest(module: nn.Module) -> list[tuple[Place, str | None]]:
     if (sites := blocks.sites_of(module)) is None or not classes.is_swapped(module):
         return []
     places: Any = module._normswap_places
-    instead = forwards.why_hidden(module, is_norm=False) or sites.bypass
+    hidden = forwards.why_hidden(module, is_norm=False)
+    if not hidden and (mark := MARKS.get(sites.bypass)):
+        return [(place, _compiled_reason(module, place, mark)) for place in places]
+    instead = hidden or sites.bypass
     reasons = [site.reason for site in sites.at] or [None] * len(places)
     return [(place, instead or reason) for place, reason in zip(places, reasons, strict=True)]
+
+
+def _compiled_reason(module: nn.Module, place: Place, block: Mark) -> str:
+    if place.kind is Kind.ROTARY:
+        return block.reason
+    binding = getattr(children_of(module).get(place.name), "_normswap", None)
+    mark = binding and MARKS.get(binding.reason)
+    return mark.add_reason if mark else COMPILED
 
 
 def _adds(module: nn.Module) -> dict[str, str]:

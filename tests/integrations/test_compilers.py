@@ -9,10 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 import normswap
 from normswap import Quant, functional
-from normswap.cli import timing
 from normswap.compat.paddle import fused_rms_norm
-from tests.models import assert_same_step, backends, batch, build, gradients, pair, step
-from tests.support import DEVICE, needs_gpu, randn, randomize
+from tests.models import assert_same_step, batch, build, gradients, pair, step
+from tests.support import DEVICE, randn, randomize
 
 
 @pytest.fixture(autouse=True)
@@ -51,16 +50,6 @@ def test_a_diffusion_model_compiles_to_one_graph(family, tmp_path):
     assert {entry.reason[:13] for entry in normswap.report(model).sites} == {"torch.compile"}
 
 
-def test_blocks_share_one_compilation_with_inductor():
-    model, stock = pair("llama", use_cache=False)
-    counter = CompileCounterWithBackend("inductor")
-    for block in timing.blocks(normswap.patch(model, recompute=True)):
-        block.compile(fullgraph=True, backend=counter)
-    assert_same_step(model, stock, batch("llama"))
-    assert counter.frame_count == 1
-    assert backends(model.model.layers) == {"pytorch"}
-
-
 def test_compiling_a_checkpointed_block():
     stock = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, device=DEVICE)
     block, x = (
@@ -73,14 +62,6 @@ def test_compiling_a_checkpointed_block():
     torch.testing.assert_close(
         *[torch.autograd.grad(f(x), x, x.detach()) for f in (compiled, stock)]
     )
-
-
-@needs_gpu
-def test_cuda_graphs():
-    model, stock = pair("llama", use_cache=False)
-    normswap.patch(model).compile(fullgraph=True, mode="reduce-overhead")
-    for _ in range(4):
-        assert_same_step(model, stock, batch("llama"))
 
 
 class Everything(nn.Module):

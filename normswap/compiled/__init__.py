@@ -1,0 +1,1 @@
+"""Our kernels inside the graphs that `torch.compile` gives to Inductor."""
