@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from normswap.kernels.jit import helper
-from normswap.kernels.numerics import interleave4, narrow, zeros
+from normswap.kernels.numerics import interleave4, narrow, widen, zeros
 
 FIRST_LEVEL = tl.constexpr(2)
 """A tensor's strides are `group`, `column`, and then one for each level of rows."""
@@ -95,7 +95,7 @@ def load(pointer, strides, rows, first, K: tl.constexpr, unzips: tl.constexpr = 
         for i in tl.static_range(K.held):
             address = start + source_columns(first + i, unzips, K) * strides.column
             inside = rows.exist & (columns(first + i, K) < K.width)
-            pieces += (tl.load(address, inside, other=0.0).to(K.wide),)
+            pieces += (widen(tl.load(address, inside, other=0.0), K.wide),)
     return pieces
 
 
@@ -126,7 +126,7 @@ def load_shared(pointer, strides, first, K: tl.constexpr):
             # Loaded in the tile's shape, it arrives in the tile's layout and skips shared memory.
             column = tl.broadcast_to(column, (K.rows, K.columns))
         value = tl.load(start + column * strides.column, column < K.width, other=0.0)
-        pieces += (value.to(K.wide),)
+        pieces += (widen(value, K.wide),)
     return pieces
 
 
@@ -142,7 +142,7 @@ def load_angles(pointer, strides, rows, rotation: tl.constexpr, K: tl.constexpr)
             column = (i * K.run + offset) // 2
         else:
             column = i * K.run % (rotation.extent // 2) + offset
-        pieces += (tl.load(start + column * strides.column, rows.exist, other=0.0).to(K.wide),)
+        pieces += (widen(tl.load(start + column * strides.column, rows.exist, other=0.0), K.wide),)
     return pieces
 
 

@@ -12,7 +12,7 @@ import triton.language as tl
 from normswap.kernels import chain
 from normswap.kernels.jit import helper
 from normswap.kernels.normalize import inverse_root
-from normswap.kernels.numerics import divide, narrow, number
+from normswap.kernels.numerics import divide, narrow, number, widen
 
 
 class Strides(NamedTuple):
@@ -76,7 +76,7 @@ def address(pointer, strides, place):
 def load(pointer, strides, place, K: tl.constexpr, is_last: tl.constexpr = False):
     policy: tl.constexpr = K.eviction if is_last else ""
     pointer = address(pointer, strides, place)
-    return tl.load(pointer, place.inside, other=0.0, eviction_policy=policy).to(K.wide)
+    return widen(tl.load(pointer, place.inside, other=0.0, eviction_policy=policy), K.wide)
 
 
 @helper

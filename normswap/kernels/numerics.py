@@ -26,6 +26,15 @@ def narrow(value, dtype: tl.constexpr):
 
 
 @helper
+def widen(value, dtype: tl.constexpr):
+    """`value.to(dtype)`. In bits, a bf16 takes one instruction rather than one and a half."""
+    if value.dtype == tl.bfloat16:
+        bits = value.to(tl.uint16, bitcast=True).to(tl.uint32) << 16
+        value = bits.to(tl.float32, bitcast=True)
+    return value.to(dtype)
+
+
+@helper
 def rounded(value, dtype: tl.constexpr):
     """`value` with only the precision of `dtype`, or unchanged if that is `None`."""
     if dtype is None:

@@ -109,6 +109,10 @@ def _forward(problem: Problem, columns: int, covered: int) -> Tile:
         rows = _clamp(_fitting(2 * 16384 // problem.live, covered), 8, 32)
         return Tile(rows, columns, _clamp(power_of_two(rows * covered // 2048), 4, 16), vector=4)
     is_heavy = covered * problem.live > 16384
+    if problem.centered and problem.live <= 2 and covered <= 8192:
+        # LayerNorm reduces twice, which long stretches in few warps make up for.
+        warps = _clamp(power_of_two(covered // 1280), 4, 8)
+        return Tile(_fitting(4096, covered), columns, warps)
     warps = _clamp(power_of_two(covered // 512), 4, 16 if is_heavy else 8)
     # With one such row per program, LayerNorm's two reductions leave memory idle.
     is_doubled = problem.centered and covered > 8192 and 2 * covered * problem.live <= REGISTERS
@@ -125,11 +129,16 @@ def _backward(problem: Problem, columns: int, covered: int, card: Card) -> Tile:
         # A row in one piece takes three times the shuffles.
         columns = problem.columns or min(columns, 16 * warps)
     else:
+        is_light = problem.live <= 5 and problem.loaded <= 4
+        if is_light:
+            per_warp = 32 * (16 if problem.centered and covered <= 128 else 40)
         # Few warps keep the reductions short; two rows share their barriers and the weight.
-        wanted = 2 * covered if 2048 <= covered <= 4096 else covered
+        wanted = 2 * covered if covered == 2048 else covered
+        # Between warps, each piece's sums would pass through shared memory at the end.
+        fewest = 1 if covered > 4 * columns and is_light else 2
         # A row that overflows the registers anyway spills least with the fewest threads.
         most = 16 if 40960 < covered * problem.live <= REGISTERS else 8
-        warps = _clamp(power_of_two(-(-wanted // per_warp)), 2, most)
+        warps = _clamp(power_of_two(-(-wanted // per_warp)), fewest, most)
         rows = _fitting(warps * per_warp, covered)
     reloads_weight = not problem.transposed and rows * covered * problem.live > 0.75 * REGISTERS
     tile_bytes = rows * covered * (problem.loaded + reloads_weight * problem.parameter_bytes)
@@ -141,7 +150,7 @@ def _backward(problem: Problem, columns: int, covered: int, card: Card) -> Tile:
     if problem.live > 6 and columns == 512 == covered and not problem.columns:
         # With one row per warp there are no barriers, but only four programs' registers fit.
         columns, programs = 256, min(programs, 4)
-    depth = _clamp(1 + buffers, 1, 3)
+    depth = _clamp(1 + buffers, 1, 4 if programs == 1 and tile_bytes < IN_FLIGHT else 3)
     return Tile(rows, columns, warps, depth, programs, reloads_weight=reloads_weight)
 
 
