@@ -78,11 +78,11 @@ def prepare(case: Case, has_peers: bool) -> Callable[[], dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a pattern for the cases, such as 'gate|768'")
-    parser.add_argument("--no-peers", action="store_true", help="writes norm_alone.json instead")
+    parser.add_argument("--no-peers", action="store_true", help="one file per card and Triton")
     options = parser.parse_args()
     chosen = [case for case in cases.CASES if re.search(options.only, str(case))]
     for row in parallel.run(functools.partial(prepare, has_peers=not options.no_peers), chosen):
-        store.update("norm_alone" if options.no_peers else "norm", row, Case._fields)
+        store.update(store.per_platform("norm") if options.no_peers else "norm", row, Case._fields)
 
 
 if __name__ == "__main__":

@@ -16,15 +16,18 @@ DOCS = store.RESULTS.parent.parent / "docs"
 NAMES = {"ours": "normswap", "aten": "ATen", "liger": "Liger", "compiled": "compiled"}
 
 
+def markdown(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
+    lines = [[NAMES.get(cell, cell) for cell in header], ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
 def table(name: str, header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
     """A Markdown table, with the card and versions of the results called `name` beneath it."""
-    lines = [[NAMES.get(cell, cell) for cell in header], ["---"] * len(header), *rows]
     (_, card), *versions = store.load(name)["environment"].items()
     named = [f"{key} {value}" for key, value in versions if key != "before"]
     if "before" in header:
         named.append(f'"before" is commit {dict(versions)["before"]}')
-    source = ", ".join([card, *named])
-    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines) + f"\n\n{source}."
+    return f"{markdown(header, rows)}\n\n{', '.join([card, *named])}."
 
 
 def steps(family: str) -> list[dict[str, Any]]:
@@ -65,26 +68,52 @@ def step_memory() -> str:
     return table("step", ["model, batch", *labels], rows)
 
 
-def scores(name: str, wanted: Sequence[Any], labels: Sequence[str], has_mean: bool = False) -> str:
-    """Percent of the floor, for those of the `wanted` cases that have been measured."""
+def percents(name: str, wanted: Sequence[Any]) -> dict[Any, dict[str, float]]:
+    """Each variant's percent of the floor, for those `wanted` cases that have been measured."""
     fields = wanted[0]._fields
     measured = {
         str([row[f] for f in fields]): row["microseconds"] for row in store.load(name)["rows"]
     }
-    found = [(c, t) for c in wanted if (t := measured.get(str([*c[:-1], list(c.shape)])))]
-    percents = [[100 * t["floor"] / t[n] if n in t else None for n in labels] for _, t in found]
+    return {
+        case: {label: 100 * times["floor"] / time for label, time in times.items()}
+        for case in wanted
+        if (times := measured.get(str([*case[:-1], list(case.shape)])))
+    }
+
+
+def case_cells(case: Any) -> list[str]:
+    return [", ".join(case[:-1]), "×".join(map(str, case.shape))]
+
+
+def scores(name: str, wanted: Sequence[Any], labels: Sequence[str]) -> str:
     rows = [
-        [
-            ", ".join(case[:-1]),
-            "×".join(map(str, case.shape)),
-            *[round(p) if p else "" for p in row],
-        ]
-        for (case, _), row in zip(found, percents, strict=True)
+        [*case_cells(case), *[round(row[label]) if label in row else "" for label in labels]]
+        for case, row in percents(name, wanted).items()
     ]
-    if has_mean:
-        means = map(statistics.geometric_mean, zip(*percents, strict=True))
-        rows.append(["geometric mean", "", *[f"**{mean:.1f}**" for mean in means]])
     return table(name, ["case", "shape", *labels], rows)
+
+
+def platform_scores() -> str:
+    """A column for each card and release of Triton, with "before" in brackets."""
+    names = store.platforms("norm")
+    columns = [percents(name, cases.CASES) for name in names]
+    shared = [case for case in cases.CASES if all(case in column for column in columns)]
+    rows = [
+        [*case_cells(case), *["{ours:.0f} ({before:.0f})".format(**c[case]) for c in columns]]
+        for case in shared
+    ]
+    means = [
+        [
+            statistics.geometric_mean(c[case][label] for case in shared)
+            for label in ("ours", "before")
+        ]
+        for c in columns
+    ]
+    rows.append(["geometric mean", "", *["**{:.1f}** ({:.1f})".format(*pair) for pair in means]])
+    used = [store.load(name)["environment"] for name in names]
+    header = ["case", "shape", *["{card}, Triton {triton}".format(**one) for one in used]]
+    source = "torch {torch}. In brackets is commit {before}, in the same run.".format(**used[0])
+    return f"{markdown(header, rows)}\n\n{source}"
 
 
 def recipe() -> str:
@@ -144,7 +173,7 @@ def tables() -> dict[str, str]:
         "other": step_times("other", ["stock", "before", "compiled", "ours", "both"]),
         "memory": step_memory(),
         "fusions": scores("fusions", fusions.CASES, ["ours", "stock", "compiled", "liger"]),
-        "norm_alone": scores("norm_alone", cases.CASES, ["ours", "before"], has_mean=True),
+        "platforms": platform_scores(),
         "norm": scores("norm", cases.CASES, ["ours", "aten", "compiled", "liger"]),
         "recipe": recipe(),
         "convergence": convergence(),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,16 @@ def update(name: str, row: dict[str, Any], keys: tuple[str, ...]) -> None:
     position = same[0] if same else len(rows)
     rows[position : position + 1] = [row]
     save(name, rows)
+
+
+def per_platform(name: str) -> str:
+    """A name for results that stand beside those of other cards and releases of Triton."""
+    versions = _versions()
+    return re.sub(r"[^\w.]+", "_", f"{name} {versions['card']} triton {versions['triton']}").lower()
+
+
+def platforms(name: str) -> list[str]:
+    return sorted(path.stem for path in RESULTS.glob(f"{name}_*_triton_*.json"))
 
 
 @functools.cache
