@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -141,11 +142,18 @@ def _one_operator(spec: Spec, operands: Operands) -> Tensor:
     return F.rms_norm(x, shape, weight, norm.eps)
 
 
-def _normalize(spec: Spec, x: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The normalised value, and the statistics if `spec` wants them."""
+class _Normalized(NamedTuple):
+    """The value, and the statistics if the spec wants them."""
+
+    y: Tensor
+    mean: Tensor | None = None
+    spread: Tensor | None = None
+
+
+def _normalize(spec: Spec, x: Tensor) -> _Normalized:
     norm, h, axes = spec.normalize, x, spec.axes
     if norm is None:
-        return x, None, None
+        return _Normalized(x)
     if norm.groups > 1:
         last = tuple(range(-len(axes), 0))
         moved = x.movedim(axes, last)
@@ -165,10 +173,10 @@ def _normalize(spec: Spec, x: Tensor) -> tuple[Tensor, Tensor | None, Tensor | N
         y = y.reshape(moved.shape).movedim(last, spec.axes)
 
     if not spec.statistics:
-        return y, None, None
+        return _Normalized(y)
     if mean is None:
-        return y, None, inverse_rms.detach()
-    return y, mean.detach(), variance.detach()
+        return _Normalized(y, spread=inverse_rms.detach())
+    return _Normalized(y, mean.detach(), variance.detach())
 
 
 def _quantize(

@@ -105,12 +105,13 @@ class Chooser:
         _require_alike(region.output, x)
         return region
 
-    def _solve_norm(self, region: Region) -> tuple[Spec, dict[str, Node]]:
+    def _solve_norm(self, region: Region) -> regions.Solved:
         spec, operands = regions.solve_norm(region)
         y = view_of(region.output)
         if spec.axes != (len(y.shape) - 1,) or spec.groups > 1 or spec.per_channel:
             raise Refusal("it does not normalise the last axis alone")
-        return dataclasses.replace(spec, out_dtype=y.dtype, layout=y.order), operands
+        spec = dataclasses.replace(spec, out_dtype=y.dtype, layout=y.order)
+        return regions.Solved(spec, operands)
 
     def _norm(self, mark: Mark, nodes: Sequence[Node]) -> Choice:
         region = self._norm_region(nodes)

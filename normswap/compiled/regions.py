@@ -7,7 +7,7 @@ that the trace depends on.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -168,8 +168,12 @@ def _solved(region: Region, solve: Callable[[list[View]], Any]) -> Any:
         return _known.solved(key, lambda: solve(views))
 
 
-def solve_rotation(region: Region) -> tuple[Spec, dict[str, Node]]:
-    """The spec, and its operands."""
+class Solved(NamedTuple):
+    spec: Spec
+    operands: dict[str, Node]
+
+
+def solve_rotation(region: Region) -> Solved:
     x, *tables = region.inputs
 
     def solve(views: list[View]) -> Spec:
@@ -180,11 +184,11 @@ def solve_rotation(region: Region) -> tuple[Spec, dict[str, Node]]:
     except Refusal:
         region.inputs = [x, *tables[::-1]]
         spec = _solved(region, solve)
-    return spec, dict(zip(("x", "cos", "sin"), region.inputs, strict=True))
+    return Solved(spec, dict(zip(("x", "cos", "sin"), region.inputs, strict=True)))
 
 
-def solve_norm(region: Region) -> tuple[Spec, dict[str, Node]]:
-    """The spec, and its operands. The region's first input must be the norm's."""
+def solve_norm(region: Region) -> Solved:
+    """The region's first input must be the norm's."""
 
     def solve(views: list[View]) -> fit.Solution:
         x, *parameters = views
@@ -195,4 +199,4 @@ def solve_norm(region: Region) -> tuple[Spec, dict[str, Node]]:
 
     spec, weight, bias = _solved(region, solve)
     found = {"x": "0", "weight": weight, "bias": bias}
-    return spec, {name: region.inputs[int(i)] for name, i in found.items() if i}
+    return Solved(spec, {name: region.inputs[int(i)] for name, i in found.items() if i})

@@ -90,24 +90,28 @@ def _is_read(name: str, block: Sequence[ast.stmt]) -> bool | None:
     return None
 
 
-def _search(
-    name: str, block: Sequence[ast.stmt], passed: list[ast.AST]
-) -> tuple[list[Definition], bool]:
-    """The definitions at the end of `block`, and whether earlier ones may get through it."""
+class _Found(NamedTuple):
+    """The definitions at the end of a block, and whether earlier ones may get through it."""
+
+    definitions: list[Definition]
+    goes_on: bool = False
+
+
+def _search(name: str, block: Sequence[ast.stmt], passed: list[ast.AST]) -> _Found:
     found: list[Definition] = []
     for statement in reversed(block):
         if not is_quiet(statement) or isinstance(statement, (ast.Raise, ast.Return)):
-            return found, False
+            return _Found(found)
         if isinstance(statement, ast.If):
             arms = [_search(name, arm, [*passed]) for arm in (statement.body, statement.orelse)]
-            found += [definition for definitions, _ in arms for definition in definitions]
-            if not any(goes_on for _, goes_on in arms):
-                return found, False
+            found += [definition for arm in arms for definition in arm.definitions]
+            if not any(arm.goes_on for arm in arms):
+                return _Found(found)
         elif name in bound_by(statement):
             values = [value for target, value in assignments(statement) if target == name]
-            return found + [Definition(value, statement, [*passed]) for value in values], False
+            return _Found(found + [Definition(value, statement, [*passed]) for value in values])
         passed.append(statement)
-    return found, True
+    return _Found(found, goes_on=True)
 
 
 def assignments(statement: ast.stmt) -> list[tuple[str, ast.expr]]:

@@ -15,8 +15,10 @@ from normswap.layout import Views
 from normswap.recognize.probe import NormForm, Subject, recognize
 from normswap.recognize.record import Refusal
 from normswap.runtime import backend, offers
+from normswap.runtime.autograd import Plan
 from normswap.runtime.cache import LayoutCache
 from normswap.runtime.call import Caller, Declined
+from normswap.runtime.dtensor import Sharded
 from normswap.runtime.inplace import InputGuard
 from normswap.runtime.modes import autocast_dtype
 from normswap.spec import Kernel, Operands, Results, Round, Spec
@@ -83,7 +85,7 @@ class Normalizer(Caller):
             return True
         return False
 
-    def offer(self, plan: Any, operands: Operands, results: Results) -> None:
+    def offer(self, plan: Plan | Sharded, operands: Operands, results: Results) -> None:
         if (
             (self.recompute or results.copy is not None)
             and type(results.y) is Tensor

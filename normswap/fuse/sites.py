@@ -158,7 +158,7 @@ class ActivationSite(Site, Caller):
             return None
         results = plan.run(operands)
         if self.recompute and is_grad_enabled():
-            offers.offer(plan.spec, self.kernel, operands, results, True)  # type: ignore[union-attr]
+            offers.offer(plan.spec, self.kernel, operands, results, True)
         return results.y
 
     def specify(self, subject: object, operands: Sequence[Views], variant: Hashable) -> list[Spec]:

@@ -9,15 +9,20 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from normswap.layout import dense_strides, memory_order
-from normswap.spec import PER, Operands, Per, Results
+from normswap.runtime.autograd import Plan
+from normswap.spec import PER, Operands, Per, Results, Spec
 
 
 class Sharded(NamedTuple):
     """A plan for one call. It runs on the shards `local`, and splits its results as `like` is."""
 
-    plan: Any
+    plan: Plan
     local: Operands
     like: Any
+
+    @property
+    def spec(self) -> Spec:
+        return self.plan.spec
 
     def run(self, operands: object) -> Results:
         y, total, *_ = self.plan.run(self.local)

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 
 from normswap.layout import PLAIN_TYPES, view_of
+from normswap.runtime.autograd import Plan
+from normswap.runtime.dtensor import Sharded
 from normswap.spec import Operands, Results
 from normswap.torch_internals import version_of, without_modes
 
@@ -26,7 +28,7 @@ class InputGuard:
     def __init__(self, always_copy: bool) -> None:
         self.always_copy, self.trusted = always_copy, False
 
-    def run(self, plan: Any, operands: Operands) -> tuple[Operands, Results]:
+    def run(self, plan: Plan | Sharded, operands: Operands) -> tuple[Operands, Results]:
         """Also returns the operands that the plan got."""
         x = operands.x
         if not torch.is_grad_enabled() or type(x) not in PLAIN_TYPES:

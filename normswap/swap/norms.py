@@ -13,7 +13,9 @@ from normswap.compiled.marks import begin, end
 from normswap.fuse.normalizer import Normalizer
 from normswap.layers import FusedGroupNorm, FusedLayerNorm, FusedRMSNorm, SwishLayerNorm
 from normswap.recognize.modules import argument_names, is_plain_call, signature_of
+from normswap.runtime.autograd import Plan
 from normswap.runtime.backend import TOO_SMALL
+from normswap.runtime.dtensor import Sharded
 from normswap.runtime.inplace import InputGuard
 from normswap.runtime.request import Kind
 from normswap.spec import GateInput, Kernel, Operands, Results, Spec
@@ -70,7 +72,7 @@ class Binding(Normalizer):
     def wants_copy(self, x: Tensor) -> bool:
         return self.readers is not None and self.readers.want(x)
 
-    def offer(self, plan: Any, operands: Operands, results: Results) -> None:
+    def offer(self, plan: Plan | Sharded, operands: Operands, results: Results) -> None:
         if results.copy is not None and self.readers is not None:
             self.readers.hook(results.y.shape[-1])
         super().offer(plan, operands, results)
