@@ -135,13 +135,13 @@ def _match_product(match: _Match, node: Node, order: int) -> bool:
     return list(options.values()) == [True] and _match_input(match, x, squared)
 
 
-def _root(match: _Match, value: Any, power: float) -> Any:
+def _root(match: _Match, value: object, power: float) -> Any:
     """What `value` is the square root, or the reciprocal square root, of."""
     arguments = match.take(value, "sqrt" if power > 0 else "rsqrt", "pow")
     return arguments[0] if arguments and arguments[1:] in ((), (power,)) else None
 
 
-def _base_of_square(match: _Match, value: Any) -> Any:
+def _base_of_square(match: _Match, value: object) -> Any:
     arguments = match.take(value, "square", "pow", "mul")
     if not arguments:
         return None
@@ -149,7 +149,7 @@ def _base_of_square(match: _Match, value: Any) -> Any:
     return arguments[0] if arguments[1:] == expected else None
 
 
-def _match_input(match: _Match, x: Any, squared: Any) -> bool:
+def _match_input(match: _Match, x: object, squared: object) -> bool:
     """Both factors must come from one tensor, each maybe through a cast to fp32."""
     match.x = x
     if not isinstance(x, Node) or not isinstance(squared, Node):
@@ -225,7 +225,7 @@ def _cast_target(node: Any) -> Any:
     return target if name == "type_as" or is_dtype_of or target in FLOAT_DTYPES else None
 
 
-def _operation(node: Any) -> str:
+def _operation(node: object) -> str:
     """The name of a PyTorch or Python operation, however the graph spells it."""
     if not isinstance(node, Node) or node.op not in ("call_function", "call_method"):
         return ""

@@ -67,7 +67,9 @@ class FusedNorm(Layer):
         check_number("dropout", dropout, 0, 1)
         self.kernel, self.quant, self.dropout = as_kernel(kernel), quant, dropout
 
-    def _add_parameter(self, name: str, wanted: bool, device: Any, dtype: Any) -> None:
+    def _add_parameter(
+        self, name: str, wanted: bool, device: torch.device | str | None, dtype: torch.dtype | None
+    ) -> None:
         values = torch.empty(self.normalized_shape, device=device, dtype=dtype)
         self.register_parameter(name, nn.Parameter(values) if wanted else None)
 
@@ -108,7 +110,7 @@ class FusedLayerNorm(FusedNorm, nn.LayerNorm):
         eps: float = 1e-5,
         elementwise_affine: bool = True,
         bias: bool = True,
-        device: Any = None,
+        device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         *,
         kernel: Kernel | str = "auto",
@@ -131,7 +133,7 @@ class FusedRMSNorm(FusedNorm, nn.RMSNorm):
         normalized_shape: Shape,
         eps: float | None = None,
         elementwise_affine: bool = True,
-        device: Any = None,
+        device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         *,
         bias: bool = False,
@@ -159,7 +161,7 @@ class SwishLayerNorm(FusedNorm):
         eps: float = 1e-5,
         elementwise_affine: bool = True,
         bias: bool = True,
-        device: Any = None,
+        device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         *,
         kernel: Kernel | str = "auto",

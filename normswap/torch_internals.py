@@ -22,7 +22,7 @@ MISSING: list[str] = []
 """The private names that this PyTorch lacks. A test requires that there are none."""
 
 
-def _find(path: str, fallback: Any) -> Any:
+def _find(path: str, fallback: object) -> Any:
     try:
         return attrgetter(path)(torch)
     except AttributeError:
@@ -184,7 +184,7 @@ def with_call_prefix(base: type[nn.Module], prefix: Callable[[Any], None]) -> di
     """Members for a subclass that runs `prefix` before an instance's own `forward` is looked up."""
     call = base._call_impl
 
-    def call_impl(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def call_impl(self: nn.Module, *args: object, **kwargs: object) -> Any:
         if "forward" in self.__dict__:
             prefix(self)
         return call(self, *args, **kwargs)
@@ -231,7 +231,7 @@ def graph_for_inductor(transform: Callable[[fx.GraphModule], None]) -> fx.Graph 
         return None
 
     @functools.wraps(backend)
-    def compile_transformed(module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    def compile_transformed(module: fx.GraphModule, *args: object, **kwargs: object) -> Any:
         transform(module)
         return backend(module, *args, **kwargs)
 

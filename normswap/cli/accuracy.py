@@ -106,8 +106,10 @@ def _last_place(tensor: Tensor, dtype: torch.dtype) -> float:
 class _InFloat64(TorchFunctionMode):
     """Turns a forward's own casts into casts to float64."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widen(value: Any) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        def widen(value: object) -> Any:
             is_float = isinstance(value, torch.dtype) and value.is_floating_point
             return torch.float64 if is_float else value
 

@@ -58,7 +58,7 @@ def _are_on_by_default() -> bool:
     class Empty(transformers.PreTrainedModel):
         config_class = transformers.PretrainedConfig
 
-        def __init__(self, config: Any) -> None:
+        def __init__(self, config: object) -> None:
             super().__init__(config)
             self.weight = nn.Parameter(torch.zeros(1))
             self.post_init()

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from normswap.cli.errors import UsageError, explain
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
-def load_config(name: str, trust_remote_code: bool) -> Any:
+
+def load_config(name: str, trust_remote_code: bool) -> PreTrainedConfig:
     import transformers
 
     if Path(name).is_dir() and not Path(name, "config.json").is_file():
@@ -22,7 +25,7 @@ def load_config(name: str, trust_remote_code: bool) -> Any:
         raise explain(f"cannot read a config from {name!r}", error) from None
 
 
-def model_factory(config: Any, trust_remote_code: bool = False) -> Any:
+def model_factory(config: PreTrainedConfig, trust_remote_code: bool = False) -> Any:
     """The class that the config was saved from, or else the most fitting `Auto` class."""
     import transformers
 
@@ -45,7 +48,7 @@ def model_factory(config: Any, trust_remote_code: bool = False) -> Any:
     return transformers.AutoModel
 
 
-def build(config: Any, trust_remote_code: bool = False) -> nn.Module:
+def build(config: PreTrainedConfig, trust_remote_code: bool = False) -> nn.Module:
     """The model with random weights, on the default device."""
     factory = model_factory(config, trust_remote_code)
     if hasattr(factory, "from_config"):
@@ -53,7 +56,7 @@ def build(config: Any, trust_remote_code: bool = False) -> nn.Module:
     return factory(config)
 
 
-def build_on_meta(config: Any, trust_remote_code: bool = False) -> nn.Module:
+def build_on_meta(config: PreTrainedConfig, trust_remote_code: bool = False) -> nn.Module:
     with torch.device("meta"):
         return build(config, trust_remote_code)
 

@@ -146,7 +146,7 @@ def rotation_region(output: Node, positions: dict[Node, int]) -> Region | None:
 
 class _Rotation(RotationForm):
     def record(
-        self, root: Any, code: Any, inputs: Views, grammar: Grammar, *_: Any, **__: Any
+        self, root: Any, code: object, inputs: Views, grammar: Grammar, *_: object, **__: object
     ) -> Program:
         return _record(root, inputs, grammar)
 

@@ -72,7 +72,7 @@ def _insert(graph: Graph, parts: Sequence[Choice], positions: dict[Node, int]) -
     results = [node for part in parts for node in part.results.values()]
     last = parts[0].results.get("total") or max(results, key=positions.__getitem__)
 
-    def add(like: Node, value: Any, op: str, target: Any, *args: Any, **kwargs: Any) -> Node:
+    def add(like: Node, value: object, op: str, target: Any, *args: Any, **kwargs: Any) -> Node:
         node = graph.create_node(op, target, args, kwargs)
         node.meta = {**like.meta, "example_value": value}
         node.meta.pop(KEY, None)

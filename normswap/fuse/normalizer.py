@@ -123,7 +123,7 @@ class Normalizer(Caller):
             self.offer(plan, operands, results)
         return results
 
-    def whole_axes(self, subject: Any, operands: Operands) -> Sequence[int] | None:
+    def whole_axes(self, subject: object, operands: Operands) -> Sequence[int] | None:
         form = self.form
         if form.solution is None or form.reads_sizes or form.spec.per_channel:
             return None

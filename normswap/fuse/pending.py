@@ -66,7 +66,7 @@ class Pending:
                 )
 
 
-def force(value: Any) -> Any:
+def force(value: object) -> Any:
     if not isinstance(value, Pending):
         return value
     if value.is_open:
@@ -76,20 +76,20 @@ def force(value: Any) -> Any:
     return value.value
 
 
-def settle(value: Any) -> None:
+def settle(value: object) -> None:
     """Computes a value that the branch with its consumer did not take."""
     if isinstance(value, Pending) and value.value is _UNKNOWN:
         force(value)
 
 
-def like(value: Any) -> Any:
+def like(value: object) -> Any:
     """The tensor that a value is made from, which has its device and, but for views, its shape."""
     while isinstance(value, Pending):
         value = value.source
     return value
 
 
-def is_open(value: Any, kind: type) -> bool:
+def is_open(value: object, kind: type) -> bool:
     return type(value) is kind and value.is_open  # type: ignore[attr-defined]
 
 
@@ -99,7 +99,12 @@ class Step(Pending):
     __slots__ = ("link", "operand", "original", "site")
 
     def __init__(
-        self, source: Any, link: Link, operand: Any, original: Callable[[], Any], site: Any = None
+        self,
+        source: object,
+        link: Link,
+        operand: Any,
+        original: Callable[[], Any],
+        site: Any = None,
     ) -> None:
         self.source, self.link, self.operand, self.original, self.site = (
             source,
@@ -128,7 +133,7 @@ class Step(Pending):
         return y
 
 
-def unwind(value: Any) -> tuple[Any, list[Step]]:
+def unwind(value: object) -> tuple[Any, list[Step]]:
     """What some open steps start from, and those steps in order."""
     steps = []
     while type(value) is Step and value.is_open:
@@ -151,7 +156,12 @@ class Norm(Pending):
     __slots__ = ("normalizer", "original", "site", "subject")
 
     def __init__(
-        self, source: Any, normalizer: Any, subject: Any, original: Callable[[Any], Any], site: Any
+        self,
+        source: object,
+        normalizer: Any,
+        subject: Any,
+        original: Callable[[Any], Any],
+        site: Any,
     ) -> None:
         self.source, self.normalizer, self.subject, self.original, self.site = (
             source,
@@ -231,7 +241,7 @@ for _method in VIEWS:
     setattr(Pending, _method, _deferred_view(_method))
 
 
-def cast(value: Any, method: str, *arguments: Any, **keywords: Any) -> Any:
+def cast(value: object, method: str, *arguments: Any, **keywords: Any) -> Any:
     """`value.to(dtype)`, `value.float()` or `value.type_as(other)`."""
     dtype, given = None, (*arguments, *keywords.values())
     if method == "float":
@@ -247,7 +257,7 @@ def cast(value: Any, method: str, *arguments: Any, **keywords: Any) -> Any:
     return Step(value, chain.cast(dtype), None, lambda: force(value).to(dtype))
 
 
-def product(left: Any, right: Any) -> Any:
+def product(left: object, right: Any) -> Any:
     """`left * right`, which may be the gated branch of a residual add."""
     if isinstance(left, Tensor) and isinstance(right, Tensor) and left.ndim and right.ndim:
         branch, gate = (left, right) if left.numel() >= right.numel() else (right, left)
@@ -259,7 +269,7 @@ def product(left: Any, right: Any) -> Any:
     return left * right
 
 
-def add(left: Any, right: Any, norm: Any) -> Any:
+def add(left: object, right: Any, norm: Any) -> Any:
     """`left + right`. It waits for `norm`, if that is the next thing to run."""
     if norm is None:
         return force(left) + force(right)

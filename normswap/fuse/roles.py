@@ -65,7 +65,7 @@ def class_roles(base: type[nn.Module], methods: Mapping[str, FunctionType]) -> d
     return roles
 
 
-def _function_role(callee: Any, owner: type | None) -> Role | None:
+def _function_role(callee: object, owner: type | None) -> Role | None:
     function = hub_kernels.plain_version(callee) or callee
     if type(function) is not FunctionType:
         return None
@@ -101,7 +101,7 @@ def instance_roles(
     return roles
 
 
-def _is_curve(callee: Any) -> bool:
+def _is_curve(callee: object) -> bool:
     """Whether it is an activation, be it one that no kernel has."""
     if isinstance(callee, nn.Module):
         if not is_leaf_like(callee) or own_tensors(callee):
@@ -111,7 +111,7 @@ def _is_curve(callee: Any) -> bool:
     return not _why_not_activation(callee)
 
 
-def _why_not_activation(callee: Any) -> str:
+def _why_not_activation(callee: object) -> str:
     try:
         activation.recognize(callee).solve_call(callee)
     except Refusal as refusal:
@@ -144,7 +144,7 @@ def foresee(module: nn.Module, place: Place, namespace: Mapping[str, Any]) -> st
     return [*telling, "it does not run on tensors and two tables alone"][0]
 
 
-def _example_calls(callee: Any, place: Place) -> Iterator[tuple[Call, list[int]]]:
+def _example_calls(callee: object, place: Place) -> Iterator[tuple[Call, list[int]]]:
     """The site's call with its constants, and tensors for its first three or four variables."""
     keywords, nodes = place.keywords, place.arguments
     variables = [i for i, value in enumerate(nodes) if value is Ellipsis]

@@ -71,7 +71,9 @@ class RotarySite(Site, Caller):
                 return outputs if len(outputs) > 1 else outputs[0]
         return callee(*map(force, arguments), **{name: force(v) for name, v in keywords.items()})
 
-    def _run(self, call: Call, form: Any, inputs: Sequence[_Input]) -> Sequence[Tensor] | None:
+    def _run(
+        self, call: Call, form: rotation.RotationForm, inputs: Sequence[_Input]
+    ) -> Sequence[Tensor] | None:
         operands = sum([one.operands for one in inputs], ())
         variant = (form, *[one.approach for one in inputs])
         plan, self.reason, _ = self.route((call, inputs), operands, variant)

@@ -113,7 +113,7 @@ class InlineSite(Site):
     def note(self, reason: str, has_sum: bool) -> None:
         self.reason = reason
 
-    def call(self, callee: Any, x: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    def call(self, callee: Any, x: Any, /, *arguments: object, **keywords: object) -> Any:
         def original(x: Any) -> Any:
             return callee(x, *arguments, **keywords)
 
@@ -148,7 +148,7 @@ class ActivationSite(Site, Caller):
             self.reason = "its input is not a plain tensor"
         return callee(force(x))
 
-    def fused(self, start: Any, steps: Sequence[Step]) -> Tensor | None:
+    def fused(self, start: object, steps: Sequence[Step]) -> Tensor | None:
         """`activation(a) * b`, where `steps` end in these two."""
         *_, curve, product = steps
         curve.check()
@@ -172,7 +172,7 @@ class ActivationSite(Site, Caller):
         return [Spec(y.order[-1:], y.dtype, epilogue=stages[:-1], layout=y.order)]
 
 
-def multiply(left: Any, right: Any) -> Any:
+def multiply(left: object, right: Any) -> Any:
     """`left * right`, where one may be a pending activation."""
     curve, other = (left, right) if type(left) is Step else (right, left)
     if pending.is_open(curve, Step) and isinstance(curve.site, ActivationSite):
@@ -185,7 +185,7 @@ def multiply(left: Any, right: Any) -> Any:
 class ModulationSite(Site):
     """`norm(x) * (offset + scale) + shift`."""
 
-    def scale(self, normed: Any, offset: float | None, scale: Any) -> Any:
+    def scale(self, normed: object, offset: float | None, scale: Any) -> Any:
         """Without an `offset`, `scale` has it already."""
 
         def original() -> Any:
@@ -196,7 +196,7 @@ class ModulationSite(Site):
             return Step(normed, chain.scale(offset or 0), scale, original, self)
         return original()
 
-    def shift(self, scaled: Any, shift: Any) -> Any:
+    def shift(self, scaled: object, shift: Any) -> Any:
         if type(scaled) is Step and isinstance(shift, Tensor):
             return Step(scaled, chain.SHIFT, shift, lambda: force(scaled) + shift, self)
         return force(scaled) + shift

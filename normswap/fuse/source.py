@@ -63,7 +63,7 @@ def read_definition(function: Any) -> Definition:
     return definition
 
 
-def with_code(function: Any, code: CodeType) -> FunctionType:
+def with_code(function: object, code: CodeType) -> FunctionType:
     """`function` around another innermost code, with its decorators made again around that."""
     if not isinstance(function, FunctionType):
         raise Unreadable("its forward has a decorator that cannot be rebuilt")

@@ -46,5 +46,5 @@ class Sites:
         self.at = [_SITES[place.kind](place, self.kernel, self.recompute) for place in places]
 
     @staticmethod
-    def wait(value: Any) -> Any:
+    def wait(value: object) -> Any:
         return value.watch() if isinstance(value, pending.Pending) else value

@@ -11,7 +11,7 @@ from weakref import WeakSet
 from torch import nn
 
 
-def _ignore(*args: Any, **kwargs: Any) -> None:
+def _ignore(*args: object, **kwargs: object) -> None:
     """Returning `None` leaves the trainer's `control` as it is."""
 
 
@@ -25,17 +25,19 @@ class Hooks:
     _patch: Callable[..., None]
     _after_step: Callable[..., None]
 
-    def on_init_end(self, args: Any, state: Any, control: Any, model: nn.Module, **_: Any) -> None:
+    def on_init_end(
+        self, args: object, state: Any, control: object, model: nn.Module, **_: object
+    ) -> None:
         """No event comes before `evaluate` or `predict` but this one."""
         self._patch(model, state.is_world_process_zero)
 
     # `train` calls `model_init` again, and the user may have added layers since.
     on_train_begin = on_init_end
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: Any, state: Any, control: object, **_: object) -> None:
         self._after_step(args.device, state.is_world_process_zero)
 
-    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_train_end(self, *args: object, **kwargs: object) -> None:
         """Lightning has a hook of this name too, with other arguments."""
 
     def __getattr__(self, name: str) -> Callable[..., None]:
@@ -54,7 +56,7 @@ def attach(trainer_class: type, make_callback: Callable[[], Hooks]) -> None:
 
     def wrap(method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
-        def with_callback(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        def with_callback(trainer: Any, *args: object, **kwargs: object) -> Any:
             callbacks = trainer.callback_handler.callbacks
             callback = next((each for each in callbacks if isinstance(each, Hooks)), None)
             if callback is None:

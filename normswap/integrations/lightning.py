@@ -35,15 +35,15 @@ class Hooks:
     _warn: Callable[..., None]
     _fabric_set_up = False
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Any, pl_module: nn.Module, stage: str) -> None:
         # A model built in `configure_model` does not exist yet, so complaints wait.
         if not self.strict:
             self._apply(pl_module, strict=False)
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: Any, pl_module: nn.Module) -> None:
         self._patch(pl_module, trainer.is_global_zero)
 
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_start(self, trainer: Any, pl_module: nn.Module) -> None:
         if trainer.state.fn != "fit":
             self._patch(pl_module, trainer.is_global_zero)
 

@@ -29,7 +29,7 @@ class Curve(NamedTuple):
 class ActivationForm(forms.Form):
     """Its root is the callee in a tuple. A module's own hooks are for the caller to look at."""
 
-    def solve_call(self, callee: Any, x: View = _EXAMPLE) -> Curve:
+    def solve_call(self, callee: object, x: View = _EXAMPLE) -> Curve:
         small = x._replace(shape=(*[2] * (len(x.shape) - 1), 64)).dense()
 
         def code(box: Sandbox, tensors: dict[str, Tensor]) -> Any:
@@ -59,5 +59,5 @@ class ActivationForm(forms.Form):
 _forms: list[ActivationForm] = []
 
 
-def recognize(callee: Any) -> ActivationForm:
+def recognize(callee: object) -> ActivationForm:
     return forms.find(_forms, (callee,), ActivationForm)

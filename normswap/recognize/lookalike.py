@@ -41,16 +41,16 @@ _OPERATORS = {
 _known: weakref.WeakKeyDictionary[Any, dict[Any, frozenset[str]]] = weakref.WeakKeyDictionary()
 
 
-def is_other_family(cls: Any) -> bool:
+def is_other_family(cls: object) -> bool:
     """BatchNorm and InstanceNorm, which are out of scope."""
     return bool(_vocabulary(cls) & _OTHER_FAMILIES)
 
 
-def names_group_norm(cls: Any) -> bool:
+def names_group_norm(cls: object) -> bool:
     return "group_norm" in _vocabulary(cls)
 
 
-def names_a_curve(callee: Any) -> bool:
+def names_a_curve(callee: object) -> bool:
     """Whether a function or a class's `forward` names an activation."""
     return bool(_vocabulary(callee) & _CURVES)
 
@@ -80,14 +80,14 @@ def names_a_norm(cls: Any, is_leaf: bool) -> bool:
     return bool(spreads or (roots and words & _MOMENTS) or ("rsqrt" in words and "sum" in words))
 
 
-def _vocabulary(callee: Any) -> frozenset[str]:
+def _vocabulary(callee: object) -> frozenset[str]:
     if isinstance(callee, type):
         # The class of a scripted module has no `forward` to read.
         return _words(getattr(callee, "forward", None), callee)
     return _words(callee, None)
 
 
-def _words(start: Any, cls: type | None) -> frozenset[str]:
+def _words(start: object, cls: type | None) -> frozenset[str]:
     """The names used by a function, and by the functions and methods that it calls by name."""
     known = _known.setdefault(cls or start, {})
     if (code := getattr(start, "__code__", None)) not in known:
@@ -95,7 +95,7 @@ def _words(start: Any, cls: type | None) -> frozenset[str]:
     return known[code]
 
 
-def _collect(start: Any, owners: tuple[type, ...]) -> frozenset[str]:
+def _collect(start: object, owners: tuple[type, ...]) -> frozenset[str]:
     words: set[str] = set()
     seen: set[CodeType] = set()
     pending: list[Any] = [start]

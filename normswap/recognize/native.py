@@ -11,19 +11,23 @@ from torch import Tensor, nn
 
 from normswap.recognize.trust import home_of
 
-Operator = Callable[[Any, Tensor, Any, Any], Tensor]
+Operator = Callable[[Any, Tensor, Tensor | None, Tensor | None], Tensor]
 """Takes the module, the input, the weight and the bias."""
 
 
-def _layer_norm(norm: Any, x: Tensor, weight: Any, bias: Any) -> Tensor:
+def _layer_norm(
+    norm: nn.LayerNorm, x: Tensor, weight: Tensor | None, bias: Tensor | None
+) -> Tensor:
     return torch.layer_norm(x, norm.normalized_shape, weight, bias, norm.eps)
 
 
-def _rms_norm(norm: Any, x: Tensor, weight: Any, bias: Any) -> Tensor:
+def _rms_norm(norm: nn.RMSNorm, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     return torch.rms_norm(x, norm.normalized_shape, weight, norm.eps)
 
 
-def _group_norm(norm: Any, x: Tensor, weight: Any, bias: Any) -> Tensor:
+def _group_norm(
+    norm: nn.GroupNorm, x: Tensor, weight: Tensor | None, bias: Tensor | None
+) -> Tensor:
     # Only the Python refuses an input that has too few axes, or one value for each group.
     is_usual = x.ndim > 1 and x.numel() >= 2 * norm.num_groups
     function: Any = torch.group_norm if is_usual else F.group_norm

@@ -185,13 +185,13 @@ class Program:
         return outline
 
 
-def _map_values(argument: Any, function: Callable[[Value], Any]) -> Any:
+def _map_values(argument: object, function: Callable[[Value], Any]) -> Any:
     if isinstance(argument, list):
         return [_map_values(item, function) for item in argument]
     return function(argument) if isinstance(argument, Value) else argument
 
 
-def _listed(result: Any) -> Sequence[Any]:
+def _listed(result: object) -> Sequence[Any]:
     return result if isinstance(result, (tuple, list)) else (result,)
 
 
@@ -268,7 +268,7 @@ class _Recorder(TorchDispatchMode):
         self.refusal.is_norm_like = self.program.is_norm_like
         return self.refusal
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
         if name in _ON_DTYPES:
             return op(*args, **kwargs)
@@ -312,7 +312,7 @@ class _Recorder(TorchDispatchMode):
             return self.values.get(id(args[0])) in lengths and not self.program.count(name)
         return True
 
-    def _symbol(self, argument: Any) -> Any:
+    def _symbol(self, argument: object) -> Any:
         if isinstance(argument, list):
             return list(map(self._symbol, argument))
         if not isinstance(argument, Tensor):
@@ -342,7 +342,9 @@ class _Watcher(TorchFunctionMode):
         super().__init__()
         self.recorder, self.grad_enabled = recorder, grad_enabled
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__"):
             name = getattr(func.__self__, "__name__", "")
@@ -363,7 +365,7 @@ class _Watcher(TorchFunctionMode):
                 return self._sized(name, args, result)
         return result
 
-    def _sized(self, name: str, args: Any, result: Any) -> Any:
+    def _sized(self, name: str, args: Any, result: object) -> Any:
         """Notes whether the code can tell how many rows there are."""
         program, grammar = self.recorder.program, self.recorder.grammar
 
@@ -380,7 +382,7 @@ class _Watcher(TorchFunctionMode):
         return result
 
 
-def _sliced_sizes(shape: Sequence[int], index: Any) -> list[int]:
+def _sliced_sizes(shape: Sequence[int], index: object) -> list[int]:
     items = [item for item in (index if type(index) is tuple else (index,)) if item is not None]
     ellipsis = next((i for i, item in enumerate(items) if item is Ellipsis), len(items))
     pairs = [

@@ -129,7 +129,7 @@ class Sandbox:
             raise
         return self.admit(found, path)
 
-    def call(self, value: Any, source: str, *args: Any, **kwargs: Any) -> Any:
+    def call(self, value: Any, source: str, *args: object, **kwargs: object) -> Any:
         guard = self.guard
         if plain := hub_kernels.plain_version(value) or liger.plain_version(value):
             if type(value) is MethodType:
@@ -162,7 +162,7 @@ class Sandbox:
         name = getattr(value, "__name__", type(value).__name__)
         self.refuse(f"it calls `{name}`, whose effects cannot be followed")
 
-    def forward(self, module: nn.Module, source: str, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, module: nn.Module, source: str, *args: object, **kwargs: object) -> Any:
         """Runs the `forward` of the module's stock class."""
         base, proxy = original_class(module), self.admit(module, source)
         return self.admit(base.forward, f"{self.guard.name(base)}.forward")(proxy, *args, **kwargs)
@@ -189,15 +189,15 @@ class Sandbox:
     def builtin(self, name: str) -> Any:
         """Those that look at an object's class are told the truth behind a proxy."""
 
-        def type_of(value: Any) -> Any:
+        def type_of(value: object) -> Any:
             if type(value) is not _Proxy:
                 return type(value)
             return self.admit(type(_real(value)), f"type({_state(value).source})")
 
-        def is_instance(value: Any, classes: Any) -> bool:
+        def is_instance(value: object, classes: object) -> bool:
             return isinstance(_real(value), _real(classes))
 
-        def parent(*arguments: Any) -> Any:
+        def parent(*arguments: object) -> Any:
             frame = sys._getframe(1)
             cls, value = arguments or [
                 frame.f_locals[n] for n in ("__class__", frame.f_code.co_varnames[0])
@@ -233,7 +233,7 @@ class _Globals(dict[str, Any]):
             raise KeyError(name)
         return self.sandbox.builtin(name)
 
-    def _import(self, name: str, globals: Any, locals: Any, names: Any, level: int) -> Any:
+    def _import(self, name: str, globals: object, locals: object, names: object, level: int) -> Any:
         if level or name not in sys.modules:
             self.sandbox.refuse(f"it imports `{name}`")
         module = sys.modules[name if names else name.partition(".")[0]]
@@ -258,7 +258,7 @@ class _Proxy:
             _Proxy._incomparable(self)
         return sandbox.attribute(value, source, name)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         sandbox, value, source = _state(self)
         return sandbox.call(value, source, *args, **kwargs)
 
@@ -294,11 +294,11 @@ class _Proxy:
     __repr__ = __float__ = __index__ = __add__ = __radd__ = __mul__ = __rmul__ = _incomparable
 
 
-def _state(proxy: Any) -> _State:
+def _state(proxy: object) -> _State:
     return object.__getattribute__(proxy, "state")
 
 
-def _real(value: Any) -> Any:
+def _real(value: object) -> Any:
     if type(value) is tuple:
         return tuple(map(_real, value))
     return _state(value).value if type(value) is _Proxy else value

@@ -18,7 +18,7 @@ LIMIT = 1024
 """Entries per cache. Each shape has its own plan, and making one again compiles nothing."""
 
 
-def remember(cache: dict[Any, T], key: Any, value: T) -> T:
+def remember(cache: dict[Any, T], key: Hashable, value: T) -> T:
     """Stores a value, in place of the oldest if the cache is full."""
     for oldest in list(cache)[: 1 - LIMIT] if len(cache) >= LIMIT else ():
         cache.pop(oldest, None)

@@ -98,7 +98,9 @@ class Caller:
         if local is None:
             return Route(None, backend.NOT_PLAIN)
         plan, reason, _ = self.route(subject, local, variant)
-        return Route(plan and dtensor.Sharded(plan, local, operands[0]), reason)
+        if not isinstance(plan, Plan):
+            return Route(None, reason)
+        return Route(dtensor.Sharded(plan, local, operands[0]), reason)
 
 
 class _Fixed(Caller):

@@ -28,7 +28,7 @@ def count(spec: Spec, shape: tuple[int, ...]) -> None:
         _operator()[0](list(shape), width)
 
 
-def _formula(shape: list[int], width: int, **_: Any) -> int:
+def _formula(shape: list[int], width: int, **_: object) -> int:
     """Three multiply-adds per element, at two operations each, and one division per group."""
     return 6 * math.prod(shape) + math.prod(shape) // width
 

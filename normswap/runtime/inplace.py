@@ -44,7 +44,7 @@ class InputGuard:
             results.y.grad_fn.register_hook(functools.partial(self._judge, witness, version_of(x)))
         return operands, results
 
-    def _judge(self, witness: torch.Tensor, version: int, *_: Any) -> None:
+    def _judge(self, witness: torch.Tensor, version: int, *_: object) -> None:
         self.always_copy |= version_of(witness) != version
         self.trusted = not self.always_copy
 

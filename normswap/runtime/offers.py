@@ -205,7 +205,7 @@ def _without_total(spec: Spec) -> Spec:
     )
 
 
-def drop_input(linear: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+def drop_input(linear: nn.Module, args: tuple[Any, ...], output: object) -> None:
     """A linear layer's hook, which swaps the input that it saved for a way to make it again.
 
     Pickles name this function.

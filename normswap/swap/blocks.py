@@ -130,7 +130,7 @@ def _switch(
     role: Any = "rotating block" if rotates else "block"
 
     @functools.wraps(original)
-    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def method(self: nn.Module, *args: object, **kwargs: object) -> Any:
         if is_compiling():
             token = begin(role, getattr(self, STATE).kernel) if hasattr(self, STATE) else ""
             if token and compiler_allows_side_effects():

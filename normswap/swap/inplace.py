@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-from typing import Any
 
 from normswap.fuse.flow import changed_in_place
 from normswap.fuse.source import Unreadable, child_name, read_definition
@@ -13,7 +12,7 @@ __all__ = ["InputGuard", "children_with_changed_input"]
 """Version 1 of the pickles looks for the first one here."""
 
 
-def children_with_changed_input(forward: Any) -> set[str]:
+def children_with_changed_input(forward: object) -> set[str]:
     """The children whose argument, under any of its names, `forward` may change in place."""
     try:
         function = read_definition(forward).node

@@ -113,7 +113,7 @@ def norm_class(base: Any, kind: Kind) -> type[nn.Module]:
         return values if is_usual and all(isinstance(value, Tensor) for value in values) else []
 
     @functools.wraps(base.forward)
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: Any, *args: Any, **kwargs: object) -> Any:
         if is_compiling():
             # Each name that is read here becomes a guard, which every compiled call checks.
             if hasattr(self, "_normswap"):
