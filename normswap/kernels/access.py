@@ -95,7 +95,9 @@ def load(pointer, strides, rows, first, K: tl.constexpr, unzips: tl.constexpr = 
         for i in tl.static_range(K.held):
             address = start + source_columns(first + i, unzips, K) * strides.column
             inside = rows.exist & (columns(first + i, K) < K.width)
-            pieces += (widen(tl.load(address, inside, other=0.0), K.wide),)
+            value = tl.load(address, inside, other=0.0)
+            # A transposed backward has no register to spare, and with `widen` it spills.
+            pieces += (value.to(K.wide) if K.transposed else widen(value, K.wide),)
     return pieces
 
 

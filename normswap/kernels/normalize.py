@@ -97,12 +97,12 @@ def forward(pieces, statistics, first, K: tl.constexpr):
 @helper
 def backward(dnormed, normed, sums, products, statistics, numbers, K: tl.constexpr):
     """Over a row, `sums` adds up to the sum of `dnormed`, and `products` to `dnormed · normed`."""
-    if K.centered:
-        # As two reductions, these also make Triton 3.9 spill a wide row's registers.
+    if K.centered and not K.transposed:
+        # Apart, these make Triton 3.9 spill a wide row. Joined, 3.6 spills a transposed one.
         shift, stretch = sum_both(sums, products)
         shift, stretch = shift * number(1.0 / K.width, K), stretch * number(1.0 / K.width, K)
     else:
-        stretch = row_mean(products, K)
+        shift, stretch = row_mean(sums, K), row_mean(products, K)
     if K.clamps:
         eps = number(numbers.eps, K)
         stretch = tl.where(statistics.variance < eps * eps, 0.0, stretch)

@@ -150,7 +150,8 @@ def _backward(problem: Problem, columns: int, covered: int, card: Card) -> Tile:
     if problem.live > 6 and columns == 512 == covered and not problem.columns:
         # With one row per warp there are no barriers, but only four programs' registers fit.
         columns, programs = 256, min(programs, 4)
-    depth = _clamp(1 + buffers, 1, 4 if programs == 1 and tile_bytes < IN_FLIGHT else 3)
+    is_starved = programs == 1 and tile_bytes < IN_FLIGHT and not problem.transposed
+    depth = _clamp(1 + buffers, 1, 4 if is_starved else 3)
     return Tile(rows, columns, warps, depth, programs, reloads_weight=reloads_weight)
 
 
