@@ -39,29 +39,20 @@ class Block(NamedTuple):
     refused_adds: dict[str, str]
 
 
-class _Methods(NamedTuple):
-    methods: dict[str, FunctionType]
-    names: set[str]
-    roles: dict[str, Role]
-
-
-@functools.lru_cache(maxsize=1024)
-def _methods(base: Any, forward: object) -> _Methods:
-    methods = callees.methods_of(base)
-    names = {name for method in methods.values() for name in callees.names_in(method)}
-    return _Methods(methods, names, callees.class_roles(base, methods))
-
-
 def analyze(module: nn.Module, norms: Mapping[nn.Module, Role]) -> Block:
     """How `module` can be fused, given which modules are norms of ours."""
     base: Any = original_class(module)
-    _, names, own = _methods(base, base.forward)
-    roles = own | callees.instance_roles(module, names, norms)
+    # Read anew each time: other libraries replace methods and global functions, and put them back.
+    methods = callees.methods_of(base)
+    names = {name for method in methods.values() for name in callees.names_in(method)}
+    roles = callees.class_roles(base, methods) | callees.instance_roles(module, names, norms)
     return analyze_class(base, tuple(sorted((name, role.value) for name, role in roles.items())))
 
 
 def analyze_class(base: Any, roles: Roles) -> Block:
-    return _analyze(base, base.forward, roles) if roles else Block(None, [], {})
+    if not roles:
+        return Block(None, [], {})
+    return _analyze(base, tuple(callees.methods_of(base).items()), roles)
 
 
 def fused_class(base: type[nn.Module], roles: Roles) -> type[nn.Module]:
@@ -70,11 +61,11 @@ def fused_class(base: type[nn.Module], roles: Roles) -> type[nn.Module]:
 
 
 @functools.cache
-def _analyze(base: Any, forward: object, given: Roles) -> Block:
+def _analyze(base: Any, methods: tuple[tuple[str, FunctionType], ...], given: Roles) -> Block:
     places: list[Place] = []
     refused: dict[str, str] = {}
     members: dict[str, Any] = {}
-    for name, method in _methods(base, forward).methods.items():
+    for name, method in methods:
         used = callees.names_in(method)
         roles = {
             callee: Role(role) for callee, role in given if callee.removeprefix("self.") in used

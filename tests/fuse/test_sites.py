@@ -119,6 +119,39 @@ def test_a_replaced_global_takes_effect_and_a_new_length_records_nothing(monkeyp
     assert not check(9)
 
 
+def test_a_global_that_was_replaced_during_an_earlier_patch_is_fused_once_it_is_back(monkeypatch):
+    class Rotating(nn.Module):
+        def forward(self, x):
+            return halves(x, cos, sin)
+
+    x, (cos, sin) = randn(2, 3, 5, 32), randn(2, 2, 1, 5, 32)
+    with monkeypatch.context() as change:
+        change.setitem(globals(), "halves", lambda x, cos, sin: x + cos + sin)
+        assert_same(*patched_pair(Rotating()), x)
+    ours, stock = patched_pair(Rotating())
+    assert_same(ours, stock, x)
+    assert sites_on_triton(ours)
+
+
+@pytest.mark.parametrize("first", [nn.SiLU(), nn.Linear(8, 8)])
+def test_a_method_that_was_replaced_after_an_earlier_patch_is_the_one_that_is_fused(first):
+    class Indirect(Gated):
+        def gate(self, a, b):
+            return self.activation(a) * b
+
+        def forward(self, x):
+            return self.gate(*x.chunk(2, -1))
+
+    def gate(self, a, b):
+        return self.activation(b) * a
+
+    patched_pair(Indirect(first))
+    Indirect.gate = gate
+    ours, stock = patched_pair(Indirect(nn.SiLU()))
+    assert_same(ours, stock, randn(3, 16))
+    assert sites_on_triton(ours)
+
+
 @pytest.mark.parametrize(
     ("activation", "reason"),
     [(nn.Tanh(), "none of"), (nn.ReLU(inplace=True), "writes")],
