@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import normswap
 from benchmarks import baseline
@@ -95,12 +96,15 @@ class Row(NamedTuple):
     def dtype(self) -> torch.dtype:
         return torch.float32 if self.precision == "bf16-mixed" else torch.bfloat16
 
+    def attention(self) -> contextlib.AbstractContextManager[Any]:
+        """With cuDNN's attention, stock Flux crashes now and then."""
+        others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+        return sdpa_kernel(others) if self.name in DIFFUSION else contextlib.nullcontext()
+
     def build(self, is_shallow: bool = False) -> nn.Module:
         if self.name in DIFFUSION:
             import diffusers
 
-            # With cuDNN's attention, stock Flux crashes now and then.
-            torch.backends.cuda.enable_cudnn_sdp(False)
             name, options = DIFFUSION[self.name]
             fewer = {
                 key: 2

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import gc
 import os
 import random
 import resource
@@ -87,6 +88,7 @@ def scaling() -> dict[str, Any]:
     for rows in (65_536, 655_360):
         x, dy = [torch.randn(rows, 1024, dtype=BF16, device="cuda") for _ in range(2)]
         steps[str(rows)] = functools.partial(step, x.requires_grad_(), dy)
+        gc.collect()
         before = torch.cuda.memory_allocated()
         scratch[str(rows)] = timing.peak_bytes(steps[str(rows)]) - before - 2 * x.nbytes
     times = {rows: round(us, 1) for rows, us in gpu_microseconds(steps).items()}

@@ -40,7 +40,8 @@ class Step:
         ]
 
     def forward(self) -> torch.Tensor:
-        with torch.autocast("cuda", torch.bfloat16, self.row.precision != "bf16-true"):
+        is_mixed = self.row.precision != "bf16-true"
+        with self.row.attention(), torch.autocast("cuda", torch.bfloat16, is_mixed):
             return self.model(**self.inputs)[0]
 
     def __call__(self) -> None:
