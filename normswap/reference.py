@@ -111,7 +111,7 @@ def _apply(spec: Spec, stage: Stage, value: Tensor, operands: Operands) -> Tenso
 def is_one_operator(spec: Spec, operands: Operands) -> bool:
     """Whether one ATen operator computes all that follows the prologue."""
     x, norm = operands.x, spec.normalize
-    if norm is None or norm.clamps or spec.quant or spec.statistics:
+    if norm is None or norm.clamps or norm.to_unit_length or spec.quant or spec.statistics:
         return False
     parameters = (operands.weight, operands.bias)
     affine = [stages.Multiply("weight")] if operands.weight is not None else []
@@ -164,7 +164,7 @@ def _normalize(spec: Spec, x: Tensor) -> _Normalized:
         h = h - mean
         # The mean is rounded too coarsely for rows far from zero; this takes out what is left.
         h = h - h.mean(axes, keepdim=True)
-    variance = (h * h).mean(axes, keepdim=True)
+    variance = (torch.sum if norm.to_unit_length else torch.mean)(h * h, axes, keepdim=True)
     inverse_rms = torch.rsqrt(
         variance.clamp_min(norm.eps**2) if norm.clamps else variance + norm.eps
     )

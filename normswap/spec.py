@@ -292,12 +292,14 @@ class Normalize:
         centered: subtract the mean first (LayerNorm) or not (RMSNorm).
         groups: the axes, flattened, are cut into this many rows.
         clamps: divide by `max(RMS, eps)`, instead of adding `eps` under the root.
+        to_unit_length: the squares are summed, not averaged. Only without `centered`.
     """
 
     centered: bool
     eps: float
     groups: int = 1
     clamps: bool = False
+    to_unit_length: bool = False
 
 
 @dataclass(frozen=True)

@@ -20,16 +20,16 @@ class Statistics(NamedTuple):
 
 @helper
 def row_mean(sums, K: tl.constexpr):
-    return tl.sum(sums, 1, keep_dims=True) * number(1.0 / K.width, K)
+    return tl.sum(sums, 1, keep_dims=True) * number(1.0 / K.divisor, K)
 
 
 @helper
 def exact_row_mean(sums, K: tl.constexpr):
     """Divides, so that a constant row has exactly its value as its mean."""
-    if K.width & (K.width - 1) == 0:
+    if K.divisor & (K.divisor - 1) == 0:
         mean = row_mean(sums, K)
     else:
-        mean = divide(tl.sum(sums, 1, keep_dims=True), number(K.width, K))
+        mean = divide(tl.sum(sums, 1, keep_dims=True), number(K.divisor, K))
     return mean
 
 
@@ -100,7 +100,7 @@ def backward(dnormed, normed, sums, products, statistics, numbers, K: tl.constex
     if K.centered and not K.transposed:
         # Apart, these make Triton 3.9 spill a wide row. Joined, 3.6 spills a transposed one.
         shift, stretch = sum_both(sums, products)
-        shift, stretch = shift * number(1.0 / K.width, K), stretch * number(1.0 / K.width, K)
+        shift, stretch = shift * number(1.0 / K.divisor, K), stretch * number(1.0 / K.divisor, K)
     else:
         shift, stretch = row_mean(sums, K), row_mean(products, K)
     if K.clamps:

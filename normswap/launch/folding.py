@@ -42,6 +42,7 @@ class Constants:
     """All that a kernel is specialised on, besides its tensors' dtypes and alignment.
 
     `kernels/access.py` explains the tile's, `tiles.Tile` the loop's, and the spec the others.
+    `divisor` turns a row's sum into its mean, or is one for a norm to unit length.
     """
 
     backward: bool
@@ -65,6 +66,7 @@ class Constants:
     normalizes: bool
     centered: bool
     clamps: bool
+    divisor: int
     fills_padding: bool
     scaling: str
     quant_dtype: Any
@@ -252,6 +254,7 @@ class Folded:
             normalizes=norm is not None,
             centered=norm is not None and norm.centered,
             clamps=norm is not None and norm.clamps,
+            divisor=1 if norm is not None and norm.to_unit_length else self.width,
             fills_padding=not all(stage.keeps_zero for stage in spec.prologue),
             scaling=quant.scaling,
             quant_dtype=TRITON_DTYPES[quant.dtype],

@@ -123,7 +123,8 @@ class _Fit:
             for eps in dict.fromkeys([*numbers, *scaled]):
                 normalize = dataclasses.replace(shape.spec.normalize, eps=eps)
                 solution = shape._replace(spec=dataclasses.replace(shape.spec, normalize=normalize))
-                telling = self.sample(abs(eps) if self.clamps else math.sqrt(abs(eps)))
+                size = abs(eps) if self.clamps else math.sqrt(abs(eps))
+                telling = self.sample(size / math.sqrt(width) if normalize.to_unit_length else size)
                 if all(self.agrees(solution, sample) for sample in (*samples, telling)):
                     return solution
         raise Refusal("it differs from a norm on small inputs, as with eps outside the root")
@@ -157,12 +158,10 @@ class _Fit:
     def structures(self) -> Iterator[Solution]:
         """Every spec that fits the program's shapes and operators, with eps left at zero."""
         rows = self.rows()
-        root = math.sqrt(math.prod(self.shape[axis] for axis in rows.axes) // rows.groups)
-        factors: list[tuple[Stage, ...]] = [()]
-        # A unit-length norm divides by the root of a sum, which is an RMS times `root`.
+        # What a row of unit length may be multiplied by. `None` stands for a row of unit RMS.
+        lengths: list[float | None] = [None]
         if self.clamps or self.program.count("sum"):
-            numbers = dict.fromkeys([1.0, *self.constants("x")])
-            factors += [(Times(number / root),) for number in numbers if number]
+            lengths += filter(None, dict.fromkeys([1.0, *self.constants("x")]))
         centerings = [True] if rows.per_channel else [False] if self.clamps else [False, True]
         for weight, bias in dict.fromkeys(
             itertools.permutations([*self.parameters, None, None][:2])
@@ -172,14 +171,15 @@ class _Fit:
                 if weight and not rows.per_channel
                 else [0.0]
             )
-            for (before, after), centered, offset, factor in itertools.product(
-                self.gates(rows), centerings, offsets, factors
+            for (before, after), centered, offset, length in itertools.product(
+                self.gates(rows), centerings, offsets, lengths
             ):
-                if centered and factor:
+                if centered and length:
                     continue
+                factor = [Times(length)] if length and length != 1 else []
                 affine: list[Stage] = [Multiply("weight", offset)] if weight else []
                 affine += [Add("bias")] if bias else []
-                normalize = Normalize(centered, 0.0, rows.groups, self.clamps)
+                normalize = Normalize(centered, 0.0, rows.groups, self.clamps, bool(length))
                 epilogue = (*factor, *affine, *after)
                 spec = Spec(rows.axes, torch.float64, before, normalize, epilogue, rows.per_channel)
                 yield Solution(spec, weight, bias)

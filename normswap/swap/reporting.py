@@ -15,7 +15,7 @@ from normswap.fuse.marks import Kind, Place
 from normswap.recognize import lookalike
 from normswap.recognize.modules import original_class
 from normswap.runtime.backend import COMPILED
-from normswap.spec import Activate, Gate, Multiply, Spec, Times
+from normswap.spec import Activate, Gate, Multiply, Spec
 from normswap.swap import adapters, blocks, classes, forwards, targets
 from normswap.swap.norms import kind_of
 from normswap.swap.survey import is_layer, survey
@@ -216,7 +216,7 @@ _LAYER_FORMULAS = {
 def describe_spec(spec: Spec) -> str:
     norm = spec.normalize
     assert norm is not None
-    is_unit = norm.clamps or any(isinstance(stage, Times) for stage in spec.epilogue)
+    is_unit = norm.clamps or norm.to_unit_length
     parts = ["unit length" if is_unit else _LAYER_FORMULAS[kind_of(spec)]]
     parts += [
         f"{s.offset:g} + weight" for s in spec.epilogue if isinstance(s, Multiply) and s.offset

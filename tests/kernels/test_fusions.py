@@ -175,6 +175,11 @@ class OnTheSphere(nn.Module):
         return (wide * torch.rsqrt(wide.pow(2).sum(-1, keepdim=True) + 1e-4)).type_as(x)
 
 
+class Radius(nn.Module):
+    def forward(self, x):
+        return F.normalize(x, dim=-1, eps=1e-2) * 3
+
+
 @pytest.mark.parametrize("scale", [0.0, 3e-3, 1.0])
 def test_a_unit_length_norm_with_eps_under_the_root_follows_its_width(scale):
     ours, stock = pair(OnTheSphere())
@@ -182,6 +187,15 @@ def test_a_unit_length_norm_with_eps_under_the_root_follows_its_width(scale):
         check_module(ours, stock, scale * randn(2, 5, width))
         (entry,) = normswap.report(ours).swapped
         assert (entry.computes, entry.backend) == ("unit length", "triton")
+
+
+@pytest.mark.parametrize("width", [12, 70_000])
+@pytest.mark.parametrize("length", [0.0, 5e-3, 2e-2, 1.0])
+def test_a_norm_to_another_length_keeps_its_factor_and_its_clamp(width, length):
+    ours, stock = pair(Radius())
+    check_module(ours, stock, length * width**-0.5 * randn(3, width))
+    (entry,) = normswap.report(ours).swapped
+    assert (entry.computes, entry.backend) == ("unit length", "triton")
 
 
 @pytest.mark.parametrize(("axis", "shape"), [(-1, (12,)), (1, (12, 1, 1))])

@@ -113,7 +113,8 @@ def every_feature(card):
     yield from norm(card, (99, 512), Normalize(False, 1e-5, 4), before=(Gate("silu"),))
     yield from norm(card, (99, 50), LAYER, FP32, after=(WEIGHT, Gate("sigmoid")))
     yield from norm(card, (8, 96, 56), LAYER, FP64, after=(WEIGHT, BIAS, GateInput()))
-    yield from norm(card, (99, 48), Normalize(False, 1e-5, clamps=True), after=(Times(2.0), WEIGHT))
+    unit = Normalize(False, 1e-5, clamps=True, to_unit_length=True)
+    yield from norm(card, (99, 48), unit, after=(Times(2.0), WEIGHT))
     paddle = {
         "residual": BF16,
         "before": (Dropout(0.1, 1.1), Add("input_bias")),
