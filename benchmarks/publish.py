@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -36,7 +36,8 @@ def steps(family: str) -> list[dict[str, Any]]:
     return [
         measured[row.label]
         for row in ROWS
-        if family
+        if row.label in measured
+        and family
         == (
             "language"
             if "Liger" in row.peers
@@ -47,25 +48,34 @@ def steps(family: str) -> list[dict[str, Any]]:
     ]
 
 
+def step_table(
+    rows: Sequence[dict[str, Any]], labels: Sequence[str], cell: Callable[[Any, str], str]
+) -> str:
+    """Leaves out empty columns, and marks the rows that name an earlier commit."""
+    labels = [label for label in labels if any(cell(row, label) for row in rows)]
+    lines = [
+        [row["row"] + " †" * ("commit" in row), *[cell(row, label) for label in labels]]
+        for row in rows
+    ]
+    commits = " or ".join(sorted({row["commit"] for row in rows if "commit" in row}))
+    footnote = f" † Measured at commit {commits}." if commits else ""
+    return table("step", ["model, batch", *labels], lines) + footnote
+
+
 def step_times(family: str, labels: Sequence[str]) -> str:
     def cell(row: dict[str, Any], label: str) -> str:
         times = [row[kind].get(label) for kind in ("milliseconds", "gpu_milliseconds")]
         return " / ".join(f"{time:.0f}" for time in times if time)
 
-    rows = [
-        [row["row"], *[cell(row, label) for label in (*labels, "floor")]] for row in steps(family)
-    ]
-    return table("step", ["model, batch", *labels, "floor"], rows)
+    return step_table(steps(family), [*labels, "floor"], cell)
 
 
 def step_memory() -> str:
-    labels = ["stock", "Liger", "compiled", "ours", "recompute"]
-    rows = [
-        [row["row"], *[f"{row['held_gib'][n]:.2f}" if n in row["held_gib"] else "" for n in labels]]
-        for family in ("language", "diffusion", "other")
-        for row in steps(family)
-    ]
-    return table("step", ["model, batch", *labels], rows)
+    def cell(row: dict[str, Any], label: str) -> str:
+        return f"{row['held_gib'][label]:.2f}" if label in row["held_gib"] else ""
+
+    rows = [row for family in ("language", "diffusion", "other") for row in steps(family)]
+    return step_table(rows, ["stock", "Liger", "compiled", "ours", "recompute"], cell)
 
 
 def percents(name: str, wanted: Sequence[Any]) -> dict[Any, dict[str, float]]:
