@@ -22,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from normswap.kernels.jit import INTERPRETED
-from normswap.launch import driver
+from normswap.launch import driver, memory
 from normswap.layout import picker
 from normswap.torch_internals import current_stream
 
@@ -48,7 +48,13 @@ class Card:
     target: GPUTarget | None
     processors: int
     shared_memory: int
+    bandwidth: float = 0.0
     index: int = 0
+
+    @property
+    def has_fast_memory(self) -> bool:
+        """Whether a norm waits on its own instructions, as on an H200 but not on an H100."""
+        return self.bandwidth > 30e9 * self.processors
 
     @property
     def has_fp8(self) -> bool:
@@ -66,7 +72,8 @@ def card_of(device: torch.device) -> Card:
         active = triton.runtime.driver.active
         limits = active.utils.get_device_properties(device.index)
         target = active.get_current_target()
-    return Card(target, limits["multiprocessor_count"], limits["max_shared_mem"], device.index)
+    processors, shared_memory = limits["multiprocessor_count"], limits["max_shared_mem"]
+    return Card(target, processors, shared_memory, memory.bandwidth(device.index), device.index)
 
 
 @dataclass(frozen=True)

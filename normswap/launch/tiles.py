@@ -88,7 +88,7 @@ def choose(problem: Problem, card: Card) -> Tile:
     elif problem.backward and problem.reduces:
         tile = _backward(problem, columns, covered, card)
     else:
-        tile = _forward(problem, columns, covered)
+        tile = _forward(problem, columns, covered, card)
     if card.target is not None and card.target.warp_size > 32:
         tile = tile._replace(warps=max(tile.warps * 32 // card.target.warp_size, 1))
     return tile
@@ -104,12 +104,12 @@ def _columns(problem: Problem) -> int:
     return columns
 
 
-def _forward(problem: Problem, columns: int, covered: int) -> Tile:
+def _forward(problem: Problem, columns: int, covered: int, card: Card) -> Tile:
     if problem.transposed:
         rows = _clamp(_fitting(2 * 16384 // problem.live, covered), 8, 32)
         return Tile(rows, columns, _clamp(power_of_two(rows * covered // 2048), 4, 16), vector=4)
     is_heavy = covered * problem.live > 16384
-    if problem.centered and problem.live <= 2 and covered <= 8192:
+    if card.has_fast_memory and problem.centered and problem.live <= 2 and covered <= 8192:
         # LayerNorm reduces twice, which long stretches in few warps make up for.
         warps = _clamp(power_of_two(covered // 1280), 4, 8)
         return Tile(_fitting(4096, covered), columns, warps)
@@ -131,9 +131,11 @@ def _backward(problem: Problem, columns: int, covered: int, card: Card) -> Tile:
     else:
         is_light = problem.live <= 5 and problem.loaded <= 4
         if is_light:
-            per_warp = 32 * (16 if problem.centered and covered <= 128 else 40)
+            is_short = card.has_fast_memory and problem.centered and covered <= 128
+            per_warp = 32 * (16 if is_short else 40)
         # Few warps keep the reductions short; two rows share their barriers and the weight.
-        wanted = 2 * covered if covered == 2048 else covered
+        widest_pair = 2048 if card.has_fast_memory else 4096
+        wanted = 2 * covered if 2048 <= covered <= widest_pair else covered
         # Between warps, each piece's sums would pass through shared memory at the end.
         fewest = 1 if covered > 4 * columns and is_light else 2
         # A row that overflows the registers anyway spills least with the fewest threads.
@@ -151,7 +153,7 @@ def _backward(problem: Problem, columns: int, covered: int, card: Card) -> Tile:
         # With one row per warp there are no barriers, but only four programs' registers fit.
         columns, programs = 256, min(programs, 4)
     is_starved = programs == 1 and tile_bytes < IN_FLIGHT and not problem.transposed
-    depth = _clamp(1 + buffers, 1, 4 if is_starved else 3)
+    depth = _clamp(1 + buffers, 1, 4 if is_starved and card.has_fast_memory else 3)
     return Tile(rows, columns, warps, depth, programs, reloads_weight=reloads_weight)
 
 

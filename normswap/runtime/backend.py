@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
+from normswap.launch.memory import bandwidth
 from normswap.spec import Kernel
 
 if TYPE_CHECKING:
@@ -32,10 +33,7 @@ def smallest_input(width: int) -> int:
     narrowest rows the norm itself saves more than it costs. `benchmarks.crossover` checks this
     on an H100; a slower card keeps the host waiting on less.
     """
-    card = torch.cuda.get_device_properties(0)
-    # Kilohertz, two transfers a cycle, and a width in bits.
-    bytes_per_second = 250 * card.memory_clock_rate * card.memory_bus_width
-    return int(min(max(2**33 // width, 2**22), 3 * 2**22) * bytes_per_second / 3.4e12)
+    return int(min(max(2**33 // width, 2**22), 3 * 2**22) * bandwidth(0) / 3.4e12)
 
 
 def is_small(x: torch.Tensor, width: int) -> bool:

@@ -33,7 +33,8 @@ BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.flo
 CARDS = {
     "sm_80": Card(GPUTarget("cuda", 80, 32), 108, 166_912),
     "sm_86": Card(GPUTarget("cuda", 86, 32), 82, 101_376),
-    "sm_90": Card(GPUTarget("cuda", 90, 32), 132, 232_448),
+    "sm_90": Card(GPUTarget("cuda", 90, 32), 132, 232_448, 3.35e12),
+    "sm_90, fast memory": Card(GPUTarget("cuda", 90, 32), 132, 232_448, 4.8e12),
     "gfx942": Card(GPUTarget("hip", "gfx942", 64), 304, 65_536),
 }
 

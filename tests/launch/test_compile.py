@@ -1,5 +1,6 @@
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from tests.support import check_norm, needs_gpu, python, randn
     [
         *[("every_feature", card) for card in ("sm_80", "sm_90", "gfx942")],
         ("usual_fusions", "sm_90"),
-        *[("usual_configurations", card) for card in ("sm_86", "sm_90")],
+        *[("usual_configurations", card) for card in ("sm_86", "sm_90", "sm_90, fast memory")],
     ],
 )
 def test_kernels_compile_and_fit_the_card(what, card):
@@ -40,6 +41,20 @@ def test_nvidia_cards_are_launched_through_the_driver():
 def test_tritons_own_launcher_works_too(monkeypatch):
     monkeypatch.setattr(cuda, "library", lambda: None)
     check_norm("layer", randn(11, 72, dtype=torch.bfloat16), *randn(2, 72))
+
+
+@needs_gpu
+@pytest.mark.parametrize(("rows", "bandwidth"), [(1201, 1e12), (1202, 1e13)])
+@pytest.mark.parametrize("width", [128, 768, 3584, 8192])
+@pytest.mark.parametrize("kind", ["rms", "layer"])
+def test_the_tiles_for_slow_and_for_fast_memory_are_accurate(kind, width, rows, bandwidth):
+    """Each has its own row count, so that it does not find the other's plan."""
+    x, parameters = randn(rows, width, dtype=torch.bfloat16), randn(2, width, dtype=torch.bfloat16)
+    card = dataclasses.replace(card_of(x.device), bandwidth=bandwidth)
+    assert card.has_fast_memory == (bandwidth == 1e13)
+    with mock.patch("normswap.launch.compile.card_of", return_value=card) as asked:
+        check_norm(kind, x, *parameters[: 1 + (kind == "layer")])
+    assert asked.called
 
 
 @needs_gpu
