@@ -51,15 +51,10 @@ def steps(family: str) -> list[dict[str, Any]]:
 def step_table(
     rows: Sequence[dict[str, Any]], labels: Sequence[str], cell: Callable[[Any, str], str]
 ) -> str:
-    """Leaves out empty columns, and marks the rows that name an earlier commit."""
+    """Leaves out empty columns."""
     labels = [label for label in labels if any(cell(row, label) for row in rows)]
-    lines = [
-        [row["row"] + " †" * ("commit" in row), *[cell(row, label) for label in labels]]
-        for row in rows
-    ]
-    commits = " or ".join(sorted({row["commit"] for row in rows if "commit" in row}))
-    footnote = f" † Measured at commit {commits}." if commits else ""
-    return table("step", ["model, batch", *labels], lines) + footnote
+    lines = [[row["row"], *[cell(row, label) for label in labels]] for row in rows]
+    return table("step", ["model, batch", *labels], lines)
 
 
 def step_times(family: str, labels: Sequence[str]) -> str:
