@@ -17,7 +17,7 @@ from tests.support import check_norm, needs_gpu, python, randn
     ("what", "card"),
     [
         *[("every_feature", card) for card in ("sm_80", "sm_90", "gfx942")],
-        ("usual_fusions", "sm_90"),
+        *[("usual_fusions", card) for card in ("sm_90", "sm_90, fast memory")],
         *[("usual_configurations", card) for card in ("sm_86", "sm_90", "sm_90, fast memory")],
     ],
 )
