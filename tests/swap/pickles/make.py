@@ -11,6 +11,7 @@ from pathlib import Path
 
 os.environ["TRITON_INTERPRET"] = "1"
 
+import peft
 import torch
 from torch import nn
 from transformers import Qwen3Config
@@ -28,6 +29,10 @@ def models():
         del mlp.config
         return nn.Sequential(modeling_qwen3.Qwen3RMSNorm(16), mlp)
 
+    def lora():
+        config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+        return peft.inject_adapter_in_model(config, qwen3())
+
     layers = nn.Sequential(
         normswap.FusedLayerNorm(16, kernel="triton"),
         normswap.SwishLayerNorm(16, kernel="triton"),
@@ -38,6 +43,8 @@ def models():
         "excluded": (encoder(), {"kernel": "triton", "fuse": False, "exclude": "norm1"}),
         "auto": (encoder(), {}),
         "qwen3": (qwen3(), {"kernel": "triton"}),
+        "recompute": (qwen3(), {"kernel": "triton", "recompute": True}),
+        "lora": (lora(), {"kernel": "triton"}),
         "layers": (layers, {"kernel": "triton"}),
     }
 
