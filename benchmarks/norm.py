@@ -18,11 +18,16 @@ from benchmarks.profiler import beside_floor
 
 def floor(case: Case, inputs: list[Tensor], gradients: list[Tensor]) -> list[Callable[[], Any]]:
     """Element-wise passes that read and write as many bytes as this case must."""
-    x, other, dy, dtotal = inputs[0].detach(), inputs[-1].detach(), gradients[0], gradients[-1]
+    x, other, dy, dresidual_out = (
+        inputs[0].detach(),
+        inputs[-1].detach(),
+        gradients[0],
+        gradients[-1],
+    )
     if case.quant:
         return [x.neg, lambda: other > 0]
     if case.variant == "residual":
-        return [x.neg, other.neg, lambda: torch.addcmul(dy, dtotal, x)]
+        return [x.neg, other.neg, lambda: torch.addcmul(dy, dresidual_out, x)]
     if case.variant == "gate":
         return [lambda: x + other, dy.neg, lambda: x + other]
     return [x.neg, lambda: x + dy]

@@ -17,9 +17,9 @@ import torch
 
 from benchmarks import cases, fusions, parallel
 from normswap.launch import groups, tiles
-from normswap.launch.compile import card_of, load
+from normswap.launch.compile import device_properties, load
 from normswap.launch.plan import Bound, Slot, describe_backward, describe_forward
-from normswap.layout import Views
+from normswap.layout import TensorMetas
 from normswap.runtime.autograd import Part
 from normswap.spec import DIFFERENTIABLE
 
@@ -76,12 +76,16 @@ def part_of(case: Any) -> Part:
 def prepare(job: tuple[Any, bool, int]) -> Callable[[], dict[str, Any]]:
     case, backward, limit = job
     (spec, operands), device = part_of(case), torch.device("cuda", 0)
-    card, chooser, inputs = card_of(device), groups if spec.per_channel else tiles, operands
+    card, chooser, inputs = (
+        device_properties(device),
+        groups if spec.per_channel else tiles,
+        operands,
+    )
     if backward:
         forward = describe_forward(spec, operands, card)
         known, saved = operands | forward.writes, {*spec.saved, *forward.kept}
         inputs = {name: view for name, view in known.items() if name in saved}
-        inputs |= {f"d{name}": known[name] for name in ("y", "total") if name in known}
+        inputs |= {f"d{name}": known[name] for name in ("y", "residual_out") if name in known}
 
     def bind() -> tuple[Bound, list[int]]:
         """The bound launches, and the most registers that one uses and spills."""
@@ -139,7 +143,7 @@ def prepare(job: tuple[Any, bool, int]) -> Callable[[], dict[str, Any]]:
     return measure
 
 
-def _tensors(views: Views) -> list[torch.Tensor]:
+def _tensors(views: TensorMetas) -> list[torch.Tensor]:
     return [view.empty().normal_() for view in views.values()]
 
 

@@ -4,7 +4,7 @@
 
 - `axis`: one axis or a tuple of adjacent ones; the output then has the layout of `x`. `None`
   means the last `weight.ndim` axes, or the last one, and a contiguous output, as in PyTorch.
-- `residual`: normalise `total = x + residual`, and return `(y, total)`.
+- `residual`: normalise `residual_out = x + residual`, and return `(y, residual_out)`.
 - `quant`: return `y` as `(values, scale)`; see `normswap.Quant`.
 - `dropout`: drop and rescale `x` first.
 """
@@ -19,7 +19,7 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from normswap.elementwise import logit_, normal, normal_
 from normswap.runtime import direct
-from normswap.runtime.request import Kind, Request
+from normswap.runtime.request import NormKind, Request
 from normswap.spec import Kernel, Operands, Quant
 
 __all__ = [
@@ -97,7 +97,7 @@ def group_norm(
     return direct.run(Request("group", eps, kernel, groups=num_groups), Operands(x, weight, bias)).y
 
 
-_BY_KIND: dict[Kind, Callable[..., Any]] = {
+_BY_KIND: dict[NormKind, Callable[..., Any]] = {
     "layer": layer_norm,
     "rms": rms_norm,
     "swish": swish_layer_norm,
@@ -105,7 +105,7 @@ _BY_KIND: dict[Kind, Callable[..., Any]] = {
 
 
 def _norm(
-    kind: Kind,
+    kind: NormKind,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,

@@ -13,7 +13,7 @@ from torch.overrides import has_torch_function_variadic
 
 from normswap import functional
 from normswap.runtime import backend, direct
-from normswap.runtime.request import Kind, Request, check_number, check_quant
+from normswap.runtime.request import NormKind, Request, check_number, check_quant
 from normswap.spec import Kernel, Operands, Quant, as_kernel
 from normswap.torch_internals import compiler_allows_side_effects, parameters_of
 
@@ -38,7 +38,7 @@ class _CountsSwapped(abc.ABCMeta):
 class Layer(nn.Module, metaclass=_CountsSwapped):
     """What all the layers share."""
 
-    _kind: ClassVar[Kind]
+    _kind: ClassVar[NormKind]
     _reason: str | None = None
     """Why the latest call did not use Triton: "" if it did, `None` before the first."""
 
@@ -80,7 +80,7 @@ class FusedNorm(Layer):
             nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Any:
-        """Returns `y`, or `(y, total)` if there is a `residual`."""
+        """Returns `y`, or `(y, residual_out)` if there is a `residual`."""
         operands = self._operands(input, residual)
         shape, dropout = tuple(self.normalized_shape), self.dropout if self.training else 0.0
         if has_torch_function_variadic(input, operands.weight, operands.bias, residual):

@@ -13,7 +13,7 @@ from torch import Tensor
 PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter])
 
 
-class View(NamedTuple):
+class TensorMeta(NamedTuple):
     """A tensor without its data: all that a plan depends on.
 
     `misalignment` is its address modulo 16, or -1 if it has no memory.
@@ -41,33 +41,35 @@ class View(NamedTuple):
         """False if it is empty or has no memory, as when a sharded weight was freed."""
         return self.misalignment >= 0 and 0 not in self.shape
 
-    def dense(self, order: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> View:
+    def dense(
+        self, order: Sequence[int] | None = None, dtype: torch.dtype | None = None
+    ) -> TensorMeta:
         """A fresh tensor of this shape."""
         shape = tuple(self.shape)
-        return View(shape, dense_strides(shape, order), dtype or self.dtype, self.device)
+        return TensorMeta(shape, dense_strides(shape, order), dtype or self.dtype, self.device)
 
     def empty(self) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 
 
-Views = dict[str, View]
+TensorMetas = dict[str, TensorMeta]
 """By the names in `Operands` and `Results`."""
 
 
-def describe(tensors: Sequence[Tensor | None]) -> tuple[View | None, ...] | None:
-    """Each tensor's `View`, or `None` if one's values are not simply those in its memory."""
+def describe(tensors: Sequence[Tensor | None]) -> tuple[TensorMeta | None, ...] | None:
+    """Each tensor's `TensorMeta`, or `None` if one's values are not simply those in its memory."""
     try:
         if all(t is None or _is_plain(t) for t in tensors):
-            return tuple([None if t is None else view_of(t) for t in tensors])
+            return tuple([None if t is None else meta_of(t) for t in tensors])
     except RuntimeError:
         # The wrappers of `torch.func` look plain, but have no address.
         pass
     return None
 
 
-def view_of(tensor: Tensor) -> View:
+def meta_of(tensor: Tensor) -> TensorMeta:
     address = tensor.data_ptr()
-    return View(
+    return TensorMeta(
         tuple(tensor.shape),
         tensor.stride(),
         tensor.dtype,

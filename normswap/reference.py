@@ -31,12 +31,12 @@ def default_rms_eps(dtype: torch.dtype) -> float:
 def run(spec: Spec, operands: Operands) -> Results:
     """What `spec` computes from `operands`."""
     h = prologue(spec, operands)
-    total = h if spec.total_dtype else None
+    residual_out = h if spec.residual_dtype else None
     operands = Operands(h, *operands[1:])
     if is_one_operator(spec, operands):
-        return Results(arrange(_one_operator(spec, operands), spec.layout), total)
+        return Results(arrange(_one_operator(spec, operands), spec.layout), residual_out)
 
-    y, mean, spread = _normalize(spec, _widen(h))
+    y, mean, rstd = _normalize(spec, _widen(h))
     for stage in spec.epilogue:
         y = _widen(_apply(spec, stage, y, operands))
     scale = None
@@ -44,7 +44,7 @@ def run(spec: Spec, operands: Operands) -> Results:
         y, scale = _quantize(spec.quant, y.float(), spec.axes, operands.fixed_scale)
     if spec.quant is None or spec.quant.fake:
         y = y.to(spec.out_dtype)
-    return Results(arrange(y, spec.layout), total, None, scale, mean, spread)
+    return Results(arrange(y, spec.layout), residual_out, None, scale, mean, rstd)
 
 
 def prologue(spec: Spec, operands: Operands) -> Tensor:
@@ -56,23 +56,23 @@ def prologue(spec: Spec, operands: Operands) -> Tensor:
 
 
 def _rotate(stage: Rotate, value: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    half, is_zipped = stage.extent // 2, stage.pairing == "neighbours"
+    half, is_zipped = stage.rotary_dim // 2, stage.pairing == "interleaved"
 
     def members(tensor: Tensor, are_neighbours: bool) -> tuple[Tensor, Tensor]:
         if are_neighbours:
             return tensor[..., 0 : 2 * half : 2], tensor[..., 1 : 2 * half : 2]
         return tensor[..., :half], tensor[..., half : 2 * half]
 
-    def angles(table: Tensor) -> tuple[Tensor, Tensor]:
+    def per_element(table: Tensor) -> tuple[Tensor, Tensor]:
         sizes = dict(zip(stage.table_axes, table.shape, strict=False))
         table = table.reshape(*[sizes.get(axis, 1) for axis in range(value.ndim - 1)], -1)
         return (table[..., :half],) * 2 if stage.per_pair else members(table, is_zipped)
 
     a, b = members(value, stage.pairing != "halves")
-    (cos_a, cos_b), (sin_a, sin_b) = angles(cos), angles(-sin if stage.backwards else sin)
+    (cos_a, cos_b), (sin_a, sin_b) = per_element(cos), per_element(-sin if stage.backwards else sin)
     pair = [a * cos_a - b * sin_a, b * cos_b + a * sin_b]
     rotated = torch.stack(pair, -1).flatten(-2) if is_zipped else torch.cat(pair, -1)
-    return torch.cat([rotated, value[..., stage.extent :]], -1)
+    return torch.cat([rotated, value[..., stage.rotary_dim :]], -1)
 
 
 def _add(stage: stages.Add, value: Tensor, addend: Tensor) -> Tensor:
@@ -147,7 +147,7 @@ class _Normalized(NamedTuple):
 
     y: Tensor
     mean: Tensor | None = None
-    spread: Tensor | None = None
+    rstd: Tensor | None = None
 
 
 def _normalize(spec: Spec, x: Tensor) -> _Normalized:
@@ -175,7 +175,7 @@ def _normalize(spec: Spec, x: Tensor) -> _Normalized:
     if not spec.statistics:
         return _Normalized(y)
     if mean is None:
-        return _Normalized(y, spread=inverse_rms.detach())
+        return _Normalized(y, rstd=inverse_rms.detach())
     return _Normalized(y, mean.detach(), variance.detach())
 
 

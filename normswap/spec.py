@@ -112,7 +112,7 @@ class Per(enum.Enum):
 
     ELEMENT = "it has the input's shape, or broadcasts to it"
     COLUMN = "it spans `Spec.parameter_axes`"
-    ANGLE = "it is a rotation's table, laid out as `Rotate` says; it gets no gradient"
+    TABLE = "it is a rotation's table, laid out as `Rotate` says; it gets no gradient"
     CALL = "it is one number"
 
 
@@ -124,8 +124,8 @@ class Operands(NamedTuple):
     bias: Annotated[Tensor | None, Per.COLUMN] = None
     residual: Annotated[Tensor | None, Per.ELEMENT] = None
     gate: Annotated[Tensor | None, Per.ELEMENT] = None
-    cos: Annotated[Tensor | None, Per.ANGLE] = None
-    sin: Annotated[Tensor | None, Per.ANGLE] = None
+    cos: Annotated[Tensor | None, Per.TABLE] = None
+    sin: Annotated[Tensor | None, Per.TABLE] = None
     scale: Annotated[Tensor | None, Per.ELEMENT] = None
     shift: Annotated[Tensor | None, Per.ELEMENT] = None
     branch_gate: Annotated[Tensor | None, Per.ELEMENT] = None
@@ -142,20 +142,20 @@ DIFFERENTIABLE = tuple(name for name, per in PER.items() if per in (Per.ELEMENT,
 
 
 class Results(NamedTuple):
-    """The tensors that a call writes. Only `y` and `total` carry a gradient.
+    """The tensors that a call writes. Only `y` and `residual_out` carry a gradient.
 
     Attributes:
-        total: what the prologue made of the input.
+        residual_out: what the prologue made of the input.
         copy: `y` in `Spec.copy_dtype`.
-        spread: each row's variance, or its reciprocal RMS.
+        rstd: each row's reciprocal RMS. A LayerNorm writes its variance here, as Paddle's does.
     """
 
     y: Tensor
-    total: Tensor | None = None
+    residual_out: Tensor | None = None
     copy: Tensor | None = None
     quant_scale: Tensor | None = None
     mean: Tensor | None = None
-    spread: Tensor | None = None
+    rstd: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -254,21 +254,23 @@ class Dropout(Stage):
 
 @dataclass(frozen=True)
 class Rotate(Stage):
-    """A rotary embedding: `value * cos + turned(value) * sin`, where pair (a, b) turns to (-b, a).
+    """A rotary embedding: `value * cos + rotate_half(value) * sin`.
+
+    `rotate_half` turns each pair (a, b) to (-b, a).
 
     Attributes:
         head: the size of the last axis.
-        extent: how many of its elements are rotated, from the first on.
-        pairing: a pair is one element of each of the extent's "halves", or two neighbours.
-            "unzipped" reads neighbours and writes halves.
+        rotary_dim: how many of its elements are rotated, from the first on.
+        pairing: a pair has one element in each of those elements' "halves", or is "interleaved":
+            two neighbours. "unzipped" reads neighbours and writes halves.
         per_pair: the tables have one column for each pair, rather than for each element.
         backwards: the pair turns to (b, -a).
         table_axes: the input's axis for each axis of the tables but their last.
     """
 
     head: int
-    extent: int
-    pairing: Literal["halves", "neighbours", "unzipped"]
+    rotary_dim: int
+    pairing: Literal["halves", "interleaved", "unzipped"]
     per_pair: bool
     backwards: bool
     table_axes: tuple[int, ...]
@@ -280,7 +282,7 @@ class Rotate(Stage):
     @property
     def run(self) -> int:
         """The longest power-of-two run of columns whose partners form such a run too."""
-        span = self.extent if self.pairing == "neighbours" else self.extent // 2
+        span = self.rotary_dim if self.pairing == "interleaved" else self.rotary_dim // 2
         return math.gcd(self.head, span, 256)
 
 
@@ -310,7 +312,7 @@ class Spec:
         axes: the non-negative axes that form a row, outermost first.
         per_channel: parameters span only the first of `axes`, as GroupNorm's do.
         layout: the output's axes from the outermost in memory; `None` is contiguous.
-        total_dtype: also return the prologue's result, in this dtype.
+        residual_dtype: also return the prologue's result, in this dtype.
         copy_dtype: also return the output in this dtype, for the linear layers that read it.
         statistics: also return each row's mean and variance, or its reciprocal RMS.
     """
@@ -322,7 +324,7 @@ class Spec:
     epilogue: tuple[Stage, ...] = ()
     per_channel: bool = False
     layout: tuple[int, ...] | None = None
-    total_dtype: torch.dtype | None = None
+    residual_dtype: torch.dtype | None = None
     copy_dtype: torch.dtype | None = None
     quant: Quantizer | None = None
     statistics: bool = False
@@ -345,13 +347,17 @@ class Spec:
 
     @property
     def saved(self) -> set[str]:
-        """The operands that the backward reads, and "total" if it starts from that."""
+        """The operands that the backward reads, and "residual_out" if it starts from that."""
         saturates = self.quant is not None and self.quant.fake and self.quant.scaling != "row"
         names, needs_input = _read_in_backward(self.epilogue, saturates)
         names.discard("x")
         needs_input |= self.normalize is not None
-        earlier, needs_x = _read_in_backward(self.prologue, needs_input and not self.total_dtype)
-        flags = {"x": needs_x, "total": needs_input and self.total_dtype, "fixed_scale": saturates}
+        earlier, needs_x = _read_in_backward(self.prologue, needs_input and not self.residual_dtype)
+        flags = {
+            "x": needs_x,
+            "residual_out": needs_input and self.residual_dtype,
+            "fixed_scale": saturates,
+        }
         return names | earlier | {name for name, is_read in flags.items() if is_read}
 
     def width(self, shape: Sequence[int]) -> int:

@@ -94,9 +94,9 @@ def judge_class(cls: type[nn.Module], modules: list[nn.Module]) -> dict[str, str
     if not is_leaf_like(modules[0]) or any(m is not modules[0] for m in findings):
         finding = findings.get(modules[0])
         return finding and {"status": "skipped", "reason": finding.reason}
-    forms = [recognize(module) for module in modules]
-    if refusals := [form.reason for form in forms if form.reason]:
-        return {"status": "skipped" if forms[0].is_norm else "no norm", "reason": refusals[0]}
+    formulas = [recognize(module) for module in modules]
+    if refusals := [formula.reason for formula in formulas if formula.reason]:
+        return {"status": "skipped" if formulas[0].is_norm else "no norm", "reason": refusals[0]}
     checks = [verify_norm(module, torch.bfloat16) for module in modules]
     if fallbacks := [check.reason for check in checks if check.reason]:
         return {"status": "skipped", "reason": fallbacks[0]}
@@ -108,11 +108,11 @@ def check_specs() -> bool:
     seen: dict[Any, bool] = {}
     for cls in _norm_classes(()):
         for module in filter(is_leaf_like, instances(cls)):
-            form = recognize(module)
-            if form.solution is None:
+            formula = recognize(module)
+            if formula.solution is None:
                 continue
             # The source tells apart roundings, which an fp32 probe does not show.
-            key = (form.spec, form.fetch, cls.forward.__code__.co_code)
+            key = (formula.spec, formula.fetch, cls.forward.__code__.co_code)
             if key not in seen:
                 check = verify_norm(module, torch.bfloat16)
                 seen[key] = check.passed

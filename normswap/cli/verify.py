@@ -61,10 +61,10 @@ class _Gated(nn.Module):
 def verify_norm(module: nn.Module, dtype: torch.dtype) -> Check:
     noise = Noise(dtype)
     norm = _with_random_parameters(module, noise)
-    form = recognize(norm)
+    formula = recognize(norm)
     # Each of a GroupNorm's groups is a row.
-    rows = _BATCH if form.solution and form.spec.per_channel else _ROWS
-    inputs = [noise((rows, *form.example[1:])) for _ in range(1 + form.has_gate)]
+    rows = _BATCH if formula.solution and formula.spec.per_channel else _ROWS
+    inputs = [noise((rows, *formula.example[1:])) for _ in range(1 + formula.has_gate)]
     return _compare(_Norm(norm), inputs, None)
 
 
@@ -72,10 +72,14 @@ def verify_modulation(module: nn.Module, dtype: torch.dtype) -> Check:
     """`module(x) * (1 + scale) + shift`, with a scale and a shift for each sample."""
     noise = Noise(dtype)
     norm = _with_random_parameters(module, noise)
-    form = recognize(norm)
-    if form.solution is None or form.has_gate or form.spec.axes != (len(form.example) - 1,):
+    formula = recognize(norm)
+    if (
+        formula.solution is None
+        or formula.has_gate
+        or formula.spec.axes != (len(formula.example) - 1,)
+    ):
         raise Unchecked("its norm is not a plain one over the last axis")
-    width = form.spec.width(form.example) * form.spec.groups
+    width = formula.spec.width(formula.example) * formula.spec.groups
     inputs = [noise((_BATCH, tokens, width)) for tokens in (_TOKENS, 1, 1)]
     return _compare(_Modulated(norm), inputs, Kind.MODULATION)
 

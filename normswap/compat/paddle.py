@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from normswap.runtime import direct
-from normswap.runtime.request import Kind, Request, check_float, check_number
+from normswap.runtime.request import NormKind, Request, check_float, check_number
 from normswap.spec import QUANT_BOUNDS, Kernel, Operands, Quantizer, Results
 
 __all__ = ["fused_layer_norm", "fused_rms_norm"]
@@ -42,8 +42,8 @@ def fused_rms_norm(
         arguments = (*tensors[:3], epsilon, begin_norm_axis, bias, residual, *quant)
         return handle_torch_function(fused_rms_norm, tensors, *arguments, kernel=kernel)
     results = _run("rms", tensors, epsilon, 1.0, begin_norm_axis, _quantizer(*quant), kernel)
-    assert results.spread is not None
-    return results.y, results.total, results.spread.reshape(x.shape[:begin_norm_axis])
+    assert results.rstd is not None
+    return results.y, results.residual_out, results.rstd.reshape(x.shape[:begin_norm_axis])
 
 
 def fused_layer_norm(
@@ -73,17 +73,17 @@ def fused_layer_norm(
         arguments = (*tensors[:3], epsilon, residual_alpha, begin_norm_axis, bias, residual, *quant)
         return handle_torch_function(fused_layer_norm, tensors, *arguments, kernel=kernel)
     check_number("residual_alpha", residual_alpha)
-    out, total, _, _, mean, variance = _run(
+    out, residual_out, _, _, mean, variance = _run(
         "layer", tensors, epsilon, residual_alpha, begin_norm_axis, _quantizer(*quant), kernel
     )
     if norm_weight is None and norm_bias is None:
-        out = x.clone() if total is None else total
+        out = x.clone() if residual_out is None else residual_out
     assert mean is not None and variance is not None
-    return out, total, mean.flatten(), variance.flatten()
+    return out, residual_out, mean.flatten(), variance.flatten()
 
 
 def _run(
-    kind: Kind,
+    kind: NormKind,
     tensors: Sequence[Any],
     epsilon: float,
     residual_alpha: float,

@@ -17,7 +17,7 @@ from torch.fx import Graph, Node
 
 from normswap.compiled import regions
 from normswap.compiled.marks import KEY, MARKS, Mark
-from normswap.compiled.regions import Region, name_of, tensor_users, view_of
+from normswap.compiled.regions import Region, meta_of, name_of, tensor_users
 from normswap.fuse.rotary import join
 from normswap.recognize.record import Refusal
 from normswap.runtime import backend
@@ -82,10 +82,10 @@ class Chooser:
             if self.taken.isdisjoint(nodes):
                 with _noting(mark := MARKS[token]):
                     choice = self._norm(mark, nodes)
-                    self._take([choice], view_of(choice.results["y"]).shape[-1])
+                    self._take([choice], meta_of(choice.results["y"]).shape[-1])
 
     def _take(self, parts: list[Choice], width: int) -> None:
-        size = sum(math.prod(view_of(part.results["y"]).shape) for part in parts)
+        size = sum(math.prod(meta_of(part.results["y"]).shape) for part in parts)
         if parts[0].marks[0].kernel is Kernel.AUTO and size < backend.smallest_input(width):
             raise Refusal(_SMALL)
         replaced = [node for part in parts for node in part.replaced]
@@ -95,11 +95,11 @@ class Chooser:
 
     def _norm_region(self, nodes: Sequence[Node]) -> Region:
         region = regions.marked_region(nodes)
-        region.inputs.sort(key=lambda node: -len(view_of(node).shape))
+        region.inputs.sort(key=lambda node: -len(meta_of(node).shape))
         x, *parameters = region.inputs
-        width = view_of(x).shape[-1:]
+        width = meta_of(x).shape[-1:]
         if len(parameters) > 2 or any(
-            view_of(node).shape != width or node.op.startswith("call_") for node in parameters
+            meta_of(node).shape != width or node.op.startswith("call_") for node in parameters
         ):
             raise Refusal("it reads more than an input, a weight and a bias along the last axis")
         _require_alike(region.output, x)
@@ -107,7 +107,7 @@ class Chooser:
 
     def _solve_norm(self, region: Region) -> regions.Solved:
         spec, operands = regions.solve_norm(region)
-        y = view_of(region.output)
+        y = meta_of(region.output)
         if spec.axes != (len(y.shape) - 1,) or spec.groups > 1 or spec.per_channel:
             raise Refusal("it does not normalise the last axis alone")
         spec = dataclasses.replace(spec, out_dtype=y.dtype, layout=y.order)
@@ -126,9 +126,9 @@ class Chooser:
         if not takes_add:
             return Choice(spec, operands, {"y": y}, region.nodes, [mark])
         prologue = (Add("residual"), Round(spec.out_dtype), *spec.prologue)
-        spec = dataclasses.replace(spec, prologue=prologue, total_dtype=spec.out_dtype)
+        spec = dataclasses.replace(spec, prologue=prologue, residual_dtype=spec.out_dtype)
         operands |= dict(zip(("x", "residual"), x.all_input_nodes, strict=True))
-        return Choice(spec, operands, {"y": y, "total": x}, [x, *region.nodes], [mark])
+        return Choice(spec, operands, {"y": y, "residual_out": x}, [x, *region.nodes], [mark])
 
     def _is_stored(self, node: Node, readers: Sequence[Node]) -> bool:
         """Whether its tensor would be in memory without us."""
@@ -179,14 +179,14 @@ class Chooser:
         if name_of(_viewed(norm.inputs[0] if norm else x)) not in _MATMULS:
             raise Refusal(_FUSES)
         spec, operands = regions.solve_rotation(region)
-        output = view_of(y)
+        output = meta_of(y)
         spec = dataclasses.replace(spec, out_dtype=output.dtype, layout=output.order)
         if norm is None:
             return Choice(spec, operands, {"y": y}, region.nodes, [mark])
         own, parameters = self._solve_norm(norm)
         if norm.output is not source or not set(tensor_users(x)) <= set(region.nodes):
             raise Refusal("other code reads its norm's result")
-        spec = join(own, output, spec, view_of(operands["cos"]))
+        spec = join(own, output, spec, meta_of(operands["cos"]))
         replaced = [*norm.nodes, *views, *region.nodes]
         return Choice(spec, operands | parameters, {"y": y}, replaced, [mark, MARKS[token]], views)
 
@@ -203,7 +203,7 @@ def _noting(mark: Mark) -> Iterator[None]:
 
 
 def _require_triton(mark: Mark, result: Node) -> None:
-    if reason := backend.why_not_triton(mark.kernel, view_of(result).device):
+    if reason := backend.why_not_triton(mark.kernel, meta_of(result).device):
         raise Refusal(reason)
 
 
@@ -227,14 +227,14 @@ def _require_alike(result: Node, *others: Node) -> None:
     """At every size, they must have one shape, dtype and gapless layout, with adjacent columns."""
     from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true, sym_eq
 
-    y, shape = view_of(result), traced_value(result).shape
+    y, shape = meta_of(result), traced_value(result).shape
     if len(shape) < 2 or not is_concrete_int(shape[-1]) or y.strides[-1] != 1 or shape[-1] == 1:
         raise Refusal("its rows are not adjacent elements of one fixed number")
     due = [
         stride for size, stride in zip(y.shape, y.dense(y.order).strides, strict=True) if size > 1
     ]
     for node in (result, *others):
-        view = view_of(node)
+        view = meta_of(node)
         if (view.dtype, view.device) != (y.dtype, y.device):
             raise Refusal("Inductor fuses it with the casts around it")
         strides = [

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from normswap import spec as specs
-from normswap.layout import Views, describe
+from normswap.layout import TensorMetas, describe
 from normswap.runtime.cache import LayoutCache, Tensors
 from normswap.spec import PER, Per, Spec
 
@@ -33,8 +33,8 @@ class Part(NamedTuple):
     trained: tuple[str, ...]
 
     @classmethod
-    def of(cls, spec: Spec, operands: Views) -> Part:
-        outputs = ("y", "total") if spec.total_dtype else ("y",)
+    def of(cls, spec: Spec, operands: TensorMetas) -> Part:
+        outputs = ("y", "residual_out") if spec.residual_dtype else ("y",)
         parameters = [name for name in operands if PER[name] is Per.COLUMN]
         saved = [name for name in (*operands, *outputs) if name in {*spec.saved, *parameters}]
         trained = ["x", *[name for name in parameters if operands[name].requires_grad]]
@@ -60,7 +60,7 @@ class Call:
 
     def plan(self, views: Sequence[Any], is_backward: bool) -> _Launch:
         """A backward gets the outputs' gradients, and then what was saved."""
-        from normswap.launch.compile import card_of
+        from normswap.launch.compile import device_properties
         from normswap.launch.links import GRADIENTS
         from normswap.launch.plan import Bound, Slot, describe_backward, describe_forward
 
@@ -74,10 +74,12 @@ class Call:
             own = {name: v for (part, name), v in zip(reads, views, strict=True) if v and part == i}
             if is_backward:
                 operands = {name: own.get(name) or own["dy"].dense(spec.layout) for name in inputs}
-                described.append(describe_backward(spec, operands, own, trained, card_of(device)))
+                described.append(
+                    describe_backward(spec, operands, own, trained, device_properties(device))
+                )
             else:
-                described.append(describe_forward(spec, own, card_of(device)))
-        bound = Bound(described, [Slot(*slot) for slot in reads], device, card_of(device))
+                described.append(describe_forward(spec, own, device_properties(device)))
+        bound = Bound(described, [Slot(*slot) for slot in reads], device, device_properties(device))
         return _Launch(bound, bound.picker([Slot(*slot) for slot in writes]))
 
     def run(self, tensors: Tensors, is_backward: bool) -> Sequence[Tensor]:

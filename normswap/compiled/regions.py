@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from normswap.layout import View, Views
+from normswap.layout import TensorMeta, TensorMetas
 from normswap.recognize import fit, record
-from normswap.recognize.forms import Form
+from normswap.recognize.formulas import Formula
 from normswap.recognize.record import NORM, Grammar, Program, Refusal
-from normswap.recognize.rotation import RotationForm
+from normswap.recognize.rotation import RotationFormula
 from normswap.runtime.modes import autocast_dtype
 from normswap.spec import Spec
 from normswap.torch_internals import is_plain_traced, size_now, traced_value, version_of
@@ -53,12 +53,12 @@ def tensor_users(node: Node) -> list[Node]:
     return [user for user in node.users if name_of(user) != "size"]
 
 
-def view_of(node: Node) -> View:
+def meta_of(node: Node) -> TensorMeta:
     """Its tensor in the call being traced."""
     if is_plain_traced(tensor := traced_value(node)):
         shape, strides = [tuple(map(size_now, sizes)) for sizes in (tensor.shape, tensor.stride())]
         if None not in (*shape, *strides) and 0 not in shape:
-            return View(shape, strides, tensor.dtype, tensor.device, 0, tensor.requires_grad)  # type: ignore[arg-type]
+            return TensorMeta(shape, strides, tensor.dtype, tensor.device, 0, tensor.requires_grad)  # type: ignore[arg-type]
     raise Refusal("a tensor is not a plain dense one")
 
 
@@ -144,25 +144,31 @@ def rotation_region(output: Node, positions: dict[Node, int]) -> Region | None:
     return region if is_whole and len(region.inputs) == 3 else None
 
 
-class _Rotation(RotationForm):
+class _Rotation(RotationFormula):
     def record(
-        self, root: Any, code: object, inputs: Views, grammar: Grammar, *_: object, **__: object
+        self,
+        root: Any,
+        code: object,
+        inputs: TensorMetas,
+        grammar: Grammar,
+        *_: object,
+        **__: object,
     ) -> Program:
         return _record(root, inputs, grammar)
 
 
-def _record(region: Callable[..., Tensor], inputs: Views, grammar: Grammar) -> Program:
+def _record(region: Callable[..., Tensor], inputs: TensorMetas, grammar: Grammar) -> Program:
     program = record.record(lambda tensors: region(*tensors.values()), inputs, grammar)
     if program.reads_sizes:
         raise Refusal("it depends on a size that may change")
     return program
 
 
-_known = Form()
+_known = Formula()
 
 
-def _solved(region: Region, solve: Callable[[list[View]], Any]) -> Any:
-    views = list(map(view_of, region.inputs))
+def _solved(region: Region, solve: Callable[[list[TensorMeta]], Any]) -> Any:
+    views = list(map(meta_of, region.inputs))
     with torch.enable_grad():
         key = (region.outline(), *views, autocast_dtype(views[0].device.type))
         return _known.solved(key, lambda: solve(views))
@@ -176,7 +182,7 @@ class Solved(NamedTuple):
 def solve_rotation(region: Region) -> Solved:
     x, *tables = region.inputs
 
-    def solve(views: list[View]) -> Spec:
+    def solve(views: list[TensorMeta]) -> Spec:
         return _Rotation(range(3)).solve_call(region, views).specs[0]  # type: ignore[arg-type]
 
     try:
@@ -190,7 +196,7 @@ def solve_rotation(region: Region) -> Solved:
 def solve_norm(region: Region) -> Solved:
     """The region's first input must be the norm's."""
 
-    def solve(views: list[View]) -> fit.Solution:
+    def solve(views: list[TensorMeta]) -> fit.Solution:
         x, *parameters = views
         few_rows = (*[2 + axis % 2 for axis in range(len(x.shape) - 1)], x.shape[-1])
         inputs = {"x": x._replace(shape=few_rows).dense(x.order)}

@@ -11,8 +11,8 @@ from torch.fx import Graph, GraphModule, Node
 from normswap.compiled import operators
 from normswap.compiled.choose import Choice, Chooser, plain
 from normswap.compiled.marks import KEY
-from normswap.compiled.regions import view_of
-from normswap.layout import Views
+from normswap.compiled.regions import meta_of
+from normswap.layout import TensorMetas
 from normswap.runtime import backend
 from normswap.torch_internals import is_checkpoint_operator, traced_value
 
@@ -43,9 +43,9 @@ def _graphs(module: GraphModule) -> Iterator[GraphModule]:
 
 def _describe(parts: Sequence[Choice]) -> str | None:
     """The call's description, once its kernels have compiled."""
-    operands: list[Views] = [
-        {name: view_of(node) for name, node in part.operands.items()}
-        | {"x": view_of(part.results["y"])}
+    operands: list[TensorMetas] = [
+        {name: meta_of(node) for name, node in part.operands.items()}
+        | {"x": meta_of(part.results["y"])}
         for part in parts
     ]
     description = repr(list(map(operators.Part.of, [part.spec for part in parts], operands)))
@@ -60,7 +60,7 @@ def _describe(parts: Sequence[Choice]) -> str | None:
     for part in parts:
         for mark in part.marks:
             mark.reason = plain(failure) if failure else ""
-            has_add = failure or "total" in part.results
+            has_add = failure or "residual_out" in part.results
             mark.add_reason = mark.reason if has_add else "Inductor computes the add"
     return None if failure else description
 
@@ -70,7 +70,7 @@ def _insert(graph: Graph, parts: Sequence[Choice], positions: dict[Node, int]) -
     if (description := _describe(parts)) is None:
         return {}
     results = [node for part in parts for node in part.results.values()]
-    last = parts[0].results.get("total") or max(results, key=positions.__getitem__)
+    last = parts[0].results.get("residual_out") or max(results, key=positions.__getitem__)
 
     def add(like: Node, value: object, op: str, target: Any, *args: Any, **kwargs: Any) -> Node:
         node = graph.create_node(op, target, args, kwargs)

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from normswap.layout import View, Views
-from normswap.recognize.activation import ActivationForm
+from normswap.layout import TensorMeta, TensorMetas
+from normswap.recognize.activation import ActivationFormula
 from normswap.runtime.call import Declined
 from normswap.spec import FLOAT_DTYPES, Add, Multiply, Round, Stage
 
-Link = Stage | ActivationForm
+Link = Stage | ActivationFormula
 """`Round` stands for a cast here. Each link is made once, so that chains compare by identity."""
 
 RESIDUAL, SHIFT = Add("residual"), Add("shift")
@@ -32,14 +32,16 @@ class Chain(NamedTuple):
 
 class Lowered(NamedTuple):
     stages: tuple[Stage, ...]
-    value: View
+    value: TensorMeta
 
 
-def lower(links: Sequence[Link], value: View, operands: Views, activation: Any = None) -> Lowered:
+def lower(
+    links: Sequence[Link], value: TensorMeta, operands: TensorMetas, activation: Any = None
+) -> Lowered:
     """The stages that take `value` through `links`, rounding where PyTorch's operators would."""
     stages: list[Stage] = []
     for link in links:
-        if isinstance(link, ActivationForm):
+        if isinstance(link, ActivationFormula):
             stage, dtype = link.solve_call(activation, value)
             stages.append(stage)
         elif isinstance(link, Round):
@@ -62,7 +64,7 @@ def lower(links: Sequence[Link], value: View, operands: Views, activation: Any =
     return Lowered(tuple(stages), value)
 
 
-def _check(operand: View, value: View, is_first: bool) -> None:
+def _check(operand: TensorMeta, value: TensorMeta, is_first: bool) -> None:
     """The kernel writes in the order of `value`. PyTorch goes by the first operand that has one."""
     sizes = zip(operand.shape[::-1], value.shape[::-1], strict=False)
     fits = 0 < len(operand.shape) <= len(value.shape) and all(a in (1, b) for a, b in sizes)

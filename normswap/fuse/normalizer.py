@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, is_grad_enabled, nn
 
 from normswap.fuse.chain import RESIDUAL, Chain, lower
-from normswap.layout import Views
-from normswap.recognize.probe import NormForm, Subject, recognize
+from normswap.layout import TensorMetas
+from normswap.recognize.probe import NormCallee, NormFormula, recognize
 from normswap.recognize.record import Refusal
 from normswap.runtime import backend, offers
 from normswap.runtime.autograd import Plan
@@ -49,23 +49,25 @@ class Normalizer(Caller):
         super().__init__(kernel)
         self.guard, self.recompute, self.small_width = guard, recompute, 0
         self.reason: str | None = None
-        self.form: Any = None
+        self.formula: Any = None
 
-    def adopt(self, form: NormForm) -> None:
-        self.routes = LayoutCache(form.routes.setdefault(self.kernel, {}))
-        self.form, self.small_width = form, 0
-        if self.kernel is Kernel.AUTO and form.is_one_operator:
+    def adopt(self, formula: NormFormula) -> None:
+        self.routes = LayoutCache(formula.routes.setdefault(self.kernel, {}))
+        self.formula, self.small_width = formula, 0
+        if self.kernel is Kernel.AUTO and formula.is_one_operator:
             self.small_width = (
-                backend.GROUP_WIDTH if form.spec.per_channel else form.spec.width(form.example)
+                backend.GROUP_WIDTH
+                if formula.spec.per_channel
+                else formula.spec.width(formula.example)
             )
 
-    def parameters(self, subject: Subject) -> tuple[Any, ...]:
-        """The weight and the bias, once `form` is known to hold."""
-        found = self.form and self.form.check(subject)
+    def parameters(self, subject: NormCallee) -> tuple[Any, ...]:
+        """The weight and the bias, once `formula` is known to hold."""
+        found = self.formula and self.formula.check(subject)
         if found is None:
             self.adopt(recognize(subject))
             # A value that differs from itself, or from read to read, fails even a new guard.
-            found = self.form.check(subject)
+            found = self.formula.check(subject)
         return found or ()
 
     def admits(self, module: nn.Module) -> bool:
@@ -76,9 +78,9 @@ class Normalizer(Caller):
         """Whether linear layers may read a low-precision copy of the output."""
         return False
 
-    def leaves_to_aten(self, subject: Subject, x: Tensor) -> bool:
+    def leaves_to_aten(self, subject: NormCallee, x: Tensor) -> bool:
         """The way out for small inputs. It needs no other check: the original is always right."""
-        if self.form is None:
+        if self.formula is None:
             self.parameters(subject)
         if self.small_width and backend.is_small(x, self.small_width):
             self.reason = backend.TOO_SMALL
@@ -95,15 +97,15 @@ class Normalizer(Caller):
 
     def run(
         self,
-        subject: Subject,
+        subject: NormCallee,
         x: Tensor,
         gate: Tensor | None = None,
         neighbours: Neighbours | None = None,
     ) -> Results | None:
         """`None` if the original code must take the call."""
-        if (self.small_width or self.form is None) and self.leaves_to_aten(subject, x):
+        if (self.small_width or self.formula is None) and self.leaves_to_aten(subject, x):
             return None
-        if not (found := self.form.check(subject) or self.parameters(subject)):
+        if not (found := self.formula.check(subject) or self.parameters(subject)):
             self.reason = "what its forward reads changes from call to call"
             return None
         weight, bias = found
@@ -115,7 +117,7 @@ class Normalizer(Caller):
         plan, self.reason, _ = self.route((subject, neighbours), operands, (chain, copies))
         if plan is None:
             return None
-        if self.guard.trusted or not self.form.frees_input or operands.residual is not None:
+        if self.guard.trusted or not self.formula.frees_input or operands.residual is not None:
             results = plan.run(operands)
         else:
             operands, results = self.guard.run(plan, operands)
@@ -124,19 +126,19 @@ class Normalizer(Caller):
         return results
 
     def whole_axes(self, subject: object, operands: Operands) -> Sequence[int] | None:
-        form = self.form
-        if form.solution is None or form.reads_sizes or form.spec.per_channel:
+        formula = self.formula
+        if formula.solution is None or formula.reads_sizes or formula.spec.per_channel:
             return None
-        return form.whole_axes(operands.x.ndim)
+        return formula.whole_axes(operands.x.ndim)
 
-    def specify(self, subject: Any, operands: Sequence[Views], variant: Any) -> list[Spec]:
+    def specify(self, subject: Any, operands: Sequence[TensorMetas], variant: Any) -> list[Spec]:
         (views,), (norm, neighbours) = operands, subject
         chain, copies = variant
         try:
             prologue, total = lower(chain.before, views["x"], views)
             casts, h = lower(chain.casts, total, views)
             own = ("weight", "bias") if neighbours else ("weight", "bias", "gate")
-            spec, program = self.form.solve_call(
+            spec, program = self.formula.solve_call(
                 norm, {"x": h, **{n: views[n] for n in own if n in views}}
             )
             normed = h.dense(spec.layout, spec.out_dtype)
@@ -148,7 +150,7 @@ class Normalizer(Caller):
         is_broadcast = any(views[name].shape != h.shape for name in views if name not in own)
         if is_broadcast and (spec.axes != (len(h.shape) - 1,) or spec.groups > 1):
             raise Declined("an operand is broadcast, and the norm is not over the last axis")
-        self.form.frees_input |= bool(casts) or not program.saves_input
+        self.formula.frees_input |= bool(casts) or not program.saves_input
 
         is_small = self.kernel is Kernel.AUTO and math.prod(h.shape) < backend.smallest_input(
             spec.width(h.shape)
@@ -162,7 +164,7 @@ class Normalizer(Caller):
                 prologue=prologue + spec.prologue,
                 epilogue=epilogue,
                 out_dtype=y.dtype,
-                total_dtype=total.dtype if has_total else None,
+                residual_dtype=total.dtype if has_total else None,
                 copy_dtype=autocast_dtype(h.device.type)
                 if has_copy and not spec.per_channel
                 else None,

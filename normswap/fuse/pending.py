@@ -208,7 +208,7 @@ class Norm(Pending):
         if results is None:
             return None
         if has_sum:
-            before[count - 1].become(results.total)
+            before[count - 1].become(results.residual_out)
         self.value, self.stamps = _CONSUMED, ()
         return results.y
 

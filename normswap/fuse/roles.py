@@ -17,7 +17,7 @@ from normswap.fuse.source import Unreadable, read_definition
 from normswap.integrations import hub_kernels
 from normswap.recognize import activation, lookalike, rotation
 from normswap.recognize.modules import is_leaf_like, original_class, own_tensors
-from normswap.recognize.probe import Call
+from normswap.recognize.probe import FunctionCall
 from normswap.recognize.record import Refusal
 from normswap.torch_internals import children_of
 
@@ -106,7 +106,7 @@ def _is_curve(callee: object) -> bool:
     if isinstance(callee, nn.Module):
         if not is_leaf_like(callee) or own_tensors(callee):
             return False
-        if lookalike.names_a_curve(original_class(callee)):
+        if lookalike.names_an_activation(original_class(callee)):
             return True
     return not _why_not_activation(callee)
 
@@ -144,7 +144,7 @@ def foresee(module: nn.Module, place: Place, namespace: Mapping[str, Any]) -> st
     return [*telling, "it does not run on tensors and two tables alone"][0]
 
 
-def _example_calls(callee: object, place: Place) -> Iterator[tuple[Call, list[int]]]:
+def _example_calls(callee: object, place: Place) -> Iterator[tuple[FunctionCall, list[int]]]:
     """The site's call with its constants, and tensors for its first three or four variables."""
     keywords, nodes = place.keywords, place.arguments
     variables = [i for i, value in enumerate(nodes) if value is Ellipsis]
@@ -154,4 +154,4 @@ def _example_calls(callee: object, place: Place) -> Iterator[tuple[Call, list[in
                 variables[:count], torch.empty(0, device="meta")
             )
             values = tuple(given.get(i, value) for i, value in enumerate(nodes))
-            yield Call(callee, values, keywords), variables[:count]
+            yield FunctionCall(callee, values, keywords), variables[:count]

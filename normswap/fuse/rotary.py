@@ -13,9 +13,9 @@ from torch import Tensor
 from normswap.fuse.marks import Place
 from normswap.fuse.pending import Norm, Pending, Viewed, force, is_open
 from normswap.fuse.sites import Site
-from normswap.layout import View, Views, dense_strides
+from normswap.layout import TensorMeta, TensorMetas, dense_strides
 from normswap.recognize import rotation
-from normswap.recognize.probe import Call, NormForm
+from normswap.recognize.probe import FunctionCall, NormFormula
 from normswap.recognize.record import Refusal
 from normswap.runtime.cache import LayoutCache
 from normswap.runtime.call import Caller, Declined
@@ -29,7 +29,7 @@ _WIDEST_NORM = 8192
 class Approach(NamedTuple):
     """How a norm's result reaches the rotation: the norm's input's layout, and the views since."""
 
-    form: NormForm
+    formula: NormFormula
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     views: tuple[tuple[str, tuple[Any, ...]], ...]
@@ -45,24 +45,24 @@ class RotarySite(Site, Caller):
     def __init__(self, place: Place, kernel: Kernel, recompute: bool) -> None:
         Site.__init__(self, place, kernel, recompute)
         Caller.__init__(self, kernel)
-        self.form: Any = None
+        self.formula: Any = None
 
     def call(self, callee: Any, /, *arguments: Any, **keywords: Any) -> Any:
         values = (*arguments, *keywords.values())
         places = [i for i, value in enumerate(values) if isinstance(value, (Tensor, Pending))]
         self.reason = "it does not take tensors and then two tables"
         if len(places) > 2:
-            call, form = Call(callee, values, tuple(keywords)), self.form
-            if form is None or form.places != places or form.check(call) is None:
-                self.form = form = rotation.recognize(call, places)
-                self.routes = LayoutCache(form.routes.setdefault(self.kernel, {}))
+            call, formula = FunctionCall(callee, values, tuple(keywords)), self.formula
+            if formula is None or formula.places != places or formula.check(call) is None:
+                self.formula = formula = rotation.recognize(call, places)
+                self.routes = LayoutCache(formula.routes.setdefault(self.kernel, {}))
             *rotated, cos, sin = [values[place] for place in places]
             cos, sin = force(cos), force(sin)
             inputs = [_with_norm(value, cos, sin) for value in rotated]
-            outputs = self._run(call, form, inputs)
+            outputs = self._run(call, formula, inputs)
             if outputs is None and any(one.approach for one in inputs):
                 outputs = self._run(
-                    call, form, [_Input(Operands(force(v), cos=cos, sin=sin)) for v in rotated]
+                    call, formula, [_Input(Operands(force(v), cos=cos, sin=sin)) for v in rotated]
                 )
             if outputs is not None:
                 for value in rotated:
@@ -72,10 +72,10 @@ class RotarySite(Site, Caller):
         return callee(*map(force, arguments), **{name: force(v) for name, v in keywords.items()})
 
     def _run(
-        self, call: Call, form: rotation.RotationForm, inputs: Sequence[_Input]
+        self, call: FunctionCall, formula: rotation.RotationFormula, inputs: Sequence[_Input]
     ) -> Sequence[Tensor] | None:
         operands = sum([one.operands for one in inputs], ())
-        variant = (form, *[one.approach for one in inputs])
+        variant = (formula, *[one.approach for one in inputs])
         plan, self.reason, _ = self.route((call, inputs), operands, variant)
         if plan is None:
             return None
@@ -87,8 +87,10 @@ class RotarySite(Site, Caller):
         results: Any = plan.run(operands)
         return results if len(inputs) > 1 else (results.y,)
 
-    def specify(self, subject: Any, operands: Sequence[Views], variant: Hashable) -> list[Spec]:
-        (call, inputs), form = subject, variant[0]  # type: ignore[index]
+    def specify(
+        self, subject: Any, operands: Sequence[TensorMetas], variant: Hashable
+    ) -> list[Spec]:
+        (call, inputs), formula = subject, variant[0]  # type: ignore[index]
         cos, sin = operands[0]["cos"], operands[0]["sin"]
         try:
             norms = [
@@ -99,7 +101,7 @@ class RotarySite(Site, Caller):
                 norm.output if norm else views["x"]
                 for norm, views in zip(norms, operands, strict=True)
             ]
-            specs = form.solve_call(call, [*given, cos, sin]).specs
+            specs = formula.solve_call(call, [*given, cos, sin]).specs
         except Refusal as refusal:
             raise Declined(str(refusal)) from None
         if cos.requires_grad or sin.requires_grad:
@@ -122,7 +124,7 @@ def _with_norm(value: Any, cos: Tensor, sin: Tensor) -> _Input:
         if not normalizer.guard.always_copy and (parameters := normalizer.parameters(norm.subject)):
             weight, bias = parameters
             try:
-                approach = Approach(normalizer.form, x.shape, x.stride(), tuple(views))
+                approach = Approach(normalizer.formula, x.shape, x.stride(), tuple(views))
                 hash(approach)
                 return _Input(
                     Operands(_apply(views, x), weight, bias, cos=cos, sin=sin), approach, norm
@@ -143,15 +145,15 @@ class _ViewedNorm(NamedTuple):
     """A norm with its axes as they lie after the views, and its output as the rotation gets it."""
 
     spec: Spec
-    output: View
+    output: TensorMeta
 
 
-def _norm_of(one: _Input, views: Views) -> _ViewedNorm:
+def _norm_of(one: _Input, views: TensorMetas) -> _ViewedNorm:
     assert one.approach is not None and one.norm is not None
-    form, shape, strides, steps = one.approach
+    formula, shape, strides, steps = one.approach
     x = views["x"]._replace(shape=tuple(shape), strides=strides)
-    parameters: Views = {name: views[name] for name in ("weight", "bias") if name in views}
-    spec = form.solve_call(one.norm.subject, {"x": x, **parameters}).spec
+    parameters: TensorMetas = {name: views[name] for name in ("weight", "bias") if name in views}
+    spec = formula.solve_call(one.norm.subject, {"x": x, **parameters}).spec
     normed = x.dense(spec.layout, spec.out_dtype)
     with unobserved():
         whole = normed._replace(device=torch.device("meta")).empty()
@@ -173,7 +175,7 @@ def _norm_of(one: _Input, views: Views) -> _ViewedNorm:
     return _ViewedNorm(dataclasses.replace(spec, axes=axes), output)
 
 
-def join(spec: Spec, normed: View, rotated: Spec, table: View) -> Spec:
+def join(spec: Spec, normed: TensorMeta, rotated: Spec, table: TensorMeta) -> Spec:
     """One spec for a norm's and a rotation's. Raises `Declined` if they cannot be one."""
     stage, width = rotated.rotation, spec.width(normed.shape)
     assert stage is not None

@@ -12,10 +12,10 @@ from normswap.fuse.marks import Kind, Place
 from normswap.fuse.normalizer import Neighbours, Normalizer
 from normswap.fuse.pending import Norm, Step, force
 from normswap.layers import FusedNorm
-from normswap.layout import Views
+from normswap.layout import TensorMetas
 from normswap.recognize import activation
 from normswap.recognize.modules import is_plain_call
-from normswap.recognize.probe import Call
+from normswap.recognize.probe import FunctionCall
 from normswap.recognize.record import Refusal
 from normswap.runtime import offers
 from normswap.runtime.cache import LayoutCache
@@ -83,7 +83,7 @@ class NormSite(Site):
             self.reason = normalizer.reason
         if results is None:
             return None
-        total.become(results.total)
+        total.become(results.residual_out)
         return results.y
 
 
@@ -120,7 +120,7 @@ class InlineSite(Site):
         if not isinstance(pending.like(x), Tensor):
             self.reason = "its first argument is not a tensor"
             return original(force(x))
-        subject = Call(callee, (*arguments, *keywords.values()), tuple(keywords))
+        subject = FunctionCall(callee, (*arguments, *keywords.values()), tuple(keywords))
         return Norm(x, self.normalizer, subject, original, self)
 
 
@@ -130,7 +130,7 @@ class ActivationSite(Site, Caller):
     def __init__(self, place: Place, kernel: Kernel, recompute: bool) -> None:
         Site.__init__(self, place, kernel, recompute)
         Caller.__init__(self, kernel)
-        self.form: Any = None
+        self.formula: Any = None
 
     def call(self, callee: Any, x: Any) -> Any:
         self.reason = APART
@@ -140,10 +140,10 @@ class ActivationSite(Site, Caller):
         if as_at_first(self, "" if is_plain else HOOKED):
             self.reason = HOOKED
         elif type(x) is Tensor or isinstance(x, pending.Pending):
-            if self.form is None or self.form.check((callee,)) is None:
-                self.form = activation.recognize(callee)
-                self.routes = LayoutCache(self.form.routes.setdefault(self.kernel, {}))
-            return Step(x, self.form, callee, lambda: callee(force(x)), self)
+            if self.formula is None or self.formula.check((callee,)) is None:
+                self.formula = activation.recognize(callee)
+                self.routes = LayoutCache(self.formula.routes.setdefault(self.kernel, {}))
+            return Step(x, self.formula, callee, lambda: callee(force(x)), self)
         else:
             self.reason = "its input is not a plain tensor"
         return callee(force(x))
@@ -161,7 +161,9 @@ class ActivationSite(Site, Caller):
             offers.offer(plan.spec, self.kernel, operands, results, True)
         return results.y
 
-    def specify(self, subject: object, operands: Sequence[Views], variant: Hashable) -> list[Spec]:
+    def specify(
+        self, subject: object, operands: Sequence[TensorMetas], variant: Hashable
+    ) -> list[Spec]:
         (views,) = operands
         if views["x"].shape != views["gate"].shape:
             raise Declined("its two factors differ in shape")

@@ -136,14 +136,14 @@ def load_shared(pointer, strides, first, K: tl.constexpr):
 def load_angles(pointer, strides, rows, rotation: tl.constexpr, K: tl.constexpr):
     """A table's pieces, as far as the head is rotated."""
     start, pieces = row_start(pointer, strides, rows, K), ()
-    for i in tl.static_range(rotation.extent // K.run):
+    for i in tl.static_range(rotation.rotary_dim // K.run):
         offset = tl.arange(0, K.columns)[None, :] % K.run
         if not rotation.per_pair:
             column = i * K.run + offset
-        elif rotation.pairing == "neighbours":
+        elif rotation.pairing == "interleaved":
             column = (i * K.run + offset) // 2
         else:
-            column = i * K.run % (rotation.extent // 2) + offset
+            column = i * K.run % (rotation.rotary_dim // 2) + offset
         pieces += (widen(tl.load(start + column * strides.column, rows.exist, other=0.0), K.wide),)
     return pieces
 

@@ -30,7 +30,7 @@ def load_operand(io, strides, rows, first, shared, normalized, link: tl.constexp
         operand = access.load(io[link.slot], strides[link.slot], rows, first, K)
     elif link.source == "random":
         operand = access.draw_bits(io.seed, rows, first, K)
-    elif link.source == "angles":
+    elif link.source == "cos_sin":
         cos = access.load_angles(io.cos, strides.cos, rows, link.stage, K)
         operand = (cos, access.load_angles(io.sin, strides.sin, rows, link.stage, K))
     elif link.source == "input":
@@ -51,7 +51,7 @@ def load(io, strides, rows, first, shared, normalized, links: tl.constexpr, K: t
 
 @helper
 def step(values, operand, numbers, link: tl.constexpr, K: tl.constexpr):
-    if link.source == "angles":
+    if link.source == "cos_sin":
         cos, sin = operand
         results = link.forward(values, cos, sin, link.stage, K)
     else:
@@ -72,7 +72,7 @@ def forward(values, operands, numbers, links: tl.constexpr, K: tl.constexpr):
 
 @helper
 def step_back(dys, values, operand, numbers, link: tl.constexpr, K: tl.constexpr):
-    if link.source == "angles":
+    if link.source == "cos_sin":
         cos, sin = operand
         dvalues = link.backward(dys, cos, sin, link.stage, K)
         doperand = dys

@@ -64,7 +64,7 @@ def quantize_backward(dys, ys, io, numbers, K: tl.constexpr):
 
 @helper
 def store_results(totals, ys, scale, io, strides, rows, first, numbers, K: tl.constexpr):
-    store(io.total, strides.total, rows, first, totals, K)
+    store(io.residual_out, strides.residual_out, rows, first, totals, K)
     store(io.copy, strides.copy, rows, first, ys, K)
     values = ()
     for i in tl.static_range(K.held):
@@ -75,5 +75,5 @@ def store_results(totals, ys, scale, io, strides, rows, first, numbers, K: tl.co
 @helper
 def store_statistics(statistics, io, strides, rows, K: tl.constexpr):
     store_per_row(io.mean, strides.mean, rows, statistics.mean + statistics.rest, K)
-    spread = statistics.variance if K.centered else statistics.inverse
-    store_per_row(io.spread, strides.spread, rows, spread, K)
+    rstd = statistics.variance if K.centered else statistics.inverse
+    store_per_row(io.rstd, strides.rstd, rows, rstd, K)

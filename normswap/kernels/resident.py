@@ -50,9 +50,13 @@ def resident_backward(io, strides, sizes, numbers, K: tl.constexpr):
         x = load(io.x, strides.x, rows, 0, K, K.unzips)
         operands = chain.load(io, strides, rows, 0, shared, x, K.prologue, K)
         tape = chain.forward(x, operands, numbers.stages, K.prologue, K)
-        h = tape[len(K.prologue)] if io.total is None else load(io.total, strides.total, rows, 0, K)
+        h = (
+            tape[len(K.prologue)]
+            if io.residual_out is None
+            else load(io.residual_out, strides.residual_out, rows, 0, K)
+        )
         dy = load(io.dy, strides.dy, rows, 0, K)
-        dtotal = load(io.dtotal, strides.dtotal, rows, 0, K)
+        dresidual_out = load(io.dresidual_out, strides.dresidual_out, rows, 0, K)
 
         normed = h
         if K.normalizes:
@@ -71,8 +75,8 @@ def resident_backward(io, strides, sizes, numbers, K: tl.constexpr):
             products = normalize.add_products(dh, normed)
             dh = normalize.backward(dh, normed, add_up(dh), products, statistics, numbers, K)
         dh = chain.add_input_gradients(dh, later_gradients, K.epilogue)
-        if io.dtotal is not None:
-            dh = chain.add(dh, dtotal)
+        if io.dresidual_out is not None:
+            dh = chain.add(dh, dresidual_out)
         dx, gradients = chain.backward(dh, tape, operands, numbers.stages, K.prologue, K)
         sums = partials.accumulate(sums, gradients, K.prologue, K)
 

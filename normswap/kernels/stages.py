@@ -114,19 +114,19 @@ class Dropout:
 
 
 @helper
-def turn(pieces, S: tl.constexpr, K: tl.constexpr):
+def rotate_half(pieces, S: tl.constexpr, K: tl.constexpr):
     """(a, b) to (-b, a). Both lie in one thread's registers, so this moves no data."""
-    turned = ()
-    for i in tl.static_range(S.extent // K.run):
-        if S.pairing == "neighbours":
+    rotated = ()
+    for i in tl.static_range(S.rotary_dim // K.run):
+        if S.pairing == "interleaved":
             a, b = tl.split(tl.reshape(pieces[i], (K.rows, K.columns // 2, 2)))
             piece = tl.reshape(tl.join(-b, a), (K.rows, K.columns))
-        elif i < S.extent // K.run // 2:
-            piece = -pieces[i + S.extent // K.run // 2]
+        elif i < S.rotary_dim // K.run // 2:
+            piece = -pieces[i + S.rotary_dim // K.run // 2]
         else:
-            piece = pieces[i - S.extent // K.run // 2]
-        turned += (-piece if S.backwards else piece,)
-    return turned
+            piece = pieces[i - S.rotary_dim // K.run // 2]
+        rotated += (-piece if S.backwards else piece,)
+    return rotated
 
 
 class Rotate:
@@ -134,9 +134,9 @@ class Rotate:
 
     @helper
     def forward(values, cos, sin, S: tl.constexpr, K: tl.constexpr):
-        turned, result = turn(values, S, K), ()
+        rotated, result = rotate_half(values, S, K), ()
         for i in tl.static_range(K.pieces):
-            result += (values[i] * cos[i] + turned[i] * sin[i] if i < len(cos) else values[i],)
+            result += (values[i] * cos[i] + rotated[i] * sin[i] if i < len(cos) else values[i],)
         return result
 
     @helper
@@ -144,7 +144,7 @@ class Rotate:
         products, result = (), ()
         for i in tl.static_range(len(sin)):
             products += (dys[i] * sin[i],)
-        turned = turn(products, S, K)
+        rotated = rotate_half(products, S, K)
         for i in tl.static_range(K.pieces):
-            result += (dys[i] * cos[i] - turned[i] if i < len(cos) else dys[i],)
+            result += (dys[i] * cos[i] - rotated[i] if i < len(cos) else dys[i],)
         return result

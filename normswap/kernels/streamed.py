@@ -32,8 +32,8 @@ def run(values, h, io, strides, rows, piece, numbers, links: tl.constexpr, K: tl
 def prologue(io, strides, rows, piece, numbers, K: tl.constexpr):
     x = load(io.x, strides.x, rows, piece, K)
     done = run(x, x, io, strides, rows, piece, numbers, K.prologue, K)
-    if K.backward and io.total is not None:
-        h = load(io.total, strides.total, rows, piece, K)
+    if K.backward and io.residual_out is not None:
+        h = load(io.residual_out, strides.residual_out, rows, piece, K)
     else:
         h = done.result
     return Pass(done.operands, done.tape, h)
@@ -121,7 +121,7 @@ def streamed_backward(io, strides, sizes, numbers, K: tl.constexpr):
             )
             dh = normalize.backward(dnormed, normed, sums, products, statistics, numbers, K)
             dh = chain.add_input_gradients(dh, later_gradients, K.epilogue)
-            dh = chain.add(dh, load(io.dtotal, strides.dtotal, rows, i, K))
+            dh = chain.add(dh, load(io.dresidual_out, strides.dresidual_out, rows, i, K))
             dx, gradients = chain.backward(
                 dh, before.tape, before.operands, numbers.stages, K.prologue, K
             )

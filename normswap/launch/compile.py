@@ -42,7 +42,7 @@ _EXTRAS = ("global_scratch_size", "profile_scratch_size", "instrumentation_mode"
 
 
 @dataclass(frozen=True)
-class Card:
+class DeviceProperties:
     """What a plan needs to know of a device. `target` is `None` in the interpreter."""
 
     target: GPUTarget | None
@@ -62,9 +62,9 @@ class Card:
 
 
 @functools.cache
-def card_of(device: torch.device) -> Card:
+def device_properties(device: torch.device) -> DeviceProperties:
     if INTERPRETED:
-        return Card(None, processors=2, shared_memory=2**20)
+        return DeviceProperties(None, processors=2, shared_memory=2**20)
     with torch.cuda.device(device), ThreadPoolExecutor() as pool:
         # Triton hashes its own files before it first compiles, and builds its driver now.
         # Each takes a third of a second.
@@ -73,7 +73,9 @@ def card_of(device: torch.device) -> Card:
         limits = active.utils.get_device_properties(device.index)
         target = active.get_current_target()
     processors, shared_memory = limits["multiprocessor_count"], limits["max_shared_mem"]
-    return Card(target, processors, shared_memory, memory.bandwidth(device.index), device.index)
+    return DeviceProperties(
+        target, processors, shared_memory, memory.bandwidth(device.index), device.index
+    )
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ class Launch:
     warps: int = 4
     options: tuple[tuple[str, Any], ...] = ()
 
-    def compile(self, card: Card) -> Any:
+    def compile(self, card: DeviceProperties) -> Any:
         """Triton's compiled kernel. This needs no GPU."""
         constants: list[tuple[Any, Any]] = []
         divisors: list[tuple[Any, int]] = []
@@ -116,7 +118,7 @@ class Launch:
         options = (("num_warps", self.warps), ("enable_fp_fusion", True), *self.options)
         return _compile(self.kernel, types, tuple(constants), tuple(divisors), options, card)
 
-    def bind(self, card: Card, places: Mapping[str, int]) -> Run:
+    def bind(self, card: DeviceProperties, places: Mapping[str, int]) -> Run:
         """A function that launches the kernel on the current stream of the current device.
 
         `places` says where each `Pointer`'s tensor lies in the sequence that it is given.
@@ -204,7 +206,7 @@ def _types(argument: Any, path: tuple[int, ...], constants: list[Any], divisors:
 
 @functools.cache
 def _compile(
-    kernel: Any, types: Any, constants: Any, divisors: Any, options: Any, card: Card
+    kernel: Any, types: Any, constants: Any, divisors: Any, options: Any, card: DeviceProperties
 ) -> Any:
     attributes = {path: [["tt.divisibility", n]] for path, n in divisors if n > 1}
     signature = dict(zip(kernel.arg_names, types, strict=True))

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from normswap.kernels.partials import sum_partials
 from normswap.launch import tiles
-from normswap.launch.compile import Card, Integer, Launch, Pointer
-from normswap.layout import View, Views
+from normswap.launch.compile import DeviceProperties, Integer, Launch, Pointer
+from normswap.layout import TensorMeta, TensorMetas
 
 
 @dataclass
@@ -25,14 +25,18 @@ class Description:
     """
 
     launches: list[Launch] = field(default_factory=list)
-    writes: Views = field(default_factory=dict)
+    writes: TensorMetas = field(default_factory=dict)
     copies: dict[str, tuple[int, ...] | None] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)
     kept: tuple[str, ...] = ()
     rearranged: dict[str, tuple[int, ...] | None] = field(default_factory=dict)
 
     def sum_partials(
-        self, gradients: Mapping[str, View], partials: View, limit: int, card: Card
+        self,
+        gradients: Mapping[str, TensorMeta],
+        partials: TensorMeta,
+        limit: int,
+        card: DeviceProperties,
     ) -> None:
         """Adds up `partials`, which never has more than `limit` programs' shares."""
         programs, _, width = partials.shape

@@ -18,16 +18,16 @@ from normswap.launch import links, tiles
 from normswap.launch.compile import TRITON_DTYPES, Integer, Launch, Pointer
 from normswap.launch.geometry import Across, across, merge, split_axis
 from normswap.launch.links import GRADIENTS, IO, Gradient
-from normswap.layout import View, Views
+from normswap.layout import TensorMeta, TensorMetas
 from normswap.spec import PER, Per, Spec
 
 MAX_ROWS = 2**31 - 2**24
 """Row numbers are 32-bit, with room for the last tiles to overhang. Offsets are 64-bit."""
 MAX_GROUPS = 2**16 - 1
 
-_PER_ROW = ("quant_scale", "mean", "spread")
+_PER_ROW = ("quant_scale", "mean", "rstd")
 _UNSTRIDED = ("partials", *[name for name, per in PER.items() if per is Per.CALL])
-_ANGLES = tuple(name for name, per in PER.items() if per is Per.ANGLE)
+_ANGLES = tuple(name for name, per in PER.items() if per is Per.TABLE)
 _LONGEST_ROW = 1024
 
 
@@ -88,13 +88,13 @@ class Folded:
     def __init__(
         self,
         spec: Spec,
-        x: View,
-        views: Views,
+        x: TensorMeta,
+        views: TensorMetas,
         shared: Sequence[str],
         gradients: Mapping[str, Gradient] | None = None,
         sample_axis: int | None = None,
     ) -> None:
-        self.dtype = spec.total_dtype or x.dtype
+        self.dtype = spec.residual_dtype or x.dtype
         self.backward, self.gradients = gradients is not None, gradients or {}
         self.sums = list(self.gradients.values()).count("summed")
         self.views, self.shared = views, shared
@@ -147,8 +147,8 @@ class Folded:
     def problem(self) -> tiles.Problem:
         spec, views = self.spec, self.views
         written = ("y", "copy", *[GRADIENTS[name] for name in PER if name in GRADIENTS])
-        written += () if self.backward else ("total",)
-        live = 1 + ("dtotal" in views if self.backward else "total" in views)
+        written += () if self.backward else ("residual_out",)
+        live = 1 + ("dresidual_out" in views if self.backward else "residual_out" in views)
         live += sum(stage.registers for stage in spec.stages)
         if self.backward:
             keeps_input = any(stage.reads_value for stage in spec.prologue) or any(
@@ -197,7 +197,7 @@ class Folded:
             isinstance(stage, stages.Round) or getattr(stage, "factor", None) == 1
             for stage in self.spec.prologue
         )
-        fuse = self.backward or not self.spec.total_dtype or only_adds
+        fuse = self.backward or not self.spec.residual_dtype or only_adds
         return Launch(
             kernel, (programs, self.groups), arguments, tile.warps, (("enable_fp_fusion", fuse),)
         )

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from normswap.layout import View, dense_strides
+from normswap.layout import TensorMeta, dense_strides
 from normswap.spec import PER, Per, Spec
 
 
@@ -42,7 +42,7 @@ def merge(shape: Sequence[int], axes: Sequence[int], strides: Sequence[Sequence[
     return Levels(sizes, [[s[axis] for axis in levels] for s in strides])
 
 
-def across(spec: Spec, view: View) -> Across | None:
+def across(spec: Spec, view: TensorMeta) -> Across | None:
     """How to step through a row of `view`, if two strides can say that."""
     sizes, (strides,) = merge(view.shape, spec.axes, [view.strides])
     width = spec.width(view.shape)
@@ -51,13 +51,13 @@ def across(spec: Spec, view: View) -> Across | None:
     return Across(*strides) if sizes == [spec.groups, width] else None
 
 
-def is_flat(view: View) -> bool:
+def is_flat(view: TensorMeta) -> bool:
     """Whether a parameter is contiguous."""
     sizes, (strides,) = merge(view.shape, range(len(view.shape)), [view.strides])
     return strides == [1] or math.prod(sizes) == 1
 
 
-def broadcast(spec: Spec, name: str, view: View, shape: tuple[int, ...]) -> View:
+def broadcast(spec: Spec, name: str, view: TensorMeta, shape: tuple[int, ...]) -> TensorMeta:
     """An operand, as a tensor of the input's `shape`."""
     strides: dict[int, int]
     if PER[name] is Per.COLUMN:
@@ -65,14 +65,14 @@ def broadcast(spec: Spec, name: str, view: View, shape: tuple[int, ...]) -> View
         strides = dict(zip(spec.parameter_axes, flat, strict=True))
     else:
         axes: Sequence[int] = range(len(shape) - len(view.shape), len(shape))
-        if PER[name] is Per.ANGLE and spec.rotation:
+        if PER[name] is Per.TABLE and spec.rotation:
             axes = (*spec.rotation.table_axes, len(shape) - 1)
         steps = zip(axes, view.shape, view.strides, strict=True)
         strides = {axis: stride for axis, size, stride in steps if size > 1}
     return view._replace(shape=shape, strides=tuple(strides.get(a, 0) for a in range(len(shape))))
 
 
-def split_axis(view: View, axis: int, inner: int) -> View:
+def split_axis(view: TensorMeta, axis: int, inner: int) -> TensorMeta:
     """`view` with one axis cut in two, of which the second has `inner` elements."""
     size, stride = view.shape[axis], view.strides[axis]
     return view._replace(

@@ -13,12 +13,12 @@ from normswap.kernels import groups as kernels
 from normswap.kernels.channels import Sizes, Strides
 from normswap.kernels.jit import static
 from normswap.launch import links
-from normswap.launch.compile import TRITON_DTYPES, Card, Integer, Launch, Pointer
+from normswap.launch.compile import TRITON_DTYPES, DeviceProperties, Integer, Launch, Pointer
 from normswap.launch.description import Description
 from normswap.launch.geometry import is_flat, merge
 from normswap.launch.links import GRADIENTS, IO, Gradient
 from normswap.launch.tiles import power_of_two
-from normswap.layout import View, Views
+from normswap.layout import TensorMeta, TensorMetas
 from normswap.spec import PER, Per, Spec
 
 _WIDTHS = (64, 256, 1024, 4096)
@@ -55,7 +55,7 @@ class Constants:
     precise: bool
 
 
-def forward(spec: Spec, operands: Views, card: Card) -> Description:
+def forward(spec: Spec, operands: TensorMetas, card: DeviceProperties) -> Description:
     result, x = Description(kept=("statistics",)), operands["x"]
     y = _writable(x, spec.layout, spec.out_dtype)
     if y.strides != x.dense(spec.layout).strides:
@@ -74,7 +74,11 @@ def forward(spec: Spec, operands: Views, card: Card) -> Description:
 
 
 def backward(
-    spec: Spec, operands: Views, given: Views, wanted: Collection[str], card: Card
+    spec: Spec,
+    operands: TensorMetas,
+    given: TensorMetas,
+    wanted: Collection[str],
+    card: DeviceProperties,
 ) -> Description:
     """`given` holds what was saved and the output's gradient. `wanted` names operands."""
     result, x = Description(), operands["x"]
@@ -99,7 +103,9 @@ def backward(
     return result
 
 
-def choose(x: View, group_size: int, transposes: bool, is_backward: bool, card: Card) -> Tile:
+def choose(
+    x: TensorMeta, group_size: int, transposes: bool, is_backward: bool, card: DeviceProperties
+) -> Tile:
     """`transposes`: some tensor of the launch has its channels last."""
     samples, channels, positions = x.shape[0], x.shape[1], math.prod(x.shape[2:])
     # Few widths, so that images of many sizes compile few kernels.
@@ -120,12 +126,12 @@ def choose(x: View, group_size: int, transposes: bool, is_backward: bool, card: 
     return Tile(rows, columns, max(threads // lanes, 2), whole=True)
 
 
-def _position_stride(view: View) -> int | None:
+def _position_stride(view: TensorMeta) -> int | None:
     sizes, (strides,) = merge(view.shape, range(2, len(view.shape)), [view.strides])
     return strides[0] if len(sizes) == 1 else None
 
 
-def _writable(like: View, order: tuple[int, ...] | None, dtype: torch.dtype) -> View:
+def _writable(like: TensorMeta, order: tuple[int, ...] | None, dtype: torch.dtype) -> TensorMeta:
     view = like.dense(order, dtype)
     return like.dense(None, dtype) if _position_stride(view) is None else view
 
@@ -136,11 +142,11 @@ class _Problem:
     def __init__(
         self,
         spec: Spec,
-        x: View,
-        inputs: Views,
+        x: TensorMeta,
+        inputs: TensorMetas,
         gradients: Mapping[str, Gradient] | None,
         result: Description,
-        card: Card,
+        card: DeviceProperties,
     ) -> None:
         self.spec, self.x, self.gradients, self.result = spec, x, gradients, result
         self.inputs = dict(inputs)
@@ -169,10 +175,10 @@ class _Problem:
             raise NotImplementedError("a launch covers fewer than 2³¹ tiles and positions")
         self.wide = torch.float64 if torch.float64 in (x.dtype, spec.out_dtype) else torch.float32
 
-    def scratch(self, *shape: int) -> View:
-        return View(shape, (), self.wide, self.x.device).dense()
+    def scratch(self, *shape: int) -> TensorMeta:
+        return TensorMeta(shape, (), self.wide, self.x.device).dense()
 
-    def shares(self) -> View:
+    def shares(self) -> TensorMeta:
         return self.scratch(self.x.shape[0], self.chunks, self.x.shape[1], 2)
 
     def launch(self, kernel: Any, programs: int, warps: int = 0) -> None:

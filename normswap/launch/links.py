@@ -15,7 +15,7 @@ from normswap.kernels.jit import static
 from normswap.launch.compile import TRITON_DTYPES
 from normswap.spec import DIFFERENTIABLE, PER, Operands, Per, Quantizer, Results, Spec, Stage
 
-GRADIENTS = {name: f"d{name}" for name in (*DIFFERENTIABLE, "y", "total")}
+GRADIENTS = {name: f"d{name}" for name in (*DIFFERENTIABLE, "y", "residual_out")}
 SCRATCH = ("partials", "shares", "statistics", "coefficients")
 IO = namedtuple("IO", [*Operands._fields, *Results._fields, *GRADIENTS.values(), *SCRATCH])  # type: ignore[misc]
 """A place for each tensor that any kernel may take."""
@@ -43,7 +43,7 @@ class Link:
     backward: Any
     stage: Stage
     number: int
-    source: Literal["none", "rows", "shared", "angles", "random", "input"]
+    source: Literal["none", "rows", "shared", "cos_sin", "random", "input"]
     slot: int
     gradient: Gradient
     gradient_slot: int
@@ -93,7 +93,7 @@ def _link(
         if name == "x":
             source = "input"
         elif name in present:
-            special = {Per.ANGLE: "angles", Per.CALL: "random"}.get(PER[name])
+            special = {Per.TABLE: "cos_sin", Per.CALL: "random"}.get(PER[name])
             source = special or ("shared" if name in shared else "rows")
         gradient = dict(gradients).get(name, "none")
         slot = IO._fields.index(name or "x")

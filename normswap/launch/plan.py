@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from normswap.launch import groups, rows
-from normswap.launch.compile import Card
+from normswap.launch.compile import DeviceProperties
 from normswap.launch.description import Description
-from normswap.layout import Views, arrange, picker
+from normswap.layout import TensorMetas, arrange, picker
 from normswap.spec import Spec
 from normswap.torch_internals import current_device, empty_strided_cuda
 
@@ -24,12 +24,16 @@ class Slot(NamedTuple):
     name: str
 
 
-def describe_forward(spec: Spec, operands: Views, card: Card) -> Description:
+def describe_forward(spec: Spec, operands: TensorMetas, card: DeviceProperties) -> Description:
     return (groups if spec.per_channel else rows).forward(spec, operands, card)
 
 
 def describe_backward(
-    spec: Spec, operands: Views, given: Views, wanted: Collection[str], card: Card
+    spec: Spec,
+    operands: TensorMetas,
+    given: TensorMetas,
+    wanted: Collection[str],
+    card: DeviceProperties,
 ) -> Description:
     """`given` holds what was saved and the results' gradients. `wanted` names operands."""
     return (groups if spec.per_channel else rows).backward(spec, operands, given, wanted, card)
@@ -50,7 +54,11 @@ class Bound:
     )
 
     def __init__(
-        self, parts: Sequence[Description], inputs: Sequence[Slot], device: torch.device, card: Card
+        self,
+        parts: Sequence[Description],
+        inputs: Sequence[Slot],
+        device: torch.device,
+        card: DeviceProperties,
     ) -> None:
         writes = {
             Slot(i, name): v for i, part in enumerate(parts) for name, v in part.writes.items()

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from normswap.kernels.pointwise import BLOCK, logit_kernel, normal_kernel
-from normswap.launch.compile import TRITON_DTYPES, Card, Integer, Launch, Pointer
+from normswap.launch.compile import TRITON_DTYPES, DeviceProperties, Integer, Launch, Pointer
 from normswap.launch.geometry import merge
-from normswap.layout import Views
+from normswap.layout import TensorMetas
 
 
 class IO(NamedTuple):
@@ -26,7 +26,7 @@ class Numbers(NamedTuple):
     eps: float = -1.0
 
 
-def launch(views: Views, numbers: Numbers, card: Card) -> Launch:
+def launch(views: TensorMetas, numbers: Numbers, card: DeviceProperties) -> Launch:
     """A launch over "out" in memory order: draws if there is a seed, else logits."""
     out, strided = views["out"], [name for name in views if name != "seed"]
     sizes, levels = merge(out.shape, out.order, [views[name].strides for name in strided])

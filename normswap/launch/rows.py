@@ -8,16 +8,16 @@ from collections.abc import Collection, Sequence
 import torch
 
 from normswap.launch import tiles
-from normswap.launch.compile import Card
+from normswap.launch.compile import DeviceProperties
 from normswap.launch.description import Description
 from normswap.launch.folding import MAX_GROUPS, Folded
 from normswap.launch.geometry import across, broadcast, is_flat
 from normswap.launch.links import GRADIENTS, Gradient
-from normswap.layout import View, Views
+from normswap.layout import TensorMeta, TensorMetas
 from normswap.spec import DIFFERENTIABLE, PER, Add, Per, Round, Spec
 
 
-def forward(spec: Spec, operands: Views, card: Card) -> Description:
+def forward(spec: Spec, operands: TensorMetas, card: DeviceProperties) -> Description:
     if spec.quant and spec.quant.dtype == torch.float8_e4m3fn and not card.has_fp8:
         raise NotImplementedError("this card has no float8_e4m3fn conversion")
     result, x = Description(), operands["x"]
@@ -28,14 +28,14 @@ def forward(spec: Spec, operands: Views, card: Card) -> Description:
     writes["y"] = _writable(spec, x, spec.layout, quant.dtype if quant else spec.out_dtype)
     if writes["y"].strides != x.dense(spec.layout).strides:
         result.rearranged["y"] = spec.layout
-    if spec.total_dtype:
-        writes["total"] = _writable(spec, x, operands["x"].order, spec.total_dtype)
+    if spec.residual_dtype:
+        writes["residual_out"] = _writable(spec, x, operands["x"].order, spec.residual_dtype)
     if spec.copy_dtype:
         writes["copy"] = writes["y"]._replace(dtype=spec.copy_dtype)
     per_row = x._replace(shape=spec.row_shape(x.shape)).dense(None, torch.float32)
     if spec.statistics:
-        dtype = torch.promote_types(spec.total_dtype or x.dtype, torch.float32)
-        names = ("mean", "spread") if spec.normalize and spec.normalize.centered else ("spread",)
+        dtype = torch.promote_types(spec.residual_dtype or x.dtype, torch.float32)
+        names = ("mean", "rstd") if spec.normalize and spec.normalize.centered else ("rstd",)
         writes |= dict.fromkeys(names, per_row._replace(dtype=dtype))
     if quant:
         writes["quant_scale"] = per_row
@@ -51,7 +51,11 @@ def forward(spec: Spec, operands: Views, card: Card) -> Description:
 
 
 def backward(
-    spec: Spec, operands: Views, given: Views, wanted: Collection[str], card: Card
+    spec: Spec,
+    operands: TensorMetas,
+    given: TensorMetas,
+    wanted: Collection[str],
+    card: DeviceProperties,
 ) -> Description:
     """`given` holds what was saved and the results' gradients. `wanted` names operands."""
     result, x = Description(), operands["x"]
@@ -60,12 +64,12 @@ def backward(
     shared = _shared(spec, operands, x.shape, sample_axis)
     wide = (
         torch.float64
-        if torch.float64 in (spec.total_dtype or x.dtype, spec.out_dtype)
+        if torch.float64 in (spec.residual_dtype or x.dtype, spec.out_dtype)
         else torch.float32
     )
 
     gradients: dict[str, Gradient] = {}
-    summed: Views = {}
+    summed: TensorMetas = {}
     for name in wanted:
         view, label = operands[name], GRADIENTS[name]
         if name == "residual" and "x" in wanted and _adds_alike(spec, x, view):
@@ -82,7 +86,7 @@ def backward(
             result.writes[label] = views[label] = _writable(spec, x, x.order, dtype)
             gradients |= {} if name == "x" else {name: "stored"}
     if summed:
-        views["partials"] = View((), (), wide, x.device)
+        views["partials"] = TensorMeta((), (), wide, x.device)
 
     folded = Folded(spec, x, views, [n for n in shared if n in views], gradients, sample_axis)
     problem = folded.problem()
@@ -98,7 +102,9 @@ def backward(
     return result
 
 
-def _readable(spec: Spec, inputs: Views, shape: tuple[int, ...], result: Description) -> Views:
+def _readable(
+    spec: Spec, inputs: TensorMetas, shape: tuple[int, ...], result: Description
+) -> TensorMetas:
     """The inputs as the kernel gets them: the rare one that does not fold is copied."""
     views = {}
     for name, view in inputs.items():
@@ -116,23 +122,25 @@ def _readable(spec: Spec, inputs: Views, shape: tuple[int, ...], result: Descrip
     return views
 
 
-def _writable(spec: Spec, like: View, order: Sequence[int] | None, dtype: torch.dtype) -> View:
+def _writable(
+    spec: Spec, like: TensorMeta, order: Sequence[int] | None, dtype: torch.dtype
+) -> TensorMeta:
     view = like.dense(order, dtype)
     return view if across(spec, view) else like.dense(_rows_last(spec, like), dtype)
 
 
-def _rows_last(spec: Spec, view: View) -> tuple[int, ...]:
+def _rows_last(spec: Spec, view: TensorMeta) -> tuple[int, ...]:
     return (*[axis for axis in range(len(view.shape)) if axis not in spec.axes], *spec.axes)
 
 
-def _varying_axes(spec: Spec, view: View, shape: tuple[int, ...]) -> list[int]:
+def _varying_axes(spec: Spec, view: TensorMeta, shape: tuple[int, ...]) -> list[int]:
     """The axes of rows along which a broadcast operand has more than one value."""
     sizes = (1,) * (len(shape) - len(view.shape)) + view.shape
     return [axis for axis, size in enumerate(sizes) if size > 1 and axis not in spec.axes]
 
 
 def _shared(
-    spec: Spec, operands: Views, shape: tuple[int, ...], sample_axis: int | None
+    spec: Spec, operands: TensorMetas, shape: tuple[int, ...], sample_axis: int | None
 ) -> list[str]:
     """The operands that are the same for all rows of a group."""
     return [
@@ -147,7 +155,7 @@ def _shared(
     ]
 
 
-def _sample_axis(spec: Spec, wanted: Views, x: View) -> int | None:
+def _sample_axis(spec: Spec, wanted: TensorMetas, x: TensorMeta) -> int | None:
     """The first axis, if a gradient is summed over each sample's rows."""
     is_per_sample = any(
         PER[name] is Per.ELEMENT
@@ -158,7 +166,7 @@ def _sample_axis(spec: Spec, wanted: Views, x: View) -> int | None:
     return 0 if is_per_sample and spec.groups == 1 and x.shape[0] <= MAX_GROUPS else None
 
 
-def _adds_alike(spec: Spec, x: View, residual: View) -> bool:
+def _adds_alike(spec: Spec, x: TensorMeta, residual: TensorMeta) -> bool:
     return (x.shape, x.dtype) == (residual.shape, residual.dtype) and all(
         isinstance(stage, Round) or (isinstance(stage, Add) and stage.factor == 1)
         for stage in spec.prologue

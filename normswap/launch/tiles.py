@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from normswap.launch.compile import Card
+from normswap.launch.compile import DeviceProperties
 
 
 class Problem(NamedTuple):
@@ -73,7 +73,7 @@ def power_of_two(n: int) -> int:
 
 
 @functools.cache
-def choose(problem: Problem, card: Card) -> Tile:
+def choose(problem: Problem, card: DeviceProperties) -> Tile:
     """The rules are fitted to `python -m benchmarks.tune`."""
     columns = problem.columns or _columns(problem)
     covered = (problem.pieces or -(-problem.width // columns)) * columns
@@ -104,7 +104,7 @@ def _columns(problem: Problem) -> int:
     return columns
 
 
-def _forward(problem: Problem, columns: int, covered: int, card: Card) -> Tile:
+def _forward(problem: Problem, columns: int, covered: int, card: DeviceProperties) -> Tile:
     if problem.transposed:
         rows = _clamp(_fitting(2 * 16384 // problem.live, covered), 8, 32)
         return Tile(rows, columns, _clamp(power_of_two(rows * covered // 2048), 4, 16), vector=4)
@@ -119,7 +119,7 @@ def _forward(problem: Problem, columns: int, covered: int, card: Card) -> Tile:
     return Tile(2 if is_doubled else power_of_two(2048 // covered), columns, warps)
 
 
-def _backward(problem: Problem, columns: int, covered: int, card: Card) -> Tile:
+def _backward(problem: Problem, columns: int, covered: int, card: DeviceProperties) -> Tile:
     per_warp = 32 * (32 if problem.live <= 6 and not problem.cached else 16)
     if problem.transposed:
         # A thread adds up the gradients of its adjacent rows at once: eight leave room for more.

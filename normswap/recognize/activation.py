@@ -8,28 +8,28 @@ import torch
 from torch import Tensor, nn
 
 from normswap import reference
-from normswap.layout import View
-from normswap.recognize import fit, forms
+from normswap.layout import TensorMeta
+from normswap.recognize import fit, formulas
 from normswap.recognize.guard import ROOT
 from normswap.recognize.record import ACTIVATION, Refusal
 from normswap.recognize.sandbox import Sandbox
 from normswap.runtime.modes import autocast_dtype
 from normswap.spec import Activate
 
-_EXAMPLE = View((2, 3, 64), (), torch.float32, torch.device("cpu"))
+_EXAMPLE = TensorMeta((2, 3, 64), (), torch.float32, torch.device("cpu"))
 
 
-class Curve(NamedTuple):
+class SolvedActivation(NamedTuple):
     """An activation, and the dtype that it returns."""
 
     stage: Activate
     dtype: torch.dtype
 
 
-class ActivationForm(forms.Form):
+class ActivationFormula(formulas.Formula):
     """Its root is the callee in a tuple. A module's own hooks are for the caller to look at."""
 
-    def solve_call(self, callee: object, x: View = _EXAMPLE) -> Curve:
+    def solve_call(self, callee: object, x: TensorMeta = _EXAMPLE) -> SolvedActivation:
         small = x._replace(shape=(*[2] * (len(x.shape) - 1), 64)).dense()
 
         def code(box: Sandbox, tensors: dict[str, Tensor]) -> Any:
@@ -37,7 +37,7 @@ class ActivationForm(forms.Form):
                 return box.forward(callee, f"{ROOT}[0]", tensors["x"])
             return box.admit(callee, f"{ROOT}[0]")(tensors["x"])
 
-        def solve() -> Curve:
+        def solve() -> SolvedActivation:
             with torch.enable_grad():
                 program = self.record((callee,), code, {"x": small}, ACTIVATION)
             if program.reads_sizes:
@@ -47,17 +47,17 @@ class ActivationForm(forms.Form):
                 samples = [
                     (x, program.replay({"x": x})[0]) for x in (base * s for s in (0.01, 1, 8, 1e6))
                 ]
-                for stage in fit.curves(program):
+                for stage in fit.activations(program):
                     formula = reference.ACTIVATIONS[stage.function]
                     if all(fit.is_close(y, formula(x)) for x, y in samples):
-                        return Curve(stage, program.outputs[0].dtype)
+                        return SolvedActivation(stage, program.outputs[0].dtype)
             raise Refusal("it is none of SiLU, GELU, sigmoid and ReLU")
 
         return self.solved((small, autocast_dtype(x.device.type)), solve)
 
 
-_forms: list[ActivationForm] = []
+_formulas: list[ActivationFormula] = []
 
 
-def recognize(callee: object) -> ActivationForm:
-    return forms.find(_forms, (callee,), ActivationForm)
+def recognize(callee: object) -> ActivationFormula:
+    return formulas.find(_formulas, (callee,), ActivationFormula)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from normswap import reference
-from normswap.recognize.record import CURVES, NATIVE, Program, Refusal
+from normswap.recognize.record import ACTIVATIONS, NATIVE, Program, Refusal
 from normswap.spec import (
     Activate,
     Add,
@@ -76,7 +76,7 @@ def is_close(output: Tensor, expected: Tensor) -> bool:
     return torch.allclose(output, expected, rtol=0, atol=slack, equal_nan=True)
 
 
-def curves(program: Program) -> list[Activate]:
+def activations(program: Program) -> list[Activate]:
     """The activations that a program may end in. A ReLU elsewhere is a kink that samples miss."""
     if program.count("relu"):
         is_last = program.count("relu") == 1 and program.computing_steps[-1].name == "relu"
@@ -84,7 +84,7 @@ def curves(program: Program) -> list[Activate]:
     return [
         Activate(name)
         for name in reference.ACTIVATIONS
-        if name != "relu" and program.count(*CURVES)
+        if name != "relu" and program.count(*ACTIVATIONS)
     ]
 
 
@@ -189,12 +189,14 @@ class _Fit:
         smooth = not self.program.count("relu")
         if "gate" in self.program.inputs:
             gates = [
-                (Gate(curve.function),)
-                for curve in curves(self.program)
+                (Gate(activation.function),)
+                for activation in activations(self.program)
                 if smooth and not rows.per_channel
             ]
             return [*[((), gate) for gate in gates], *[(gate, ()) for gate in gates]]
-        endings: list[tuple[Stage, ...]] = [(curve,) for curve in curves(self.program)]
+        endings: list[tuple[Stage, ...]] = [
+            (activation,) for activation in activations(self.program)
+        ]
         swish = [(GateInput(),)] if endings and smooth and not rows.per_channel else []
         return [((), ending) for ending in ([()] * smooth + swish + endings)]
 

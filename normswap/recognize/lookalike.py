@@ -18,7 +18,7 @@ from torch import nn
 from normswap.recognize.modules import signature_of
 
 _CALLS = {"layer_norm", "rms_norm"}
-_CURVES = {"silu", "gelu", "relu", "sigmoid", "tanh", "erf"}
+_ACTIVATIONS = {"silu", "gelu", "relu", "sigmoid", "tanh", "erf"}
 _MOMENTS = {"mean", "var", "var_mean"}
 _OTHER_FAMILIES = {"batch_norm", "instance_norm"}
 _IN_NO_ROTATION = {
@@ -50,9 +50,9 @@ def names_group_norm(cls: object) -> bool:
     return "group_norm" in _vocabulary(cls)
 
 
-def names_a_curve(callee: object) -> bool:
+def names_an_activation(callee: object) -> bool:
     """Whether a function or a class's `forward` names an activation."""
-    return bool(_vocabulary(callee) & _CURVES)
+    return bool(_vocabulary(callee) & _ACTIVATIONS)
 
 
 def is_norm_helper(function: Any, owner: type | None) -> bool:

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from normswap.layout import View, Views
-from normswap.recognize import forms, lookalike, native
+from normswap.layout import TensorMeta, TensorMetas
+from normswap.recognize import formulas, lookalike, native
 from normswap.recognize.fit import Solution, solve
 from normswap.recognize.guard import ROOT
 from normswap.recognize.modules import argument_names, original_class, own_tensors, signature_of
@@ -32,7 +32,7 @@ _CPU = torch.device("cpu")
 Shapes = dict[str, tuple[int, ...]]
 
 
-class Call(NamedTuple):
+class FunctionCall(NamedTuple):
     """A call of a function on an input, without that input. `keywords` name the last `values`."""
 
     callee: Any
@@ -45,7 +45,7 @@ class Call(NamedTuple):
         return callee(*first, *values[:split], **dict(zip(keywords, values[split:], strict=True)))
 
 
-Subject = nn.Module | Call
+NormCallee = nn.Module | FunctionCall
 
 
 class Solved(NamedTuple):
@@ -53,7 +53,7 @@ class Solved(NamedTuple):
     program: Program
 
 
-class NormForm(forms.Form):
+class NormFormula(formulas.Formula):
     """What a norm computes, or why it cannot be swapped. `check` returns its weight and its bias.
 
     Attributes:
@@ -66,12 +66,12 @@ class NormForm(forms.Form):
         frees_input: whether some call of the original leaves its input free to be changed in place.
     """
 
-    def __init__(self, subject: Subject, tensors: Shapes) -> None:
+    def __init__(self, subject: NormCallee, tensors: Shapes) -> None:
         super().__init__()
         self.tensors, self.reason, self.example = tensors, "", ()
         self.solution: Solution | None = None
         self.has_gate = self.reads_sizes = self.is_one_operator = self.frees_input = False
-        cls = None if isinstance(subject, Call) else original_class(subject)
+        cls = None if isinstance(subject, FunctionCall) else original_class(subject)
         self.is_norm = cls is None or lookalike.names_a_norm(cls, is_leaf=True)
         self.operator = cls and native.operator_of(cls.forward)
         with torch.device("cpu"), torch.autocast("cpu", enabled=False):
@@ -90,7 +90,7 @@ class NormForm(forms.Form):
         is_trailing = axes[-1] == len(self.example) - 1 and not self.spec.per_channel
         return tuple(axis + (ndim - len(self.example)) * is_trailing for axis in axes)
 
-    def solve_call(self, subject: Subject, operands: Views) -> Solved:
+    def solve_call(self, subject: NormCallee, operands: TensorMetas) -> Solved:
         """What one kind of call computes. `operands` holds "x", and maybe "gate", "weight", "bias".
 
         Recognition saw one fp32 call on a CPU. A real call may have another rank, dtypes, layout,
@@ -142,9 +142,11 @@ class NormForm(forms.Form):
             spec = dataclasses.replace(spec, layout=full.outputs[0].layout)
         return Solved(spec, program)
 
-    def _record(self, subject: Subject, inputs: Views, training: bool | None = None) -> Program:
+    def _record(
+        self, subject: NormCallee, inputs: TensorMetas, training: bool | None = None
+    ) -> Program:
         def code(box: Sandbox, tensors: dict[str, Tensor]) -> Any:
-            if isinstance(subject, Call):
+            if isinstance(subject, FunctionCall):
                 return subject.run(box, tensors["x"])
             gate = (
                 {argument_names(original_class(subject))[1]: tensors["gate"]}
@@ -157,7 +159,7 @@ class NormForm(forms.Form):
             subject, code, inputs, NORM, {} if training is None else {f"{ROOT}.training": training}
         )
 
-    def _probe(self, subject: Subject) -> None:
+    def _probe(self, subject: NormCallee) -> None:
         refusals: list[str] = []
         errors: list[str] = []
         for inputs in _examples(subject, self.tensors):
@@ -184,7 +186,7 @@ class NormForm(forms.Form):
         else:
             self.reason = "its parameters are too large for a norm's"
 
-    def _solve_in_every_mode(self, subject: Subject, program: Program) -> Solution:
+    def _solve_in_every_mode(self, subject: NormCallee, program: Program) -> Solution:
         used = {name for step in program.steps for value in step.values for name in value.sources}
         inputs = {
             name: view for name, view in program.inputs.items() if name in used | {"x", "gate"}
@@ -202,14 +204,14 @@ class NormForm(forms.Form):
         return solution
 
 
-_module_forms: weakref.WeakKeyDictionary[type, list[NormForm]] = weakref.WeakKeyDictionary()
-_call_forms: list[NormForm] = []
+_module_formulas: weakref.WeakKeyDictionary[type, list[NormFormula]] = weakref.WeakKeyDictionary()
+_call_formulas: list[NormFormula] = []
 
 
-def recognize(subject: Subject) -> NormForm:
+def recognize(subject: NormCallee) -> NormFormula:
     """Probes `subject`, unless one like it was probed before."""
-    if isinstance(subject, Call):
-        known = _call_forms
+    if isinstance(subject, FunctionCall):
+        known = _call_formulas
         found = {
             f"{ROOT}[1][{i}]": v for i, v in enumerate(subject.values) if isinstance(v, Tensor)
         }
@@ -217,12 +219,12 @@ def recognize(subject: Subject) -> NormForm:
             found |= _tensors_of(subject.callee.__self__, f"{ROOT}[0].__self__")
     else:
         known, found = (
-            _module_forms.setdefault(original_class(subject), []),
+            _module_formulas.setdefault(original_class(subject), []),
             _tensors_of(subject, ROOT),
         )
     tensors = {path: () if nn.parameter.is_lazy(t) else tuple(t.shape) for path, t in found.items()}
-    return forms.find(
-        known, subject, lambda: NormForm(subject, tensors), lambda f: f.tensors == tensors
+    return formulas.find(
+        known, subject, lambda: NormFormula(subject, tensors), lambda f: f.tensors == tensors
     )
 
 
@@ -232,12 +234,12 @@ def _tensors_of(module: nn.Module, source: str) -> dict[str, Tensor]:
     }
 
 
-def _examples(subject: Subject, tensors: Shapes) -> Iterator[Views]:
+def _examples(subject: NormCallee, tensors: Shapes) -> Iterator[TensorMetas]:
     """Inputs to try. One that fits is enough: each real call is solved again for its own shape."""
     if any(math.prod(shape) > _MAX_PARAMETER for shape in tensors.values()):
         return
     settings: Iterable[Any]
-    if isinstance(subject, Call):
+    if isinstance(subject, FunctionCall):
         settings, gate_options = subject.values, [False]
     else:
         settings = [value for name, value in vars(subject).items() if name[0] != "_"]
@@ -277,5 +279,5 @@ def _gate_options(cls: type[nn.Module]) -> list[bool]:
     return [True, False] if default is None else [False]
 
 
-def _view(shape: tuple[int, ...]) -> View:
-    return View(shape, (), torch.float32, _CPU).dense()
+def _view(shape: tuple[int, ...]) -> TensorMeta:
+    return TensorMeta(shape, (), torch.float32, _CPU).dense()

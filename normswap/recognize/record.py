@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from normswap.layout import Views, memory_order
+from normswap.layout import TensorMetas, memory_order
 from normswap.reference import default_rms_eps
 from normswap.torch_internals import TorchDispatchMode, unobserved
 
 NATIVE = {"native_layer_norm", "_fused_rms_norm", "native_group_norm"}
 REDUCTIONS = {"mean", "sum", "var", "var_mean", "std", "std_mean", "linalg_vector_norm"} | NATIVE
-CURVES = {"silu", "sigmoid", "gelu", "tanh", "erf", "relu"}
+ACTIVATIONS = {"silu", "sigmoid", "gelu", "tanh", "erf", "relu"}
 _LINEAR = {"add", "sub", "rsub", "mul", "neg", "addcmul"}
 _ARITHMETIC = {"div", "reciprocal", "pow", "sqrt", "rsqrt"} | _LINEAR
 _ROOTS = {"rsqrt", "sqrt", "pow", "std", "std_mean", "linalg_vector_norm"}
@@ -50,8 +50,10 @@ class Grammar(NamedTuple):
         return not self.row_sizes or any(size % prime == 0 for prime in self.row_sizes)
 
 
-NORM = Grammar("norm", REDUCTIONS | _ARITHMETIC | CURVES | _MOVES | {"clamp_min"})
-ACTIVATION = Grammar("activation", _ARITHMETIC | CURVES | {"_to_copy", "clone", "alias", "detach"})
+NORM = Grammar("norm", REDUCTIONS | _ARITHMETIC | ACTIVATIONS | _MOVES | {"clamp_min"})
+ACTIVATION = Grammar(
+    "activation", _ARITHMETIC | ACTIVATIONS | {"_to_copy", "clone", "alias", "detach"}
+)
 ROTATION = Grammar("rotation", _LINEAR | _MOVES | {*_CUTS, "cat", "stack", "repeat", "sum"})
 
 FOREIGN_TENSOR = "it reads a tensor that is neither its input, weight nor bias"
@@ -105,7 +107,7 @@ class Output(NamedTuple):
     layout: tuple[int, ...] | None
 
 
-class Step(NamedTuple):
+class Operation(NamedTuple):
     name: str
     op: Any
     args: tuple[Any, ...]
@@ -126,15 +128,15 @@ class Step(NamedTuple):
 class Program:
     """What one call did. `saves_input`: autograd kept `x` itself, not a copy."""
 
-    inputs: Views
-    steps: list[Step] = field(default_factory=list)
+    inputs: TensorMetas
+    steps: list[Operation] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)
     reads_sizes: bool = False
     saves_input: bool = False
     steps_of_norm_call: int = 0
 
     @property
-    def computing_steps(self) -> list[Step]:
+    def computing_steps(self) -> list[Operation]:
         return [step for step in self.steps if step.name not in _MOVES]
 
     @property
@@ -196,7 +198,10 @@ def _listed(result: object) -> Sequence[Any]:
 
 
 def record(
-    forward: Callable[[dict[str, Tensor]], Any], inputs: Views, grammar: Grammar, count: int = 1
+    forward: Callable[[dict[str, Tensor]], Any],
+    inputs: TensorMetas,
+    grammar: Grammar,
+    count: int = 1,
 ) -> Program:
     """Runs `forward` on uninitialised tensors like `inputs`. Raises `Refusal` if it is unfit.
 
@@ -288,7 +293,7 @@ class _Recorder(TorchDispatchMode):
             return result
         if name == "_fused_rms_norm" and (len(args) < 4 or args[3] is None):
             args = (*(*args, None)[:3], default_rms_eps(args[0].dtype))
-        step = Step(name, op, tuple(map(self._symbol, args)), {}, [])
+        step = Operation(name, op, tuple(map(self._symbol, args)), {}, [])
         step.kwargs.update({key: self._symbol(value) for key, value in kwargs.items()})
 
         result = op(*args, **kwargs)
@@ -321,7 +326,7 @@ class _Recorder(TorchDispatchMode):
             raise self.refuse(FOREIGN_TENSOR)
         return self.values[id(argument)]
 
-    def _add(self, tensor: Tensor, sources: frozenset[str], move: Step | None = None) -> Value:
+    def _add(self, tensor: Tensor, sources: frozenset[str], move: Operation | None = None) -> Value:
         precision, moved = tensor.dtype, move and move.values[0]
         if moved and moved.precision.itemsize < precision.itemsize:
             precision = moved.precision

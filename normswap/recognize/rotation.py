@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 
 from normswap import reference
-from normswap.layout import View, Views
-from normswap.recognize import fit, forms
+from normswap.layout import TensorMeta, TensorMetas
+from normswap.recognize import fit, formulas
 from normswap.recognize.guard import ROOT
-from normswap.recognize.probe import Call
+from normswap.recognize.probe import FunctionCall
 from normswap.recognize.record import ROTATION, Program, Refusal
 from normswap.runtime.modes import autocast_dtype
 from normswap.spec import FLOAT_DTYPES, Operands, Rotate, Spec
@@ -33,14 +33,14 @@ class Rotation(NamedTuple):
     program: Program
 
 
-class RotationForm(forms.Form):
-    """Its root is a `Call` whose values include the tensors, at `places`."""
+class RotationFormula(formulas.Formula):
+    """Its root is a `FunctionCall` whose values include the tensors, at `places`."""
 
     def __init__(self, places: Sequence[int]) -> None:
         super().__init__()
         self.places = places
 
-    def solve_call(self, call: Call, views: Sequence[View]) -> Rotation:
+    def solve_call(self, call: FunctionCall, views: Sequence[TensorMeta]) -> Rotation:
         """`views` are those of the call's tensors. It is recorded on a few rows of each."""
         x = views[0]
         if any(v.device != x.device or v.dtype not in FLOAT_DTYPES or not v.shape for v in views):
@@ -63,7 +63,7 @@ class RotationForm(forms.Form):
             for name, v in inputs.items()
         }
 
-        def record(given: Views, row_sizes: tuple[int, ...]) -> Program:
+        def record(given: TensorMetas, row_sizes: tuple[int, ...]) -> Program:
             grammar = ROTATION._replace(row_sizes=row_sizes)
             return self.record(
                 call, lambda box, _: call.run(box), given, grammar, count=len(views) - 2
@@ -105,29 +105,31 @@ def _candidates(shape: Sequence[int], table: Sequence[int]) -> Iterator[Rotate]:
         for axes in itertools.combinations(range(len(shape) - 1), len(table) - 1)
         if all(size in (1, shape[axis]) for size, axis in zip(table, axes, strict=False))
     ]
-    pairings: tuple[Any, ...] = ("halves", "neighbours", "unzipped")
+    pairings: tuple[Any, ...] = ("halves", "interleaved", "unzipped")
     cuts = [(columns, False), (columns, True), (2 * columns, True)]
-    for backwards, pairing, (extent, per_pair), axes in itertools.product(
+    for backwards, pairing, (rotary_dim, per_pair), axes in itertools.product(
         (False, True), pairings, cuts, placements
     ):
-        if extent % 2 == 0 and (extent == head or (extent < head and pairing != "unzipped")):
-            yield Rotate(head, extent, pairing, per_pair, backwards, axes)
+        if rotary_dim % 2 == 0 and (
+            rotary_dim == head or (rotary_dim < head and pairing != "unzipped")
+        ):
+            yield Rotate(head, rotary_dim, pairing, per_pair, backwards, axes)
 
 
-def examples(count: int) -> Iterator[list[View]]:
+def examples(count: int) -> Iterator[list[TensorMeta]]:
     """Layouts to try before any call is seen, for `count` rotated tensors and their tables."""
     for rank, table_rank, columns in itertools.product((4, 3), (3, 2, 4), (16, 8)):
         x, table = [
-            View((*[2] * (r - 1), n), (), torch.float32, _CPU).dense()
+            TensorMeta((*[2] * (r - 1), n), (), torch.float32, _CPU).dense()
             for r, n in ((rank, 16), (table_rank, columns))
         ]
         yield [*[x] * count, table, table]
 
 
-_forms: list[RotationForm] = []
+_formulas: list[RotationFormula] = []
 
 
-def recognize(call: Call, places: Sequence[int]) -> RotationForm:
-    return forms.find(
-        _forms, call, lambda: RotationForm(places), lambda form: form.places == places
+def recognize(call: FunctionCall, places: Sequence[int]) -> RotationFormula:
+    return formulas.find(
+        _formulas, call, lambda: RotationFormula(places), lambda formula: formula.places == places
     )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, is_grad_enabled
 
-from normswap.layout import View, Views, describe, picker
+from normswap.layout import TensorMeta, TensorMetas, describe, picker
 from normswap.runtime import backend, fallback, flops
 from normswap.runtime.cache import LayoutCache, Tensors
 from normswap.spec import DIFFERENTIABLE, Dropout, Kernel, Operands, Results, Spec
@@ -20,7 +20,7 @@ from normswap.torch_internals import (
 )
 
 if TYPE_CHECKING:
-    from normswap.launch.compile import Card
+    from normswap.launch.compile import DeviceProperties
     from normswap.launch.plan import Bound
 
 _new = tuple.__new__
@@ -31,7 +31,7 @@ class Part(NamedTuple):
     """A spec, and the operands that it gets."""
 
     spec: Spec
-    operands: Views
+    operands: TensorMetas
 
 
 class _Backward(NamedTuple):
@@ -53,7 +53,7 @@ class Plan:
     microsecond on each `None`.
     """
 
-    def __init__(self, parts: Sequence[Part], kernel: Kernel, card: Card) -> None:
+    def __init__(self, parts: Sequence[Part], kernel: Kernel, card: DeviceProperties) -> None:
         from normswap.launch.plan import Bound, Slot, describe_forward
 
         self.kernel, self.spec, self.device = kernel, parts[0].spec, parts[0].operands["x"].device
@@ -63,7 +63,7 @@ class Plan:
         self._draws = any(isinstance(stage, Dropout) for stage in self.spec.stages)
         if self._draws:
             (part,) = parts
-            seed = View((), (), torch.int64, self.device)
+            seed = TensorMeta((), (), torch.int64, self.device)
             parts, inputs = (
                 [Part(part.spec, {**part.operands, "seed": seed})],
                 [*inputs, Slot(0, "seed")],
@@ -91,7 +91,7 @@ class Plan:
         names = {"x", *[name for stage in spec.prologue for name in stage.operands]}
         if result == "y" and not (spec.quant and not spec.quant.fake):
             names = set(DIFFERENTIABLE)
-        elif result != "total":
+        elif result != "residual_out":
             return False
         return any(view.requires_grad for name, view in operands.items() if name in names)
 
@@ -122,11 +122,11 @@ class Plan:
             return _IN_PYTORCH
         slots = [Slot(s.part, GRADIENTS.get(s.name, "")) for s in self.outputs] + self.saved
 
-        def bind(card: Card) -> _Backward:
+        def bind(card: DeviceProperties) -> _Backward:
             described = []
             for i, (spec, operands) in enumerate(self.parts):
                 own = {s.name: v for s, v in zip(slots, views, strict=True) if v and s.part == i}
-                reached = ["x"] if "dy" in own or "dtotal" in own else []
+                reached = ["x"] if "dy" in own or "dresidual_out" in own else []
                 stages = spec.stages if "dy" in own else spec.prologue if reached else ()
                 reached += [name for stage in stages for name in stage.operands]
                 wanted = [n for n in DIFFERENTIABLE if n in reached and operands[n].requires_grad]
@@ -173,7 +173,7 @@ class Plan:
             for name, v in self.parts[0].operands.items()
         ]
         outputs = self.pick_outputs(self.launch.run((*tensors[:-1], seed)))
-        return Results(*self._results((*outputs, None))).total != 0  # type: ignore[return-value]
+        return Results(*self._results((*outputs, None))).residual_out != 0  # type: ignore[return-value]
 
 
 _IN_PYTORCH = _Backward(None, list)

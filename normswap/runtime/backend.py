@@ -13,7 +13,7 @@ from normswap.launch.memory import bandwidth
 from normswap.spec import Kernel
 
 if TYPE_CHECKING:
-    from normswap.launch.compile import Card
+    from normswap.launch.compile import DeviceProperties
 
 T = TypeVar("T")
 
@@ -84,12 +84,12 @@ def _load_triton() -> bool | str:
     return bool(INTERPRETED)
 
 
-def build(kernel: Kernel, device: torch.device, make: Callable[[Card], T]) -> T | str:
+def build(kernel: Kernel, device: torch.device, make: Callable[[DeviceProperties], T]) -> T | str:
     """`make(card)`, or why it failed. Triton needs a C compiler and a card that it supports."""
-    from normswap.launch.compile import card_of
+    from normswap.launch.compile import device_properties
 
     try:
-        return make(card_of(device))
+        return make(device_properties(device))
     except NotImplementedError as error:
         return give_up(kernel, str(error))
     except Exception as error:

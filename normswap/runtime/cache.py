@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
-from normswap.layout import PLAIN_TYPES, View, describe
+from normswap.layout import PLAIN_TYPES, TensorMeta, describe
 from normswap.torch_internals import tensor_guards
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class _Entry(Generic[T]):
     __slots__ = ("context", "matches", "value")
 
     def __init__(
-        self, value: T, context: Hashable, tensors: Tensors, views: Sequence[View | None]
+        self, value: T, context: Hashable, tensors: Tensors, views: Sequence[TensorMeta | None]
     ) -> None:
         self.value, self.context = value, context
         self.matches: Any = None
@@ -78,7 +78,7 @@ def _matcher(firsts: tuple[int | None, ...]) -> Any:
 
 
 class LayoutCache(Generic[T]):
-    """Values by the `View`s of a fixed number of tensors, and by a context.
+    """Values by the `TensorMeta`s of a fixed number of tensors, and by a context.
 
     A call usually repeats the one before it, which PyTorch's tensor guards can tell in C++.
     Callers that see different tensors each keep their own cache, over the same `entries`.
@@ -107,7 +107,9 @@ class LayoutCache(Generic[T]):
         self._latest = entry if entry.matches else None
         return entry.value
 
-    def put(self, tensors: Tensors, views: Sequence[View | None], context: Hashable, value: T) -> T:
+    def put(
+        self, tensors: Tensors, views: Sequence[TensorMeta | None], context: Hashable, value: T
+    ) -> T:
         """`views` is `describe(tensors)`."""
         entry = remember(self.entries, (views, context), _Entry(value, context, tensors, views))
         self._latest = entry if entry.matches else None

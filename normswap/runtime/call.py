@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import is_inference_mode_enabled
 
-from normswap.layout import Views, describe
+from normswap.layout import TensorMetas, describe
 from normswap.runtime import backend, dtensor
 from normswap.runtime.autograd import Part, Plan
 from normswap.runtime.cache import LayoutCache, Tensors
@@ -40,7 +40,7 @@ class Caller:
         self.kernel, self.routes = kernel, routes or LayoutCache()
 
     def specify(
-        self, subject: object, operands: Sequence[Views], variant: Hashable
+        self, subject: object, operands: Sequence[TensorMetas], variant: Hashable
     ) -> Sequence[Spec]:
         """A spec for each part of a new kind of call. May raise `Declined`."""
         raise NotImplementedError
@@ -71,7 +71,7 @@ class Caller:
             route = self.routes.put(operands, views, context, self._plan(subject, named, variant))
         return route
 
-    def _plan(self, subject: object, operands: Sequence[Views], variant: Hashable) -> Route:
+    def _plan(self, subject: object, operands: Sequence[TensorMetas], variant: Hashable) -> Route:
         device = operands[0]["x"].device
         views = [view for part in operands for view in part.values()]
         if reason := backend.why_not_triton(self.kernel, device):
@@ -104,7 +104,9 @@ class Caller:
 
 
 class _Fixed(Caller):
-    def specify(self, subject: object, operands: Sequence[Views], variant: Hashable) -> list[Spec]:
+    def specify(
+        self, subject: object, operands: Sequence[TensorMetas], variant: Hashable
+    ) -> list[Spec]:
         assert isinstance(variant, Spec)
         return [variant]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from normswap import reference
-from normswap.layout import Views
+from normswap.layout import TensorMetas
 from normswap.runtime import backend, flops
 from normswap.runtime.cache import remember
 from normswap.runtime.call import Caller, Declined
@@ -26,7 +26,9 @@ class _Direct(Caller):
         super().__init__(as_kernel(request.kernel))
         self.request = request
 
-    def specify(self, subject: Any, operands: Sequence[Views], variant: Hashable) -> list[Spec]:
+    def specify(
+        self, subject: Any, operands: Sequence[TensorMetas], variant: Hashable
+    ) -> list[Spec]:
         with unobserved():
             spec = specify(self.request, operands[0])
         if (
@@ -59,7 +61,7 @@ def norm(request: Request, operands: Operands, quant: Quant | None, layer: Any =
         )
     results = run(request, operands, layer)
     y = results.y if quant is None or quant.fake else Quantized(results.y, results.quant_scale)  # type: ignore[arg-type]
-    return y if operands.residual is None else (y, results.total)
+    return y if operands.residual is None else (y, results.residual_out)
 
 
 def run(request: Request, operands: Operands, layer: Any = None) -> Results:

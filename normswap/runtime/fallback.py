@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from normswap import reference
-from normswap.layout import Views
+from normswap.layout import TensorMetas
 from normswap.spec import DIFFERENTIABLE, Dropout, Multiply, Operands, Spec
 from normswap.torch_internals import functorch_active
 
@@ -17,7 +17,7 @@ Named = dict[str, Tensor]
 
 
 def gradients(
-    spec: Spec, views: Views, saved: Named, upstream: Named, keep: Tensor | None
+    spec: Spec, views: TensorMetas, saved: Named, upstream: Named, keep: Tensor | None
 ) -> Named:
     """By operand. `upstream` holds the results' gradients, and `keep` is dropout's mask."""
     # What was not saved enters linearly, so any value gives the right gradients.
@@ -36,18 +36,18 @@ def gradients(
 
     found: Named = {}
     first, rest = dataclasses.replace(spec, prologue=prologue), spec
-    if spec.total_dtype:
-        rest = dataclasses.replace(spec, prologue=(), total_dtype=None)
+    if spec.residual_dtype:
+        rest = dataclasses.replace(spec, prologue=(), residual_dtype=None)
     if "y" in upstream:
-        later = {**operands, "x": saved["total"]} if spec.total_dtype else operands
+        later = {**operands, "x": saved["residual_out"]} if spec.residual_dtype else operands
         found = _pull(lambda given: reference.run(rest, given).y, rest, later, upstream["y"])
-    if spec.total_dtype and (
-        totals := [t for t in (found.pop("x", None), upstream.get("total")) if t is not None]
+    if spec.residual_dtype and (
+        totals := [t for t in (found.pop("x", None), upstream.get("residual_out")) if t is not None]
     ):
         only_prologue = dataclasses.replace(first, epilogue=())
-        dtotal = sum(totals[1:], totals[0])
+        dresidual_out = sum(totals[1:], totals[0])
         found |= _pull(
-            lambda given: reference.prologue(first, given), only_prologue, operands, dtotal
+            lambda given: reference.prologue(first, given), only_prologue, operands, dresidual_out
         )
     return {name: found[name] for name in views if name in found and views[name].requires_grad}
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from normswap.layout import PLAIN_TYPES, view_of
+from normswap.layout import PLAIN_TYPES, meta_of
 from normswap.runtime.autograd import Plan
 from normswap.runtime.dtensor import Sharded
 from normswap.spec import Operands, Results
@@ -55,7 +55,7 @@ class _Copy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
         # The plan is for the input's own strides and alignment, so the copy has them too.
-        view = view_of(x)
+        view = meta_of(x)
         start, span = view.misalignment // x.element_size(), view.extent + 1
         memory = x.new_empty(start + span)
         memory[start:].copy_(x.as_strided((span,), (1,)))

@@ -166,8 +166,8 @@ class _Remake:
 
     def __init__(self, spec: Spec, kernel: Kernel, operands: Operands, results: Results) -> None:
         self.spec, self.kernel = _without_total(spec), kernel
-        if results.total is not None:
-            operands = operands._replace(x=results.total)
+        if results.residual_out is not None:
+            operands = operands._replace(x=results.residual_out)
         names = {"x", *[name for stage in self.spec.stages for name in stage.operands]}
         self.operands = {name: getattr(operands, name).detach() for name in names}
         for name in names:
@@ -198,10 +198,10 @@ class _Remake:
 
 @functools.lru_cache(maxsize=256)
 def _without_total(spec: Spec) -> Spec:
-    prologue = () if spec.total_dtype else spec.prologue
+    prologue = () if spec.residual_dtype else spec.prologue
     dtype = spec.copy_dtype or spec.out_dtype
     return dataclasses.replace(
-        spec, prologue=prologue, out_dtype=dtype, total_dtype=None, copy_dtype=None
+        spec, prologue=prologue, out_dtype=dtype, residual_dtype=None, copy_dtype=None
     )
 
 

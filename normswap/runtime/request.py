@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from normswap.layout import View, memory_order
+from normswap.layout import TensorMeta, memory_order
 from normswap.reference import default_rms_eps
 from normswap.runtime.modes import autocast_dtype
 from normswap.spec import (
@@ -29,8 +29,8 @@ from normswap.spec import (
     Stage,
 )
 
-Kind = Literal["layer", "rms", "swish", "group"]
-Shapes = Mapping[str, Tensor | View]
+NormKind = Literal["layer", "rms", "swish", "group"]
+Shapes = Mapping[str, Tensor | TensorMeta]
 _REAL: Any = (int, float, numbers.Real)
 _INTEGRAL: Any = (int, numbers.Integral)
 
@@ -38,7 +38,7 @@ _INTEGRAL: Any = (int, numbers.Integral)
 class Request(NamedTuple):
     """The arguments that are not tensors, unchecked. `shape` is a layer's normalised shape."""
 
-    kind: Kind
+    kind: NormKind
     eps: Any
     kernel: Any
     axis: Any = None
@@ -112,7 +112,7 @@ def specify(request: Request, operands: Shapes) -> Spec:
     epilogue += [GateInput()] if request.kind == "swish" else []
     is_grouped = request.kind == "group"
     axes = _channel_axes(request, operands) if is_grouped else _axes(request, operands)
-    order = memory_order(x.shape, x.strides if isinstance(x, View) else x.stride())
+    order = memory_order(x.shape, x.strides if isinstance(x, TensorMeta) else x.stride())
     keeps_order = _keeps_channels_last(order, x.device) if is_grouped else request.axis is not None
     return Spec(
         axes,
@@ -122,7 +122,7 @@ def specify(request: Request, operands: Shapes) -> Spec:
         tuple(epilogue),
         per_channel=is_grouped,
         layout=order if keeps_order else None,
-        total_dtype=dtype if prologue else None,
+        residual_dtype=dtype if prologue else None,
         quant=request.quant,
         statistics=request.statistics,
     )
@@ -196,7 +196,7 @@ def _keeps_channels_last(order: tuple[int, ...], device: torch.device) -> bool:
     return not F.group_norm(example, 1).is_contiguous()
 
 
-def _out_dtype(kind: Kind, device: torch.device, dtype: torch.dtype) -> torch.dtype:
+def _out_dtype(kind: NormKind, device: torch.device, dtype: torch.dtype) -> torch.dtype:
     """What PyTorch's own norm returns. Autocast's rules vary by device and version, so ask it."""
     if autocast_dtype(device.type) is None:
         return dtype

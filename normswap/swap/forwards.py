@@ -18,7 +18,7 @@ _NORM_KERNELS = (hub_kernels, liger)
 """Their `forward` for a norm computes what the class's does, so ours can take its place."""
 
 
-class Slot(NamedTuple):
+class ForwardSlot(NamedTuple):
     """A place that may hold a `forward`."""
 
     table: dict[str, Any]
@@ -53,16 +53,18 @@ class Displaced(NamedTuple):
         return type(None), ()
 
 
-def _slots(module: nn.Module) -> list[Slot]:
-    wrapped = [Slot(*place) for library in _WRAPPERS for place in library.wrapped_forwards(module)]
-    return [Slot(vars(module), "forward"), *wrapped]
+def _slots(module: nn.Module) -> list[ForwardSlot]:
+    wrapped = [
+        ForwardSlot(*place) for library in _WRAPPERS for place in library.wrapped_forwards(module)
+    ]
+    return [ForwardSlot(vars(module), "forward"), *wrapped]
 
 
-def holding_class_forward(module: nn.Module) -> list[Slot]:
+def holding_class_forward(module: nn.Module) -> list[ForwardSlot]:
     return [slot for slot in _slots(module) if slot.function(module) is type(module).forward]
 
 
-def _holding_norm_kernel(module: nn.Module) -> list[tuple[Slot, Displaced]]:
+def _holding_norm_kernel(module: nn.Module) -> list[tuple[ForwardSlot, Displaced]]:
     return [
         (slot, Displaced(library, function, library.still_wants(module)))
         for slot in _slots(module)

@@ -17,7 +17,7 @@ from normswap.runtime.autograd import Plan
 from normswap.runtime.backend import TOO_SMALL
 from normswap.runtime.dtensor import Sharded
 from normswap.runtime.inplace import InputGuard
-from normswap.runtime.request import Kind
+from normswap.runtime.request import NormKind
 from normswap.spec import GateInput, Kernel, Operands, Results, Spec
 from normswap.swap import classes, forwards
 from normswap.swap.sharing import Readers
@@ -63,8 +63,8 @@ class Binding(Normalizer):
         return cls.forward is getattr(cls, "_normswap_forward", None) and is_plain_call(module)
 
     def run_small(self, module: Any, x: Tensor) -> Any:
-        """What the original returns, by a shorter way if the form has one."""
-        if (operator := self.form.operator) and (found := self.form.check(module)):
+        """What the original returns, by a shorter way if the formula has one."""
+        if (operator := self.formula.operator) and (found := self.formula.check(module)):
             if not has_torch_function_variadic(x, *found):
                 return operator(module, x, *found)
         return module._normswap_base.forward(module, x)
@@ -78,7 +78,7 @@ class Binding(Normalizer):
         super().offer(plan, operands, results)
 
 
-def kind_of(spec: Spec) -> Kind:
+def kind_of(spec: Spec) -> NormKind:
     assert spec.normalize is not None
     if spec.per_channel:
         return "group"
@@ -93,7 +93,7 @@ def _reclaim(module: nn.Module) -> None:
 
 
 @functools.cache
-def norm_class(base: Any, kind: Kind) -> type[nn.Module]:
+def norm_class(base: Any, kind: NormKind) -> type[nn.Module]:
     """The class of a swapped `base`. Pickles name this function."""
     signature, names = signature_of(base.forward), argument_names(base)
 

@@ -169,15 +169,15 @@ class _Plan:
             for name in spoiled(original_class(parent).forward)
         }
         for module, finding in findings.items():
-            if finding.form is not None:
+            if finding.formula is not None:
                 before = vars(module).get("_normswap")
                 guard = before.guard if before else InputGuard(module in needs_copy)
                 binding = Binding(self.kernel, None, guard, self.recompute)
-                binding.adopt(finding.form)
+                binding.adopt(finding.formula)
                 if before and before.kernel is self.kernel:
                     binding.reason = before.reason
                 base: Any = original_class(module)
-                self.changes[module].cls = norm_class(base, kind_of(finding.form.spec))
+                self.changes[module].cls = norm_class(base, kind_of(finding.formula.spec))
                 self.changes[module].state["_normswap"] = binding
 
     def fusions(self, findings: dict[nn.Module, Finding]) -> set[nn.Module]:
@@ -185,7 +185,7 @@ class _Plan:
         norms = {
             m: Role.GROUP_NORM if f.is_grouped else Role.NORM
             for m, f in findings.items()
-            if f.form or takes_add(m)
+            if f.formula or takes_add(m)
         }
         inline = set()
         for module, change in self.changes.items():

@@ -118,7 +118,7 @@ def report(model: object) -> Report:
             original_class(module).__name__,
             vars(module).get("_normswap"),
         )
-        computes = describe_spec(finding.form.spec) if finding.form else ""
+        computes = describe_spec(finding.formula.spec) if finding.formula else ""
         hidden = forwards.why_hidden(module, is_norm=True)
         reason: Any
         if is_layer(module):

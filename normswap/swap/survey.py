@@ -10,13 +10,13 @@ from torch import nn
 from normswap.layers import Layer
 from normswap.recognize import lookalike
 from normswap.recognize.modules import is_leaf_like, original_class, own_children
-from normswap.recognize.probe import NormForm, recognize
+from normswap.recognize.probe import NormFormula, recognize
 from normswap.swap import classes, forwards
 from normswap.swap.norms import kind_of, norm_class
 
 
 class Finding(NamedTuple):
-    """A norm. `form` is set if it can be swapped, `reason` if not, and neither if it is ours.
+    """A norm. `formula` is set if it can be swapped, `reason` if not, and neither if it is ours.
 
     Attributes:
         is_grouped: it is a GroupNorm, which `strict` does not insist on.
@@ -24,7 +24,7 @@ class Finding(NamedTuple):
     """
 
     name: str
-    form: NormForm | None = None
+    formula: NormFormula | None = None
     reason: str = ""
     is_grouped: bool = False
     is_inline: bool = False
@@ -69,13 +69,13 @@ def _examine(name: str, module: nn.Module) -> Finding | None:
                 name, reason="it normalises inline, between layers of its own", is_inline=True
             )
         return None
-    form = recognize(module)
-    if not (form.is_norm or is_grouped):
+    formula = recognize(module)
+    if not (formula.is_norm or is_grouped):
         return None
-    if reason := form.reason or forwards.why_hidden(module, is_norm=True):
+    if reason := formula.reason or forwards.why_hidden(module, is_norm=True):
         return Finding(name, None, reason, is_grouped)
     try:
-        norm_class(base, kind_of(form.spec))  # type: ignore[arg-type]
+        norm_class(base, kind_of(formula.spec))  # type: ignore[arg-type]
     except classes.Unswappable as error:
         return Finding(name, None, str(error), is_grouped)
-    return Finding(name, form, "", form.spec.per_channel)
+    return Finding(name, formula, "", formula.spec.per_channel)

@@ -113,7 +113,7 @@ def test_a_replaced_global_takes_effect_and_a_new_length_records_nothing(monkeyp
 
     assert check(5)
     with monkeypatch.context() as change:
-        change.delattr("normswap.recognize.forms.record")
+        change.delattr("normswap.recognize.formulas.record")
         assert check(9)
     monkeypatch.setattr(blocks, "turn_halves", lambda x: x.flip(-1))
     assert not check(9)

@@ -103,8 +103,8 @@ print(normswap.report(layer).swapped[0].backend)
 
 def test_a_card_without_fp8_falls_back_and_reports(monkeypatch):
     launcher = pytest.importorskip("normswap.launch.compile")
-    old = launcher.Card(launcher.GPUTarget("cuda", 80, 32), 108, 166_912)
-    monkeypatch.setattr(launcher, "card_of", lambda device: old)
+    old = launcher.DeviceProperties(launcher.GPUTarget("cuda", 80, 32), 108, 166_912)
+    monkeypatch.setattr(launcher, "device_properties", lambda device: old)
     monkeypatch.setattr(backend, "why_not_triton", lambda kernel, device: "")
     layer = normswap.FusedRMSNorm(40, quant=Quant(torch.float8_e4m3fn), device=DEVICE)
     with warnings.catch_warnings(record=True) as caught:

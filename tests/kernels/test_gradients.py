@@ -54,11 +54,11 @@ def test_a_frozen_weight_costs_no_reduction():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("used", ["y", "total", "both"])
+@pytest.mark.parametrize("used", ["y", "residual_out", "both"])
 @pytest.mark.parametrize("dtypes", [(BF16, BF16), (BF16, FP32)])
 def test_gradients_flow_through_both_results_of_a_residual(kind, used, dtypes):
     x, residual = [randn(40, 96, dtype=dtype) for dtype in dtypes]
-    dy, dtotal = randn(2, 40, 96, dtype=dtypes[1])
+    dy, dresidual_out = randn(2, 40, 96, dtype=dtypes[1])
 
     def eager(x, weight, bias, residual):
         total = x + residual
@@ -71,7 +71,7 @@ def test_gradients_flow_through_both_results_of_a_residual(kind, used, dtypes):
         lambda x, w, b, r: OURS[kind](x, w, b, kernel="triton", residual=r),
         eager,
         [x, *randn(2, 96, dtype=dtypes[1]), residual],
-        [None if used == "total" else dy, None if used == "y" else dtotal],
+        [None if used == "residual_out" else dy, None if used == "y" else dresidual_out],
     )
     assert torch.equal(results[1], x + residual)
 

@@ -95,9 +95,9 @@ def test_only_the_total_carries_a_gradient(kernel):
     y, total = functional.rms_norm(x, weight, kernel=kernel, residual=residual, quant=Quant(FP8))
     assert not y.values.requires_grad
     assert not y.scale.requires_grad
-    total.backward(dtotal := randn(4, 96))
-    assert torch.equal(x.grad, dtotal)
-    assert torch.equal(residual.grad, dtotal)
+    total.backward(dresidual_out := randn(4, 96))
+    assert torch.equal(x.grad, dresidual_out)
+    assert torch.equal(residual.grad, dresidual_out)
     assert weight.grad is None
 
 

@@ -10,9 +10,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from normswap.launch import pointwise
-from normswap.launch.compile import Card
+from normswap.launch.compile import DeviceProperties
 from normswap.launch.plan import describe_backward, describe_forward
-from normswap.layout import View
+from normswap.layout import TensorMeta
 from normswap.spec import (
     DIFFERENTIABLE,
     Activate,
@@ -31,11 +31,11 @@ from normswap.spec import (
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 CARDS = {
-    "sm_80": Card(GPUTarget("cuda", 80, 32), 108, 166_912),
-    "sm_86": Card(GPUTarget("cuda", 86, 32), 82, 101_376),
-    "sm_90": Card(GPUTarget("cuda", 90, 32), 132, 232_448, 3.35e12),
-    "sm_90, fast memory": Card(GPUTarget("cuda", 90, 32), 132, 232_448, 4.8e12),
-    "gfx942": Card(GPUTarget("hip", "gfx942", 64), 304, 65_536),
+    "sm_80": DeviceProperties(GPUTarget("cuda", 80, 32), 108, 166_912),
+    "sm_86": DeviceProperties(GPUTarget("cuda", 86, 32), 82, 101_376),
+    "sm_90": DeviceProperties(GPUTarget("cuda", 90, 32), 132, 232_448, 3.35e12),
+    "sm_90, fast memory": DeviceProperties(GPUTarget("cuda", 90, 32), 132, 232_448, 4.8e12),
+    "gfx942": DeviceProperties(GPUTarget("hip", "gfx942", 64), 304, 65_536),
 }
 
 
@@ -44,14 +44,14 @@ WEIGHT, BIAS = Multiply("weight"), Add("bias")
 
 
 def view(shape, dtype=BF16, order=None):
-    return View(shape, (), dtype, torch.device("cuda", 0)).dense(order)
+    return TensorMeta(shape, (), dtype, torch.device("cuda", 0)).dense(order)
 
 
 def launches(card, spec, x, **others):
     """The forward's and the backward's. Operands that are not in `others` get a usual shape."""
     parameter = view(tuple(x.shape[axis] for axis in spec.parameter_axes), spec.out_dtype)
     usual = dict.fromkeys(("weight", "bias", "input_bias"), parameter)
-    usual |= {"residual": x.dense(None, spec.total_dtype), "seed": view((), torch.int64)}
+    usual |= {"residual": x.dense(None, spec.residual_dtype), "seed": view((), torch.int64)}
     names = ["x", *[name for stage in spec.stages for name in stage.operands]]
     operands = {name: (usual | others).get(name, x) for name in names}
     forward = describe_forward(spec, operands, card)
@@ -60,7 +60,7 @@ def launches(card, spec, x, **others):
     }
     upstream = {
         f"d{n}": forward.writes[n].dense(spec.layout, d)
-        for n, d in (("y", spec.out_dtype), ("total", spec.total_dtype))
+        for n, d in (("y", spec.out_dtype), ("residual_out", spec.residual_dtype))
         if d
     }
     wanted = [name for name in DIFFERENTIABLE if name in operands]
@@ -75,16 +75,18 @@ def norm(card, shape, normalize, dtype=BF16, residual=None, before=(), after=Non
     prologue = (*before, Add("residual"), Round(residual)) if residual else before
     epilogue = after or ((WEIGHT, BIAS) if normalize.centered else (WEIGHT,))
     spec = Spec(
-        (1,), residual or dtype, prologue, normalize, epilogue, total_dtype=residual, **options
+        (1,), residual or dtype, prologue, normalize, epilogue, residual_dtype=residual, **options
     )
     return launches(card, spec, view(shape, dtype))
 
 
-def rotation(card, head, normalize=None, axes=(3,), extent=None, pairing="halves", per_pair=False):
-    rotate = Rotate(head, extent or head, pairing, per_pair, False, (0, 2))
+def rotation(
+    card, head, normalize=None, axes=(3,), rotary_dim=None, pairing="halves", per_pair=False
+):
+    rotate = Rotate(head, rotary_dim or head, pairing, per_pair, False, (0, 2))
     epilogue = (Round(BF16), WEIGHT, Round(BF16), rotate) if normalize else (rotate,)
     spec = Spec(axes, BF16, (), normalize, epilogue, layout=(0, 2, 1, 3))
-    table = view((1, 99, rotate.extent // (1 + per_pair)))
+    table = view((1, 99, rotate.rotary_dim // (1 + per_pair)))
     return launches(card, spec, view((4, 12, 99, head), order=spec.layout), cos=table, sin=table)
 
 
@@ -96,7 +98,7 @@ def gated(card, function, dtype=BF16):
 def modulated(card, width):
     prologue = (Multiply("branch_gate"), Round(BF16), Add("residual"), Round(BF16))
     epilogue = (Round(BF16), Multiply("scale", 1.0, BF16), Round(BF16), Add("shift"))
-    spec = Spec((2,), BF16, prologue, LAYER, epilogue, total_dtype=BF16)
+    spec = Spec((2,), BF16, prologue, LAYER, epilogue, residual_dtype=BF16)
     small = dict.fromkeys(("branch_gate", "scale", "shift"), view((4, 1, width)))
     return launches(card, spec, view((4, 99, width)), **small)
 
@@ -127,7 +129,7 @@ def every_feature(card):
         for scaling, fake in (("row", False), ("divide", True)):
             fp8 = Quantizer(torch.float8_e4m3fn, scaling, 1.0, -448, 448, fake=fake)
             yield from norm(card, (99, 64), RMS, quant=fp8)
-    yield from rotation(card, 64, extent=32, pairing="neighbours", per_pair=True)
+    yield from rotation(card, 64, rotary_dim=32, pairing="interleaved", per_pair=True)
     yield from rotation(card, 64, pairing="unzipped", per_pair=True)
     yield from rotation(card, 64, RMS, axes=(1, 3))
     yield from gated(card, "gelu", FP64)

@@ -8,8 +8,8 @@ import torch
 from normswap import functional, torch_internals
 from normswap.launch import driver as cuda
 from normswap.launch import pointwise
-from normswap.launch.compile import card_of
-from normswap.layout import view_of
+from normswap.launch.compile import device_properties
+from normswap.layout import meta_of
 from tests.support import check_norm, needs_gpu, python, randn
 
 
@@ -50,9 +50,9 @@ def test_tritons_own_launcher_works_too(monkeypatch):
 def test_the_tiles_for_slow_and_for_fast_memory_are_accurate(kind, width, rows, bandwidth):
     """Each has its own row count, so that it does not find the other's plan."""
     x, parameters = randn(rows, width, dtype=torch.bfloat16), randn(2, width, dtype=torch.bfloat16)
-    card = dataclasses.replace(card_of(x.device), bandwidth=bandwidth)
+    card = dataclasses.replace(device_properties(x.device), bandwidth=bandwidth)
     assert card.has_fast_memory == (bandwidth == 1e13)
-    with mock.patch("normswap.launch.compile.card_of", return_value=card) as asked:
+    with mock.patch("normswap.launch.compile.device_properties", return_value=card) as asked:
         check_norm(kind, x, *parameters[: 1 + (kind == "layer")])
     assert asked.called
 
@@ -75,7 +75,7 @@ def test_threads_share_a_plan():
 @needs_gpu
 def test_a_refused_launch_raises():
     x = randn(3, 72)
-    card = card_of(x.device)
-    launch = pointwise.launch({"out": view_of(x)}, pointwise.Numbers(), card)
+    card = device_properties(x.device)
+    launch = pointwise.launch({"out": meta_of(x)}, pointwise.Numbers(), card)
     with pytest.raises(RuntimeError, match="invalid argument"):
         dataclasses.replace(launch, grid=(1, 2**20)).bind(card, {"out": 0})([x])

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from normswap.layout import Views
+from normswap.layout import TensorMetas
 from normswap.recognize.guard import Guard
 from normswap.recognize.record import Grammar, Program, Refusal, record
 from normswap.recognize.sandbox import Sandbox
@@ -16,14 +16,14 @@ from normswap.runtime.cache import remember
 T = TypeVar("T")
 Code = Callable[[Sandbox, dict[str, Tensor]], Any]
 
-_FORMS_PER_KIND = 64
+_FORMULAS_PER_KIND = 64
 
 
-class Form:
+class Formula:
     """It is shared by all code for which its guard holds, such as each layer's like norm.
 
     A call of another rank or dtype may take another branch and read more. The guard then grows,
-    and whatever differs there drops out to a form of its own.
+    and whatever differs there drops out to a formula of its own.
 
     Attributes:
         check: takes the code's root object. It returns what `fetch` names, or `None`.
@@ -42,7 +42,7 @@ class Form:
         self,
         root: object,
         code: Code,
-        inputs: Views,
+        inputs: TensorMetas,
         grammar: Grammar,
         given: Mapping[str, object] = {},
         count: int = 1,
@@ -74,15 +74,15 @@ class Form:
         return found
 
 
-F = TypeVar("F", bound=Form)
+F = TypeVar("F", bound=Formula)
 
 
 def find(
     known: list[F], root: object, make: Callable[[], F], fits: Callable[[F], bool] = bool
 ) -> F:
-    """The form among `known` that holds for `root`, or a new one."""
-    for form in known:
-        if fits(form) and form.check(root) is not None:
-            return form
-    known[:] = [form := make(), *known[: _FORMS_PER_KIND - 1]]
-    return form
+    """The formula among `known` that holds for `root`, or a new one."""
+    for formula in known:
+        if fits(formula) and formula.check(root) is not None:
+            return formula
+    known[:] = [formula := make(), *known[: _FORMULAS_PER_KIND - 1]]
+    return formula
