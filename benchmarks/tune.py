@@ -20,8 +20,7 @@ from normswap.launch import groups, tiles
 from normswap.launch.compile import device_properties, load
 from normswap.launch.plan import Bound, Slot, describe_backward, describe_forward
 from normswap.layout import TensorMetas
-from normswap.runtime.autograd import Part
-from normswap.spec import DIFFERENTIABLE
+from normswap.spec import DIFFERENTIABLE, Spec
 
 EXTRA = [
     *[cases.Case("layer", "plain", shape) for shape in ((401408, 96), (100352, 192), (25088, 384))],
@@ -63,14 +62,15 @@ def group_candidates(x: Any, group_size: int, transposes: bool) -> Iterator[grou
                 yield groups.Tile(rows, columns, warps, whole=True)
 
 
-def part_of(case: Any) -> Part:
+def part_of(case: Any) -> tuple[Spec, TensorMetas]:
     """The first part of the plan that a case runs."""
     if isinstance(case, fusions.Case):
         result = case.ours(case.module())(*case.inputs())
     else:
         inputs = [case.tensor().requires_grad_() for _ in range(1 + case.has_second_input)]
         result = cases.ours(case, case.parameters())(*inputs)
-    return (result[0] if isinstance(result, tuple) else result).grad_fn.plan.parts[0]
+    plan = (result[0] if isinstance(result, tuple) else result).grad_fn.plan
+    return plan.spec, plan.operands
 
 
 def prepare(job: tuple[Any, bool, int]) -> Callable[[], dict[str, Any]]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from normswap import old_pickles
+
 if TYPE_CHECKING:
     from normswap import compat, functional, fx
     from normswap.callback import NormSwap
@@ -45,6 +47,8 @@ _HOMES = {
     "report": "swap.reporting",
     "unpatch": "swap.patching",
 }
+
+old_pickles.register()
 
 
 def __getattr__(name: str) -> Any:

@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from normswap.layout import describe
+from normswap.reasons import Fallback, Unsupported
 from normswap.runtime import backend
 from normswap.runtime.autograd import draw_seed
 from normswap.runtime.cache import LayoutCache
-from normswap.runtime.modes import obstacle
+from normswap.runtime.modes import blocking_mode
 from normswap.runtime.request import check_float, check_number
 from normswap.spec import Kernel, as_kernel
 from normswap.torch_internals import assert_async
@@ -139,7 +140,7 @@ def _needs_torch_to_write(x: Tensor) -> bool:
 
 
 def _uses_triton(kernel: Kernel, tensors: Sequence[Tensor | None]) -> bool:
-    if torch.compiler.is_compiling() or obstacle() or (views := describe(tensors)) is None:
+    if torch.compiler.is_compiling() or blocking_mode() or (views := describe(tensors)) is None:
         return False
     out, *_ = present = [view for view in views if view]
     is_small = kernel is Kernel.AUTO and math.prod(out.shape) < _SMALL
@@ -162,13 +163,16 @@ def _launch(
         views = describe(tensors) or ()
         named = {name: view for name, view in zip(tensors._fields, views, strict=True) if view}
         places = {name: place for place, name in enumerate(tensors._fields)}
-        built = backend.build(
-            kernel,
-            out.device,
-            lambda card: pointwise.launch(named, context[1], card).bind(card, places),
-        )
+        try:
+            built = backend.build(
+                kernel,
+                out.device,
+                lambda card: pointwise.launch(named, context[1], card).bind(card, places),
+            )
+        except Unsupported as error:
+            built = error.fallback
         run = _launches.put(tensors, views, context, built)
-    if isinstance(run, str):
+    if isinstance(run, Fallback):
         return False
     with torch.cuda.device(out.device.index if out.is_cuda else -1):
         run(tensors)

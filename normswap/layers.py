@@ -12,7 +12,8 @@ from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_variadic
 
 from normswap import functional
-from normswap.runtime import backend, direct
+from normswap.reasons import Outcome, Reason
+from normswap.runtime import direct
 from normswap.runtime.request import NormKind, Request, check_number, check_quant
 from normswap.spec import Kernel, Operands, Quant, as_kernel
 from normswap.torch_internals import compiler_allows_side_effects, parameters_of
@@ -39,17 +40,19 @@ class Layer(nn.Module, metaclass=_CountsSwapped):
     """What all the layers share."""
 
     _kind: ClassVar[NormKind]
-    _reason: str | None = None
-    """Why the latest call did not use Triton: "" if it did, `None` before the first."""
+    _outcome: Outcome = Reason.NOT_RUN
 
     eps: Any
     weight: Any
     bias: Any
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_outcome"}
+
     def _operands(self, x: Tensor, residual: Tensor | None = None) -> Operands:
         if is_compiling():
             if compiler_allows_side_effects():
-                self.__dict__["_reason"] = backend.COMPILED
+                self.__dict__["_outcome"] = Reason.COMPILED
         elif "weight" in (stored := parameters_of(self)) and "bias" in stored:
             # Several microseconds faster than `self.weight`.
             return Operands(x, stored["weight"], stored["bias"], residual)

@@ -44,12 +44,16 @@ class TensorMeta(NamedTuple):
     def dense(
         self, order: Sequence[int] | None = None, dtype: torch.dtype | None = None
     ) -> TensorMeta:
-        """A fresh tensor of this shape."""
-        shape = tuple(self.shape)
-        return TensorMeta(shape, dense_strides(shape, order), dtype or self.dtype, self.device)
+        """A fresh tensor of this shape, which needs a gradient if this one does."""
+        shape, dtype = tuple(self.shape), dtype or self.dtype
+        strides = dense_strides(shape, order)
+        return TensorMeta(shape, strides, dtype, self.device, requires_grad=self.requires_grad)
 
     def empty(self) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+    def copy_of(self, tensor: Tensor) -> Tensor:
+        return self.empty().copy_(tensor)
 
 
 TensorMetas = dict[str, TensorMeta]

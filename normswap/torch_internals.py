@@ -41,6 +41,8 @@ current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream
 )
+lazy_clone = _find("_lazy_clone", lambda tensor: None)
+is_copy_on_write = _find("_C._is_cow_tensor", lambda tensor: False)
 tensor_guards = _find("_C._dynamo.guards.TensorGuards", None)
 any_autocast = _find("_C._is_any_autocast_enabled", lambda: True)
 assert_async = _find("_assert_async", lambda ok, message: torch._check(bool(ok), lambda: message))
@@ -85,6 +87,11 @@ def is_operator(function: object) -> bool:
     """Whether this is one of the functions in C++ that only dispatch an operator."""
     name = getattr(function, "__name__", "")
     return any(getattr(home, name, None) is function for home in _OPERATOR_HOMES)
+
+
+def is_compiled_function(function: object) -> bool:
+    """Whether `torch.compile` returned it."""
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith("torch._dynamo.")
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -180,16 +187,8 @@ def stored_as(module: nn.Module, name: str) -> str:
     return f".{name}"
 
 
-def with_call_prefix(base: type[nn.Module], prefix: Callable[[Any], None]) -> dict[str, Any]:
-    """Members for a subclass that runs `prefix` before an instance's own `forward` is looked up."""
-    call = base._call_impl
-
-    def call_impl(self: nn.Module, *args: object, **kwargs: object) -> Any:
-        if "forward" in self.__dict__:
-            prefix(self)
-        return call(self, *args, **kwargs)
-
-    return {"_call_impl": call_impl}
+CALL = "_call_impl"
+"""The method of a module that runs its hooks, and looks up its `forward`."""
 
 
 def traced_as_constant(function: F) -> F:

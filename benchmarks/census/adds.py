@@ -5,9 +5,12 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 
+from torch import nn
+
 from benchmarks.census import sources
-from normswap.fuse.marks import Kind, Role
-from normswap.swap import blocks
+from normswap.fuse.fusions import residual
+from normswap.fuse.method import Role
+from normswap.swap import block
 
 
 def count(only: Sequence[str], workers: int) -> dict[str, str]:
@@ -24,13 +27,13 @@ def count(only: Sequence[str], workers: int) -> dict[str, str]:
         )
         forward = [f for f in node.body if getattr(f, "name", "") == "forward"]
         if norms and forward and adds_then_normalises(forward[0], norms):
-            roles = tuple(sorted({(f"self.{name}", Role.NORM.value) for name in norms}))
-            block = blocks.analyze_class(cls, roles)
-            is_fused = any(
-                p.kind is Kind.NORM and p.takes_add and not p.refusal for p in block.places
-            )
-            reasons = [*block.refused_adds.values(), "something else runs between add and norm"]
-            outcomes[cls.__name__] = "" if is_fused else reasons[0]
+            # Which adds its source allows does not depend on its arguments.
+            module, children = sources.bare(cls), {name: nn.LayerNorm(1) for name in norms}
+            module._modules.update(children)
+            found = block.analyze(module, dict.fromkeys(children.values(), Role.NORM)).places
+            reasons = [str(p.refusal or "") for p in found if p.fusion is residual.FUSION]
+            reasons = reasons or ["something else runs between add and norm"]
+            outcomes[cls.__name__] = "" if "" in reasons else reasons[0]
     return outcomes
 
 

@@ -15,7 +15,7 @@ import normswap
 from benchmarks.census.sites import outcome
 from benchmarks.census.workers import judge_all, time_limit
 from normswap.cli import checklist
-from normswap.fuse.marks import Kind
+from normswap.fuse.fusions import FUSIONS, gated, rotary
 from normswap.recognize.modules import is_leaf_like, original_class
 from normswap.recognize.probe import recognize
 
@@ -69,9 +69,9 @@ def _failed_checks(model: nn.Module, swapped: set[str]) -> dict[str, str]:
     """A worker checks one norm of each class and formula, and each function of a site."""
     failed = {}
     for item in checklist.distinct_items(model):
-        if item.computes in (Kind.ROTARY, Kind.GATED):
+        if item.computes in (rotary.FUSION.name, gated.FUSION.name):
             key = item.key
-        elif item.name in swapped and item.computes not in list(Kind):
+        elif item.name in swapped and item.computes not in [f.name for f in FUSIONS]:
             key = (original_class(model.get_submodule(item.name)), item.computes)
         else:
             continue

@@ -21,8 +21,9 @@ from torch import nn
 from benchmarks.census import sources
 from normswap.cli import checklist
 from normswap.cli.verify import Unchecked
-from normswap.fuse.marks import Kind, Place
-from normswap.swap import blocks
+from normswap.fuse.fusions import gated, rotary
+from normswap.fuse.method import Fusion, Place
+from normswap.swap import block
 
 _ATTENTION = r"Attention|Attn|MLA"
 _MLP = r"MLP|Mlp|FeedForward|Feedforward|FFN|Ffn|GLU|Glu|Dense|Expert$"
@@ -41,9 +42,8 @@ def count_rotations(only: Sequence[str], workers: int) -> dict[str, str]:
         calls = {_callee_name(node) for method in source.methods for node in ast.walk(method)}
         if rotations := set(filter(_ROTATES.search, calls)):
             # Which function a class calls does not depend on its arguments.
-            module = source.cls.__new__(source.cls)
-            nn.Module.__init__(module)
-            places = _places(module, Kind.ROTARY)
+            module = sources.bare(source.cls)
+            places = _places(module, rotary.FUSION)
             is_found = places and rotations - {p.name for p in places} <= _helpers(source, places)
             outcomes[source.cls.__name__] = (
                 _judge(module, places) if is_found else "its call is not found as a rotation's"
@@ -90,7 +90,7 @@ def _count_gated(candidates: Iterator[sources.Source]) -> dict[str, str]:
         if any(map(_has_gated_activation, source.methods)):
             if (module := next(_instances(source.cls), None)) is None:
                 reason = "its arguments could not be guessed"
-            elif places := _places(module, Kind.GATED):
+            elif places := _places(module, gated.FUSION):
                 reason = _judge(module, places)
             else:
                 reason = "its product is not found as that of a known activation and a tensor"
@@ -98,19 +98,23 @@ def _count_gated(candidates: Iterator[sources.Source]) -> dict[str, str]:
     return outcomes
 
 
-def _places(module: nn.Module, kind: Kind) -> list[Place]:
-    return [place for place in blocks.analyze(module, {}).places if place.kind is kind]
+def _places(module: nn.Module, fusion: Fusion) -> list[Place]:
+    return [place for place in block.analyze(module, {}).places if place.fusion is fusion]
 
 
 def _judge(module: nn.Module, places: list[Place]) -> str:
     for place in places:
         # For a rotation, the check itself finds out whether a call is taken.
-        if reason := place.refusal if place.kind is Kind.ROTARY else blocks.foresee(module, place):
-            return reason
+        if (
+            reason := place.refusal
+            if place.fusion is rotary.FUSION
+            else block.foresee(module, place)
+        ):
+            return str(reason)
         item = checklist.site_item(place.name, module, place)
         key = item.key
-        if place.kind is Kind.ROTARY and not hasattr(type(module), place.name):
-            key = (_code(place.name, type(module)), place.arguments, place.keywords)
+        if place.fusion is rotary.FUSION and not hasattr(type(module), place.name):
+            key = (_code(place.name, type(module)), rotary.arguments_of(place.call))
         if reason := outcome(item, key):
             return reason
     return ""

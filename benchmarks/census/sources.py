@@ -49,3 +49,10 @@ def classes(only: Sequence[str], pattern: str | re.Pattern[str] = "") -> Iterato
             cls = getattr(module, node.name, None)
             if isinstance(cls, type) and issubclass(cls, nn.Module):
                 yield Source(cls, node)
+
+
+def bare(cls: type[nn.Module]) -> nn.Module:
+    """An instance without any attributes."""
+    module = cls.__new__(cls)
+    nn.Module.__init__(module)
+    return module

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from normswap.cli import verify
 from normswap.cli.accuracy import Check
-from normswap.fuse.marks import Kind, Place
+from normswap.fuse.callees import callee_of
+from normswap.fuse.fusions import gated, modulation, rotary
+from normswap.fuse.method import Place
 from normswap.recognize import activation
 from normswap.recognize.modules import original_class
 from normswap.recognize.probe import recognize
+from normswap.swap.block import BlockState
 from normswap.swap.reporting import Entry, report
+from normswap.swap.state import state_of
 
 
 class Item(NamedTuple):
@@ -40,24 +42,27 @@ def distinct_items(model: nn.Module) -> list[Item]:
     taken = {(entry.name, entry.computes): entry for entry in found.sites if not entry.reason}
     placed = set()
     for prefix, module in modules.items():
-        for place in getattr(module, "_normswap_places", ()):
+        state = state_of(module)
+        for place in state.block.places if isinstance(state, BlockState) and state.block else ():
             name = f"{prefix}.{place.name}" if prefix else place.name
-            if (name, place.kind.value) in taken and not place.refusal:
+            if (name, place.fusion.name) in taken and not place.refusal:
                 items.append(site_item(name, module, place))
-                placed.add((name, place.kind.value))
+                placed.add((name, place.fusion.name))
     items += [_unchecked(e.name, e.computes, e.type) for k, e in taken.items() if k not in placed]
     return list(_first_of_each(items))
 
 
 def site_item(name: str, module: nn.Module, place: Place) -> Item:
-    callee, computes = _callee(module, place), place.kind.value
-    if place.kind is Kind.ROTARY:
-        key = (getattr(callee, "__func__", callee), place.arguments, place.keywords)
-        return Item(name, computes, key, functools.partial(verify.verify_rotation, callee, place))
-    if place.kind is Kind.GATED:
+    callee, computes = callee_of(module, place.name), place.fusion.name
+    if place.fusion is rotary.FUSION:
+        arguments = rotary.arguments_of(place.call)
+        key = (getattr(callee, "__func__", callee), arguments)
+        run = functools.partial(verify.verify_rotation, callee, arguments)
+        return Item(name, computes, key, run)
+    if place.fusion is gated.FUSION:
         run = functools.partial(verify.verify_gated, callee)
         return Item(name, computes, activation.recognize(callee), run)
-    if place.kind is Kind.MODULATION and isinstance(callee, nn.Module):
+    if place.fusion is modulation.FUSION and isinstance(callee, nn.Module):
         run = functools.partial(verify.verify_modulation, callee)
         return Item(name, computes, (computes, recognize(callee)), run)
     return _unchecked(name, computes, (original_class(module).__qualname__, place.name))
@@ -73,13 +78,6 @@ def _unchecked(name: str, computes: str, key: Hashable) -> Item:
         raise verify.Unchecked("only a run of the model shows its operands")
 
     return Item(name, computes, (computes, key), run)
-
-
-def _callee(module: nn.Module, place: Place) -> Any:
-    namespace = getattr(inspect.unwrap(original_class(module).forward), "__globals__", {})
-    if hasattr(module, place.name) and place.name not in namespace:
-        return getattr(module, place.name)
-    return namespace.get(place.name, getattr(F, place.name, None))
 
 
 def _first_of_each(items: list[Item]) -> Iterator[Item]:

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from normswap.recognize.modules import original_class
-from normswap.swap import classes
+from normswap.swap import subclass
 from normswap.swap.survey import survey
 
 Step = Callable[[], Any]
@@ -71,7 +71,7 @@ def without_norms(model: nn.Module) -> nn.Module:
     """Makes each norm the identity, in place. A step of this model is the ceiling."""
     for norm, finding in survey(model).items():
         if not finding.reason:
-            classes.set_class(norm, original_class(norm))
+            subclass.set_class(norm, original_class(norm))
             norm.forward = lambda *args, **kwargs: [*args, *kwargs.values()][0]
     return model
 

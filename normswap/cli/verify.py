@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from normswap.cli.accuracy import Check, Noise, device, evaluate, evaluate_exactly, judge
-from normswap.fuse.marks import Kind, Place
-from normswap.fuse.rotary import RotarySite
+from normswap.fuse.fusions import gated, modulation
+from normswap.fuse.fusions.rotary import Arguments, site_for
+from normswap.fuse.method import Fusion
 from normswap.recognize.modules import argument_names, original_class
 from normswap.recognize.probe import recognize
 from normswap.spec import Kernel
@@ -81,39 +82,42 @@ def verify_modulation(module: nn.Module, dtype: torch.dtype) -> Check:
         raise Unchecked("its norm is not a plain one over the last axis")
     width = formula.spec.width(formula.example) * formula.spec.groups
     inputs = [noise((_BATCH, tokens, width)) for tokens in (_TOKENS, 1, 1)]
-    return _compare(_Modulated(norm), inputs, Kind.MODULATION)
+    return _compare(_Modulated(norm), inputs, modulation.FUSION)
 
 
 def verify_gated(activation: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Check:
     """`activation(a) * b`."""
     noise = Noise(dtype)
     inputs = [scale * noise((_BATCH, _TOKENS, 96)) for scale in (3, 1)]
-    return _compare(_Gated(copy.deepcopy(activation)), inputs, Kind.GATED)
+    return _compare(_Gated(copy.deepcopy(activation)), inputs, gated.FUSION)
 
 
-def verify_rotation(function: Callable[..., Any], place: Place, dtype: torch.dtype) -> Check:
-    """`function`, called with the constants of `place`, in the first layout that is fused."""
+def verify_rotation(
+    function: Callable[..., Any], arguments: Arguments, dtype: torch.dtype
+) -> Check:
+    """`function`, called with the constants among `arguments`, in the first layout that is fused."""
     noise, declined = Noise(dtype), []
-    for example in _rotation_examples(place):
+    for example in _rotation_examples(arguments):
         inputs = [noise(example.shape) for _ in example.positions[2:]]
         tables = [noise(example.table) for _ in ("cos", "sin")]
-        site = RotarySite(place, Kernel.TRITON, recompute=False)
-        call = functools.partial(_call_with, place, example.positions)
+        site = site_for(arguments, Kernel.TRITON)
+        call = functools.partial(_call_with, arguments, example.positions)
+        plain = functools.partial(site.expression.original, function)
         try:
-            original = evaluate(functools.partial(call, function, tables), inputs, dtype)
+            original = evaluate(functools.partial(call, plain, tables), inputs, dtype)
         except Exception:
             # Only the function knows which layouts it takes.
             continue
         if [y.shape for y in original.outputs] != [x.shape for x in inputs]:
             continue
-        fused = functools.partial(site.call, function)
+        fused = functools.partial(site.run, nn.Module(), function)
         ours = evaluate(functools.partial(call, fused, tables), inputs, dtype)
-        if site.reason:
-            declined.append(site.reason)
+        if reason := site.outcomes[0]:
+            declined.append(str(reason))
             continue
         wide = [table.double() for table in tables]
-        exact = evaluate_exactly(functools.partial(call, function, wide), inputs, dtype)
-        return judge(ours, original, exact, site.reason)
+        exact = evaluate_exactly(functools.partial(call, plain, wide), inputs, dtype)
+        return judge(ours, original, exact, "")
     raise Unchecked([*declined, "it does not run on tensors and two tables alone"][0])
 
 
@@ -125,8 +129,8 @@ class _RotationExample(NamedTuple):
     table: tuple[int, ...]
 
 
-def _rotation_examples(place: Place) -> Iterator[_RotationExample]:
-    variables = [i for i, value in enumerate(place.arguments) if value is Ellipsis]
+def _rotation_examples(arguments: Arguments) -> Iterator[_RotationExample]:
+    variables = [i for i, value in enumerate(arguments.values) if value is Ellipsis]
     b, h, t = _BATCH, _HEADS, _TOKENS
     rows = [(b, h, t), (b, t, h), (t, h)]
     tables = [(b, t), (t,), (b, 1, t), (b, t, 1), (t, 1)]
@@ -136,16 +140,14 @@ def _rotation_examples(place: Place) -> Iterator[_RotationExample]:
 
 
 def _call_with(
-    place: Place,
+    arguments: Arguments,
     positions: Sequence[int],
     function: Callable[..., Any],
     tables: Sequence[Tensor],
     *rotated: Tensor,
 ) -> Any:
     tensors = dict(zip(positions, [*rotated, *tables], strict=True))
-    values = [tensors.get(i) if v is Ellipsis else v for i, v in enumerate(place.arguments)]
-    split = len(values) - len(place.keywords)
-    return function(*values[:split], **dict(zip(place.keywords, values[split:], strict=True)))
+    return function(*[tensors.get(i) if v is ... else v for i, v in enumerate(arguments.values)])
 
 
 def _with_random_parameters(module: nn.Module, noise: Noise) -> nn.Module:
@@ -156,8 +158,8 @@ def _with_random_parameters(module: nn.Module, noise: Noise) -> nn.Module:
     return norm
 
 
-def _compare(original: nn.Module, inputs: list[Tensor], kind: Kind | None) -> Check:
-    """`original` has one site of this `kind`, or else one norm."""
+def _compare(original: nn.Module, inputs: list[Tensor], fusion: Fusion | None) -> Check:
+    """`original` has one site of this `fusion`, or else one norm."""
     dtype = inputs[0].dtype
     try:
         theirs = evaluate(original, inputs, dtype)
@@ -165,10 +167,10 @@ def _compare(original: nn.Module, inputs: list[Tensor], kind: Kind | None) -> Ch
         # Some norms are written for parameters that stay in fp32.
         theirs = evaluate(original.float(), inputs, dtype)
     patched = copy.deepcopy(original)
-    patching.apply(patched, Kernel.TRITON, fuse=kind is not None, exclude=(), strict=False)
+    patching.apply(patched, Kernel.TRITON, fuse=fusion is not None, exclude=(), strict=False)
     ours = evaluate(patched, inputs, dtype)
     found = report(patched)
-    entries = [e for e in found.sites if e.computes == kind] if kind else found.swapped
+    entries = [e for e in found.sites if e.computes == fusion.name] if fusion else found.swapped
     if not entries:
         raise Unchecked("it is not taken outside its model")
     exact = evaluate_exactly(original.double(), inputs, dtype)

@@ -18,10 +18,10 @@ from torch.fx import Graph, Node
 from normswap.compiled import regions
 from normswap.compiled.marks import KEY, MARKS, Mark
 from normswap.compiled.regions import Region, meta_of, name_of, tensor_users
-from normswap.fuse.rotary import join
+from normswap.fuse.fusions.rotary import join
+from normswap.reasons import Unsupported
 from normswap.recognize.record import Refusal
 from normswap.runtime import backend
-from normswap.runtime.call import Declined
 from normswap.spec import Add, Kernel, Round, Spec
 from normswap.torch_internals import traced_value
 
@@ -195,7 +195,7 @@ class Chooser:
 def _noting(mark: Mark) -> Iterator[None]:
     try:
         yield
-    except (Refusal, Declined) as refusal:
+    except Unsupported as refusal:
         mark.reason = mark.add_reason = plain(refusal)
     except Exception as error:
         # The graph is still the stock one, and compiles as it did without us.

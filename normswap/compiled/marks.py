@@ -13,7 +13,7 @@ from typing import Literal
 
 from torch import fx
 
-from normswap.runtime.backend import COMPILED
+from normswap.reasons import Reason
 from normswap.spec import Kernel
 from normswap.torch_internals import (
     dual_level,
@@ -23,6 +23,8 @@ from normswap.torch_internals import (
 )
 
 Role = Literal["norm", "block", "rotating block"]
+
+COMPILED = str(Reason.COMPILED)
 
 KEY = "normswap"
 """In a node's `meta`: the tokens of the marks around it, from the innermost."""

@@ -13,6 +13,7 @@ from normswap.compiled.choose import Choice, Chooser, plain
 from normswap.compiled.marks import KEY
 from normswap.compiled.regions import meta_of
 from normswap.layout import TensorMetas
+from normswap.reasons import Unsupported
 from normswap.runtime import backend
 from normswap.torch_internals import is_checkpoint_operator, traced_value
 
@@ -56,7 +57,11 @@ def _describe(parts: Sequence[Choice]) -> str | None:
         for is_backward, slots in reads.items():
             call.plan([operands[i].get(name, operands[i]["x"]) for i, name in slots], is_backward)
 
-    failure = backend.build(parts[0].marks[0].kernel, operands[0]["x"].device, build)
+    failure = None
+    try:
+        backend.build(parts[0].marks[0].kernel, operands[0]["x"].device, build)
+    except Unsupported as error:
+        failure = error.fallback
     for part in parts:
         for mark in part.marks:
             mark.reason = plain(failure) if failure else ""

@@ -1,1 +1,1 @@
-"""Changing a `forward`, so that neighbouring operations meet in one kernel."""
+"""Rewriting a module's methods, so that the steps of each fusion run as one kernel."""

@@ -10,46 +10,38 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 
+from normswap.fuse.flow import Flow
+from normswap.reasons import Outcome, Reason, Unsupported
+
 _METADATA = {"shape", "dtype", "device", "ndim", "size", "dim"}
 _MAY_RETURN_SELF = {"to", "float", "type_as", "contiguous"}
 
 
-class _Escapes(Exception):
-    """How the sum may be observed."""
-
-
-def how_sum_escapes(
-    function: ast.FunctionDef, held: set[str], statements: Sequence[ast.stmt], norm: ast.Call
-) -> str:
-    """Follows the variables `held` through `statements`. Returns "" if only `norm` gets them."""
+def how_sum_escapes(flow: Flow, held: set[str], norm: ast.Call) -> Outcome:
+    """Follows the variables `held` from the statement of `norm` on."""
     try:
-        _Follower(function, norm).follow(statements, held)
-    except _Escapes as reason:
-        return str(reason)
-    return ""
+        _Follower(flow, norm).follow(flow.from_on(flow.statement_of(norm)), held)
+    except Unsupported as error:
+        return error.fallback
+    return None
 
 
 class _Follower:
-    def __init__(self, function: ast.FunctionDef, norm: ast.Call) -> None:
-        self.norm = norm
-        nodes = list(ast.walk(function))[1:]
+    def __init__(self, flow: Flow, norm: ast.Call) -> None:
+        self.norm, self.captured = norm, flow.captured
         # Where control can jump, a later assignment may not have replaced the sum.
-        self.jumps = any(isinstance(n, (ast.Break, ast.Continue)) for n in nodes)
-        scopes = [
-            n for n in nodes if isinstance(n, (ast.Lambda, ast.FunctionDef, ast.GeneratorExp))
-        ]
-        self.captured = {n.id for s in scopes for n in ast.walk(s) if isinstance(n, ast.Name)}
+        self.jumps = any(isinstance(node, (ast.Break, ast.Continue)) for node in flow.positions)
 
-    def follow(self, statements: Sequence[ast.stmt], held: set[str]) -> set[str]:
+    def follow(self, statements: Sequence[ast.AST], held: set[str]) -> set[str]:
         """Returns the names that may hold the sum afterwards."""
         for statement in statements:
             if held & self.captured:
-                raise _Escapes("an inner function can see the sum")
+                raise Unsupported(Reason.SUM_CAPTURED)
             if held:
                 held = self.step(statement, held)
         return held
 
-    def step(self, statement: ast.stmt, held: set[str]) -> set[str]:
+    def step(self, statement: ast.AST, held: set[str]) -> set[str]:
         match statement:
             case ast.If(test, body, orelse):
                 self.check(test, held)
@@ -67,12 +59,12 @@ class _Follower:
                 names = {n.id for t in targets for n in ast.walk(t) if isinstance(n, ast.Name)}
                 if self.is_sum(value, held):
                     if not all(isinstance(target, ast.Name) for target in targets):
-                        raise _Escapes("the block takes the sum apart")
+                        raise Unsupported(Reason.SUM_ESCAPES)
                     return held | names
                 self.check(value, held)
                 return held if self.jumps else held - names
             case ast.AugAssign(ast.Name(name)) if name in held:
-                raise _Escapes("the block changes the sum in place")
+                raise Unsupported(Reason.SUM_CHANGED)
         self.check(statement, held)
         return set() if isinstance(statement, (ast.Return, ast.Raise)) else held
 
@@ -99,9 +91,9 @@ class _Follower:
     def check(self, node: ast.AST, held: set[str]) -> None:
         """Raises unless every use of the sum inside `node` is harmless."""
         if self.is_sum(node, held):
-            raise _Escapes("the block stores, returns or passes on the sum")
+            raise Unsupported(Reason.SUM_ESCAPES)
         if isinstance(node, ast.AugAssign) and getattr(node.target, "id", "") in held:
-            raise _Escapes("the block changes the sum in place")
+            raise Unsupported(Reason.SUM_CHANGED)
         children = list(ast.iter_child_nodes(node))
         if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "type_as":
             self.check(node.func, held)

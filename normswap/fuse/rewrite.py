@@ -1,131 +1,225 @@
-"""Rewriting a method's syntax tree, so that its sites can run as one kernel each.
+"""Rewriting a method's syntax tree, so that the steps of each fusion run as one kernel.
 
-No statement moves. A site's expression becomes a call that may return a `Pending`, and every read
-that no rule has picked forces it.
+No statement moves, and every leaf of an expression is evaluated where it was. `at[0]` is a `Site`:
+
+    h = a + b                  h = at[0].defer(self, a, b)
+    residual = h               residual = h
+    h = self.norm(h)      →    h = at[1].run(self, self.norm, h)
+                               residual = force(residual)
+    return residual + f(h)     return residual + f(h)
 """
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import copy
+from collections.abc import Iterator, Sequence
+from types import FunctionType
+from typing import Any
 
-from normswap.fuse.adds import mark_adds
-from normswap.fuse.marks import Kind, Marks, Place, Role
-from normswap.fuse.rules import RULES, offset_and_scale
+from normswap.fuse.expression import Expression, Step
+from normswap.fuse.flow import mentions
+from normswap.fuse.fusions import FUSIONS
+from normswap.fuse.method import Mark, Method, Place, Roles
+from normswap.fuse.normalizer import STATE
+from normswap.fuse.ops import Add, Cast, Keep, Norm, Op, View
+from normswap.reasons import Outcome, Reason
 
-STATE = "_normswap_sites"
-"""The module's attribute that holds its `Sites`, and the local variable for it."""
-
+_SITES = "_normswap_sites"
 _REFLECTION = {"locals", "vars", "eval", "exec"}
 
 
-class Outcome(NamedTuple):
-    """A method's sites, and why those norms that follow an add but do not take it over do not."""
-
-    places: list[Place]
-    refused_adds: dict[str, str]
-
-
-def rewrite(function: ast.FunctionDef, roles: Mapping[str, Role], first_index: int = 0) -> Outcome:
-    """Changes `function` in place, if a site is taken. They are numbered from `first_index` on."""
-    marks, obstacle = Marks(function, roles), _obstacle(function)
-    mark_adds(marks, obstacle)
-    expressions = marks.expressions()
-    for rule in RULES:
-        for node, statement in expressions:
-            rule(marks, node, statement)
-    places = list(marks.sites.values())
-    for place in places:
-        place.refusal = obstacle or place.refusal
-    if not all(place.refusal for place in places):
-        owner = [*function.args.posonlyargs, *function.args.args][0].arg
-        start = _statement(f"{STATE} = {owner}.{STATE}", function.body[0])
-        _Replace(marks, first_index).generic_visit(function)
-        function.body.insert(0, start)
-        ast.fix_missing_locations(function)
-    return Outcome(places, marks.refused_adds)
+def rewrite(
+    definition: ast.FunctionDef,
+    function: FunctionType,
+    owner: type,
+    roles: Roles,
+    places: list[Place],
+    expressions: list[Expression],
+) -> None:
+    """Changes `definition` in place, and appends to the class's `places` and `expressions`."""
+    method = Method(definition, function, owner, roles)
+    nodes = method.expressions()
+    for fusion in FUSIONS:
+        for node in nodes:
+            fusion.match(method, node)
+    places += method.places.values()
+    if refusal := _unsupported_syntax(method):
+        for place in method.places.values():
+            place.refusal = refusal
+    elif method.marks:
+        start = _statement(f"{_SITES} = {method.flow.owner}.{STATE}.sites", definition.body[0])
+        rewriter = _Rewriter(method, function, places, expressions)
+        definition.body = [start, *[n for s in definition.body for n in rewriter.statement(s)]]
+        ast.fix_missing_locations(definition)
 
 
-class _Replace(ast.NodeTransformer):
-    def __init__(self, marks: Marks, first_index: int) -> None:
-        self.marks = marks
-        self.indices = {
-            node: i
-            for i, node in enumerate(marks.sites, first_index)
-            if not marks.sites[node].refusal
+class _Rewriter(ast.NodeTransformer):
+    def __init__(
+        self,
+        method: Method,
+        function: FunctionType,
+        places: Sequence[Place],
+        expressions: list[Expression],
+    ) -> None:
+        self.method, self.code, self.marks = method, function.__code__, method.marks
+        self.places, self.expressions = places, expressions
+        windows = [window for window in method.windows if window.joined]
+        self.closings = [closing for window in windows for closing in window.closings()]
+        self.joined = {read for window in windows for read in window.joined}
+        self.shared = {n for w in windows if w.is_shared for n in self._results(w.value)}
+        # The other reads of a waiting value, in a statement that takes it in.
+        self.others = {
+            name
+            for window in windows
+            for read in window.joined
+            for name in mentions(method.flow.statement_of(read), window.reads[read].held)
+            if name not in self.joined and isinstance(name.ctx, ast.Load)
+        }
+        for name in filter(method.is_operand, self.others):
+            arithmetic: Any = method.flow.parents[name]
+            method.mark(arithmetic, Op(), arithmetic.left, arithmetic.right)
+        # These are found before anything is replaced.
+        self.makers = {node: method.maker_of(mark.source) for node, mark in self.marks.items()}
+        self.consumers = {
+            result: node
+            for node, mark in self.marks.items()
+            for source in (mark.source, *mark.operands)
+            for result in self._sources(source)
         }
 
-    def visit(self, node: ast.AST) -> Any:
-        marks = self.marks
-        if isinstance(node, ast.arguments) or node in marks.function.decorator_list:
-            return node
-        if marks.operations.get(node, ("",))[0] == "cast" and node.func.attr == "type_as":  # type: ignore[call-overload,attr-defined]
-            marks.lazy.update(a for a in node.args if isinstance(a, ast.Name))  # type: ignore[attr-defined]
-        self.generic_visit(node)
+    def _results(self, node: ast.expr) -> Iterator[ast.expr]:
+        if isinstance(node, ast.IfExp):
+            yield from (*self._results(node.body), *self._results(node.orelse))
+        else:
+            yield node
 
-        if isinstance(node, ast.AugAssign) and getattr(node.target, "id", "") in marks.holders:
-            name = ast.unparse(node.target)
-            return [_statement(f"{name} = {STATE}.force({name})", node), node]
-        if node in marks.settled:
-            settle = "try: {0}.settle({1})\nexcept NameError: pass"
-            return [
-                node,
-                *[
-                    _statement(settle.format(STATE, name), node)
-                    for name in sorted(marks.settled[node])
-                ],
+    def _sources(self, node: ast.expr) -> Iterator[ast.expr]:
+        """The waiting steps whose result `node` may be."""
+        values = [w.value for w in self.method.windows if node in w.joined] or [node]
+        results = [result for value in values for result in self._results(value)]
+        return (n for n in results if n in self.marks and self.marks[n].gap)
+
+    def statement(self, node: ast.AST) -> list[ast.AST]:
+        before, after = [
+            [
+                # On a path without the assignment, the variable may have no value.
+                _statement(f"try: {name} = {_SITES}.force({name})\nexcept NameError: pass", node)
+                for name in sorted(
+                    {n for c in self.closings if c[::2] == (node, side) for n in c.names}
+                )
             ]
-        if (
-            isinstance(node, ast.Name)
-            and isinstance(node.ctx, ast.Load)
-            and node.id in marks.holders
-        ):
-            return node if node in marks.lazy else _call(node, "force", node)
-        if not isinstance(node, ast.expr) or (call := self.replacement(node)) is None:
-            return node
-        if node in marks.lazy:
-            return _call(node, "wait", call) if node in self.indices else call
-        return _call(node, "force", call)
+            for side in (False, True)
+        ]
+        return [*before, self.generic_visit(node), *after]
 
-    def replacement(self, node: Any) -> ast.expr | None:
-        if (index := self.indices.get(node)) is not None:
-            if self.marks.sites[node].kind is not Kind.MODULATION:
-                return _call(
-                    node, f"at[{index}].call", node.func, *node.args, keywords=node.keywords
-                )
-            offset, scale = offset_and_scale(node.right) or (ast.Constant(None), node.right)
-            return _call(node, f"at[{index}].scale", node.left, offset, scale)
-        match self.marks.operations.get(node):
-            case ("cast",):
-                method = ast.Constant(node.func.attr)
-                return _call(
-                    node, "cast", node.func.value, method, *node.args, keywords=node.keywords
-                )
-            case ("shift", scaled):
-                return _call(node, f"at[{self.indices[scaled]}].shift", node.left, node.right)
-            case (operation, *others):
-                return _call(node, operation, node.left, node.right, *others)
-        return None
+    def visit(self, node: Any) -> Any:
+        if isinstance(node, ast.stmt):
+            return self.statement(node)
+        if node in self.marks:
+            return self._site(node)
+        if node in self.others:
+            return _call(node, "force", node)
+        return self.generic_visit(node)
+
+    def _site(self, root: ast.expr) -> ast.expr:
+        """The call that stands for `root` and the steps right before it."""
+        nodes, last = [root], self.marks[root]
+        while self._is_adjacent(self.marks[nodes[0]]):
+            nodes.insert(0, self.marks[nodes[0]].source)
+        marks = [self.marks[node] for node in nodes]
+        for node, mark in zip(nodes, marks, strict=True):
+            if isinstance(mark.op, View) and isinstance(node, ast.Call):
+                # One leaf holds all of a view's arguments, however many a `*` gives.
+                mark.operands = (ast.copy_location(ast.Tuple(node.args, ast.Load()), node),)
+                node.args = [ast.Starred(mark.operands[0], ast.Load())]
+        template = _Template({marks[0].source, *[n for mark in marks for n in mark.operands]})
+        original = template.compile(root, self.code.co_filename, self.code.co_name)
+        leaves = template.leaves
+
+        steps = [self._step(mark, leaves) for mark in marks]
+        steps += [Step(Keep(), ())] if root in self.shared else []
+        dtypes = {n for mark in marks if mark.op == Cast("type_as") for n in mark.operands}
+        needed = [i for i, leaf in enumerate(leaves) if leaf in self.others and leaf not in dtypes]
+        source = leaves.index(marks[0].source)
+        norm, leaves_small = self._norm_ahead(nodes[0])
+        crosses = last.gap and sorted(last.gap.callees)
+        # An add saves neither of its terms.
+        maker = None if isinstance(marks[0].op, Add) else self.makers[nodes[0]]
+        action = f"at[{len(self.expressions)}].{'defer' if last.gap else 'run'}"
+        self.expressions.append(
+            Expression(
+                steps, len(leaves), source, original, crosses, needed, maker, norm, leaves_small
+            )
+        )
+        arguments = [leaf if leaf in self.others else self.visit(leaf) for leaf in leaves]
+        return _call(root, action, ast.Name(self.method.flow.owner, ast.Load()), *arguments)
+
+    def _is_adjacent(self, mark: Mark) -> bool:
+        """Whether the step before this one can be part of its expression."""
+        before = self.marks.get(mark.source)
+        if before is None or before.gap is None or before.op.stands_alone or mark.op.site:
+            return False
+        return before.gap.is_empty
+
+    def _step(self, mark: Mark, leaves: list[ast.expr]) -> Step:
+        places = tuple((self.places.index(place), op) for place, op in mark.places.items())
+        return Step(mark.op, tuple(map(leaves.index, mark.operands)), places, mark.starts)
+
+    def _norm_ahead(self, first: ast.expr) -> tuple[str, bool]:
+        """The child that is the norm in this step or a later one, and `Op.leaves_small`."""
+        marks, node = [self.marks[first]], first
+        while node in self.consumers:
+            marks.append(self.marks[node := self.consumers[node]])
+        names = [self.method.flow.attribute(m.operands[0]) for m in marks if m.op == Norm()]
+        is_sized = names and not marks[0].op.stands_alone
+        return names[0] if is_sized else "", all(mark.op.leaves_small for mark in marks)
 
 
-def _call(place: ast.AST, method: str, *arguments: ast.expr, keywords: Any = ()) -> ast.expr:
-    callee = _statement(f"{STATE}.{method}", place).value
-    return ast.copy_location(ast.Call(callee, list(arguments), list(keywords)), place)
+class _Template(ast.NodeTransformer):
+    """Copies an expression with parameters in place of its leaves, which it lists in order."""
+
+    def __init__(self, wanted: set[ast.expr]) -> None:
+        self.wanted = wanted
+        self.leaves: list[ast.expr] = []
+
+    def visit(self, node: Any) -> Any:
+        if node in self.wanted:
+            self.leaves.append(node)
+            return ast.copy_location(ast.Name(f"v{len(self.leaves) - 1}", ast.Load()), node)
+        twin = copy.copy(node)
+        vars(twin).update({name: [*v] for name, v in vars(node).items() if isinstance(v, list)})
+        return self.generic_visit(twin)
+
+    def compile(self, root: ast.expr, filename: str, name: str) -> FunctionType:
+        """It keeps the source's positions, so that a traceback shows the line as it was written."""
+        body = self.visit(root)
+        parameters = ", ".join(f"v{i}" for i in range(len(self.leaves)))
+        function = _statement(f"lambda {parameters}: 0", root).value
+        function.body = body
+        code = compile(ast.fix_missing_locations(ast.Expression(function)), filename, "eval")
+        return FunctionType(eval(code).__code__.replace(co_name=name), {})
 
 
-def _statement(source: str, place: ast.AST) -> Any:
+def _call(position: ast.AST, method: str, *arguments: ast.expr) -> ast.expr:
+    callee = _statement(f"{_SITES}.{method}", position).value
+    return ast.copy_location(ast.Call(callee, list(arguments), []), position)
+
+
+def _statement(source: str, position: ast.AST) -> Any:
     statement = ast.parse(source).body[0]
     for node in ast.walk(statement):
-        ast.copy_location(node, place)
+        ast.copy_location(node, position)
     return statement
 
 
-def _obstacle(function: ast.FunctionDef) -> str:
+def _unsupported_syntax(method: Method) -> Outcome:
     """Why nothing in this function may change."""
-    for node in ast.walk(function):
+    if method.flow.owner in method.flow.assigned or not method.flow.owner:
+        return Reason.UNSUPPORTED_SYNTAX(f"{method.flow.owner or '*args'} = ...")
+    for node in ast.walk(method.flow.function):
         if isinstance(node, (ast.Yield, ast.YieldFrom, ast.Global, ast.Nonlocal)):
-            return "the forward uses yield, global or nonlocal"
+            return Reason.UNSUPPORTED_SYNTAX(ast.unparse(node).lstrip("(").split()[0].rstrip(")"))
         if isinstance(node, ast.Name) and node.id in _REFLECTION:
-            return f"the forward uses `{node.id}`"
-    return ""
+            return Reason.UNSUPPORTED_SYNTAX(node.id)
+    return None

@@ -12,11 +12,10 @@ from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+from normswap.reasons import Reason, Unsupported
+from normswap.torch_internals import is_compiled_function
+
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-
-
-class Unreadable(Exception):
-    """Why a function cannot be rewritten."""
 
 
 @dataclass(frozen=True)
@@ -37,42 +36,35 @@ class Definition:
         return next(c for c in _nested(module) if (c.co_name, c.co_firstlineno) == identity)
 
 
-def child_name(expression: ast.expr, function: ast.FunctionDef) -> str | None:
-    """`name`, if the expression is `self.name`."""
-    arguments = [*function.args.posonlyargs, *function.args.args]
-    match expression:
-        case ast.Attribute(ast.Name(owner), name) if arguments and owner == arguments[0].arg:
-            return name
-    return None
-
-
 def read_definition(function: Any) -> Definition:
     """The definition beneath `function`'s decorators, if it compiles to the live code."""
     inner = inspect.unwrap(function)
     if not isinstance(inner, FunctionType):
-        raise Unreadable("its forward is not a Python function")
+        raise Unsupported(Reason.NOT_PYTHON)
     code = inner.__code__
     source = "".join(linecache.getlines(code.co_filename, inner.__globals__))
     if not source:
-        raise Unreadable("the source of its forward is not available")
+        raise Unsupported(Reason.NO_SOURCE)
     definition = _verified(code, code.co_filename, source)
     if definition is None:
         if any(name.startswith("@py") for name in (*code.co_names, *code.co_varnames)):
-            raise Unreadable("pytest has rewritten the assertions in its forward")
-        raise Unreadable("its source file differs from the code that is running")
+            raise Unsupported(Reason.PYTEST_SOURCE)
+        raise Unsupported(Reason.OTHER_SOURCE)
     return definition
 
 
 def with_code(function: object, code: CodeType) -> FunctionType:
     """`function` around another innermost code, with its decorators made again around that."""
     if not isinstance(function, FunctionType):
-        raise Unreadable("its forward has a decorator that cannot be rebuilt")
+        raise Unsupported(Reason.DECORATOR)
+    if is_compiled_function(function):
+        raise Unsupported(Reason.COMPILED)
     wrapped = getattr(function, "__wrapped__", None)
     closure = function.__closure__
     if wrapped is not None:
         inner, cells = with_code(wrapped, code), closure or ()
         if not any(_content(cell) is wrapped for cell in cells):
-            raise Unreadable("its forward has a decorator that cannot be rebuilt")
+            raise Unsupported(Reason.DECORATOR)
         closure = tuple(CellType(inner) if _content(cell) is wrapped else cell for cell in cells)
         code = function.__code__
     result = FunctionType(code, function.__globals__, None, function.__defaults__, closure)

@@ -9,27 +9,47 @@ from torch import Tensor, nn
 
 from normswap import reference
 from normswap.layout import TensorMeta
+from normswap.reasons import Outcome
 from normswap.recognize import fit, formulas
 from normswap.recognize.guard import ROOT
 from normswap.recognize.record import ACTIVATION, Refusal
 from normswap.recognize.sandbox import Sandbox
+from normswap.runtime.backend import PLANNING
 from normswap.runtime.modes import autocast_dtype
-from normswap.spec import Activate
+from normswap.spec import FLOAT_DTYPES, Activate
 
 _EXAMPLE = TensorMeta((2, 3, 64), (), torch.float32, torch.device("cpu"))
 
 
 class SolvedActivation(NamedTuple):
-    """An activation, and the dtype that it returns."""
+    """An activation, the dtype that it returns, and whether it keeps its input for the backward."""
 
     stage: Activate
     dtype: torch.dtype
+    saves_input: bool
 
 
 class ActivationFormula(formulas.Formula):
     """Its root is the callee in a tuple. A module's own hooks are for the caller to look at."""
 
-    def solve_call(self, callee: object, x: TensorMeta = _EXAMPLE) -> SolvedActivation:
+    def __init__(self) -> None:
+        super().__init__()
+        self._outcomes: dict[torch.dtype, Outcome] = {}
+
+    def why_not(self, callee: object, dtype: torch.dtype = torch.float32) -> Outcome:
+        """Why no kernel computes it for an input of this dtype."""
+        if dtype not in self._outcomes:
+            try:
+                with PLANNING:
+                    self.solve_call(callee, _EXAMPLE._replace(dtype=dtype))
+                self._outcomes[dtype] = None
+            except Refusal as refusal:
+                self._outcomes[dtype] = refusal.fallback
+        return self._outcomes[dtype]
+
+    def solve_call(self, callee: object, x: TensorMeta) -> SolvedActivation:
+        if x.dtype not in FLOAT_DTYPES:
+            raise Refusal("its input is not a floating-point tensor")
         small = x._replace(shape=(*[2] * (len(x.shape) - 1), 64)).dense()
 
         def code(box: Sandbox, tensors: dict[str, Tensor]) -> Any:
@@ -50,7 +70,9 @@ class ActivationFormula(formulas.Formula):
                 for stage in fit.activations(program):
                     formula = reference.ACTIVATIONS[stage.function]
                     if all(fit.is_close(y, formula(x)) for x, y in samples):
-                        return SolvedActivation(stage, program.outputs[0].dtype)
+                        return SolvedActivation(
+                            stage, program.outputs[0].dtype, bool(program.saved)
+                        )
             raise Refusal("it is none of SiLU, GELU, sigmoid and ReLU")
 
         return self.solved((small, autocast_dtype(x.device.type)), solve)
@@ -60,4 +82,10 @@ _formulas: list[ActivationFormula] = []
 
 
 def recognize(callee: object) -> ActivationFormula:
-    return formulas.find(_formulas, (callee,), ActivationFormula)
+    def probe() -> ActivationFormula:
+        # Until it has seen a run, a formula's guard holds for any callee.
+        formula = ActivationFormula()
+        formula.why_not(callee)
+        return formula
+
+    return formulas.find(_formulas, (callee,), probe)

@@ -28,7 +28,7 @@ def own_children(module: nn.Module) -> list[nn.Module]:
 
 def is_leaf_like(module: nn.Module) -> bool:
     """Whether the module has no children but activations and the like."""
-    return not isinstance(module, torch.jit.ScriptModule) and not any(
+    return not any(isinstance(m, torch.jit.ScriptModule) for m in module.modules()) and not any(
         own_tensors(child) or own_children(child) for child in own_children(module)
     )
 

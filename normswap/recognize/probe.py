@@ -49,8 +49,11 @@ NormCallee = nn.Module | FunctionCall
 
 
 class Solved(NamedTuple):
+    """`saved` names the operands that the original keeps for its backward."""
+
     spec: Spec
     program: Program
+    saved: frozenset[str]
 
 
 class NormFormula(formulas.Formula):
@@ -63,14 +66,13 @@ class NormFormula(formulas.Formula):
         reads_sizes: whether the code looks at its input's shape.
         is_one_operator: whether ATen computes all of it at once.
         operator: what can stand in for the `forward` of one of PyTorch's own norms.
-        frees_input: whether some call of the original leaves its input free to be changed in place.
     """
 
     def __init__(self, subject: NormCallee, tensors: Shapes) -> None:
         super().__init__()
         self.tensors, self.reason, self.example = tensors, "", ()
         self.solution: Solution | None = None
-        self.has_gate = self.reads_sizes = self.is_one_operator = self.frees_input = False
+        self.has_gate = self.reads_sizes = self.is_one_operator = False
         cls = None if isinstance(subject, FunctionCall) else original_class(subject)
         self.is_norm = cls is None or lookalike.names_a_norm(cls, is_leaf=True)
         self.operator = cls and native.operator_of(cls.forward)
@@ -124,10 +126,10 @@ class NormFormula(formulas.Formula):
             spec, *found = solve(program)
             if tuple(found) != roles or not set(spec.parameter_axes) <= set(whole):
                 raise Refusal("it normalises other axes at this rank")
-            return Solved(spec, program)
+            return Solved(spec, program, frozenset(n for n in names if names[n] in program.saved))
 
         with torch.enable_grad():
-            spec, program = self.solved(
+            spec, program, saved = self.solved(
                 (*small.items(), autocast_dtype(x.device.type)), solve_small
             )
         if spec.per_channel and spec.width(x.shape) == 1:
@@ -140,7 +142,7 @@ class NormFormula(formulas.Formula):
             if full.outline() != program.outline():
                 raise Refusal("it computes something else at this size")
             spec = dataclasses.replace(spec, layout=full.outputs[0].layout)
-        return Solved(spec, program)
+        return Solved(spec, program, saved)
 
     def _record(
         self, subject: NormCallee, inputs: TensorMetas, training: bool | None = None
@@ -280,4 +282,4 @@ def _gate_options(cls: type[nn.Module]) -> list[bool]:
 
 
 def _view(shape: tuple[int, ...]) -> TensorMeta:
-    return TensorMeta(shape, (), torch.float32, _CPU).dense()
+    return TensorMeta(shape, (), torch.float32, _CPU, requires_grad=True).dense()

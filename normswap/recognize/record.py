@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from normswap.layout import TensorMetas, memory_order
+from normswap.reasons import Reason, Unsupported
 from normswap.reference import default_rms_eps
 from normswap.torch_internals import TorchDispatchMode, unobserved
 
@@ -72,10 +73,13 @@ _FORBIDDEN = {
 }
 
 
-class Refusal(Exception):
-    """Why a module, or one call of it, must stay as it is."""
+class Refusal(Unsupported):
+    """What recognition found that no formula of ours covers."""
 
     is_norm_like = False
+
+    def __init__(self, finding: object) -> None:
+        super().__init__(Reason.UNRECOGNIZED(finding))
 
 
 class Unrunnable(Refusal):
@@ -126,13 +130,13 @@ class Operation(NamedTuple):
 
 @dataclass
 class Program:
-    """What one call did. `saves_input`: autograd kept `x` itself, not a copy."""
+    """What one call did. `saved` names the inputs whose own memory autograd kept, not a copy."""
 
     inputs: TensorMetas
     steps: list[Operation] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)
     reads_sizes: bool = False
-    saves_input: bool = False
+    saved: frozenset[str] = frozenset()
     steps_of_norm_call: int = 0
 
     @property
@@ -210,8 +214,7 @@ def record(
     program, grad_enabled = Program(inputs), torch.is_grad_enabled()
     saved: list[int] = []
     with unobserved(), torch.set_grad_enabled(grad_enabled):
-        tensors = {name: view.empty().requires_grad_() for name, view in inputs.items()}
-        first = next(iter(tensors.values()))
+        tensors = {name: v.empty().requires_grad_(v.requires_grad) for name, v in inputs.items()}
         recorder = _Recorder(program, tensors, grammar)
         # Nothing is differentiated here, and a graph that held its tensors would never be freed.
         note = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(_memory(t)), _never)
@@ -236,7 +239,7 @@ def record(
             raise Refusal("its output does not have the shape of its input")
         layout = None if result.is_contiguous() else memory_order(result.shape, result.stride())
         program.outputs.append(Output(recorder.values[id(result)], result.dtype, layout))
-    program.saves_input = _memory(first) in saved
+    program.saved = frozenset(name for name, t in tensors.items() if _memory(t) in saved)
     return program
 
 

@@ -169,7 +169,10 @@ class Sandbox:
 
     def _rebuild(self, function: FunctionType, source: str) -> Callable[..., Any]:
         """The same code, on globals, a closure and defaults that have been admitted."""
-        if original := vars(function).get("_normswap_original"):
+        # `functools.wraps` copies that attribute to the wrappers of other people too.
+        if (original := vars(function).get("_normswap_original")) and original is vars(function)[
+            "__wrapped__"
+        ]:
             return self.admit(original, f"{source}._normswap_original")
         code = function.__code__
         self.guard.require(f"{source}.__code__ is {self.guard.name(code)}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 
 from normswap.launch.memory import bandwidth
+from normswap.reasons import Fallback, Outcome, Reason, Unsupported
 from normswap.spec import Kernel
 
 if TYPE_CHECKING:
@@ -17,9 +19,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-TOO_SMALL = "PyTorch's own kernel is faster on an input this small"
-NOT_PLAIN = "a tensor is not a plain dense one"
-COMPILED = "torch.compile traces the plain formula and fuses it with its neighbours"
+PLANNING = threading.RLock()
+"""Held while code is recognised or compiled. Formulas are shared between threads, and Triton's
+compiler saves and restores the process's warning filters, which two threads would mix up."""
 
 GROUP_WIDTH = 2**11
 """The width that gives a GroupNorm its `smallest_input`, whatever the image's size."""
@@ -41,26 +43,26 @@ def is_small(x: torch.Tensor, width: int) -> bool:
     return x.is_cuda and x.numel() < smallest_input(width)
 
 
-def why_not_triton(kernel: Kernel, device: torch.device) -> str:
-    """Why PyTorch runs on this device, or "" if Triton does."""
+def why_not_triton(kernel: Kernel, device: torch.device) -> Outcome:
+    """Why PyTorch runs on this device, if it does."""
     if kernel is Kernel.PYTORCH:
-        return 'kernel="pytorch" was asked for'
+        return Reason.PYTORCH_ASKED
     if device.type == "meta" or (kernel is Kernel.AUTO and device.type != "cuda"):
-        return f"the input is on {device.type}, not on a CUDA device"
+        return Reason.NOT_CUDA(device.type)
     interpreted = _load_triton()
-    if isinstance(interpreted, str):
+    if not isinstance(interpreted, bool):
         return give_up(kernel, interpreted)
     if kernel is Kernel.AUTO and interpreted:
-        return "TRITON_INTERPRET is set, and the interpreter is slow"
+        return Reason.INTERPRETER
     if device.type != "cuda" and not interpreted:
         raise RuntimeError(
             f'kernel="triton" needs a CUDA tensor, got {device.type}; use kernel="auto" to fall '
             "back, or set TRITON_INTERPRET=1 to run Triton's interpreter."
         )
-    return ""
+    return None
 
 
-def give_up(kernel: Kernel, reason: str) -> str:
+def give_up(kernel: Kernel, reason: Fallback) -> Fallback:
     """Triton was wanted and cannot run: an error if it was demanded, else one warning."""
     if kernel is Kernel.TRITON:
         raise RuntimeError(f'kernel="triton" cannot run: {reason}; use kernel="auto" to fall back.')
@@ -74,24 +76,23 @@ def warn_once(message: str) -> None:
 
 
 @functools.cache
-def _load_triton() -> bool | str:
+def _load_triton() -> bool | Fallback:
     """Whether kernels are interpreted, or why Triton cannot be used at all."""
     try:
         import normswap.launch.plan  # noqa: F401
         from normswap.kernels.jit import INTERPRETED
     except (ImportError, AttributeError) as error:
-        return f"Triton 3.6 or newer could not be imported ({error})"
+        return Reason.NO_TRITON(error)
     return bool(INTERPRETED)
 
 
-def build(kernel: Kernel, device: torch.device, make: Callable[[DeviceProperties], T]) -> T | str:
-    """`make(card)`, or why it failed. Triton needs a C compiler and a card that it supports."""
+def build(kernel: Kernel, device: torch.device, make: Callable[[DeviceProperties], T]) -> T:
+    """`make(card)`, or `Unsupported`. Triton needs a C compiler and a card that it supports."""
     from normswap.launch.compile import device_properties
 
     try:
-        return make(device_properties(device))
-    except NotImplementedError as error:
-        return give_up(kernel, str(error))
+        with PLANNING:
+            return make(device_properties(device))
     except Exception as error:
         cause = (str(error).strip() or type(error).__name__).splitlines()[-1].rstrip(".")
-        return give_up(kernel, f"Triton could not build its kernel ({cause})")
+        raise Unsupported(give_up(kernel, Reason.BUILD_FAILED(cause))) from None

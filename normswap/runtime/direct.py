@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -10,10 +10,11 @@ from torch.compiler import is_compiling
 
 from normswap import reference
 from normswap.layout import TensorMetas
+from normswap.reasons import Reason
 from normswap.runtime import backend, flops
 from normswap.runtime.cache import remember
-from normswap.runtime.call import Caller, Declined
-from normswap.runtime.modes import obstacle
+from normswap.runtime.call import Caller, Route
+from normswap.runtime.modes import blocking_mode
 from normswap.runtime.request import Request, check_float, specify, split_quant
 from normswap.spec import Kernel, Operands, Quant, Quantized, Results, Spec, as_kernel
 from normswap.torch_internals import dispatch_mode_count, unobserved
@@ -26,9 +27,7 @@ class _Direct(Caller):
         super().__init__(as_kernel(request.kernel))
         self.request = request
 
-    def specify(
-        self, subject: Any, operands: Sequence[TensorMetas], variant: Hashable
-    ) -> list[Spec]:
+    def plan(self, subject: Any, operands: Sequence[TensorMetas]) -> Route:
         with unobserved():
             spec = specify(self.request, operands[0])
         if (
@@ -38,8 +37,8 @@ class _Direct(Caller):
         ):
             width = backend.GROUP_WIDTH if spec.per_channel else spec.width(subject.x.shape)
             if backend.is_small(subject.x, width):
-                raise Declined(backend.TOO_SMALL, spec)
-        return [spec]
+                return Route(None, Reason.TOO_SMALL, spec)
+        return Route(self.build(spec, operands[0]))
 
     def whole_axes(self, subject: object, operands: Operands) -> Sequence[int] | None:
         spec = _specify(self.request, operands)
@@ -79,11 +78,11 @@ def run(request: Request, operands: Operands, layer: Any = None) -> Results:
         check_float("x", operands.x)
     plan, reason, spec = caller.route(operands, operands)
     if layer is not None:
-        layer.__dict__["_reason"] = reason
+        layer.__dict__["_outcome"] = reason
     if plan is not None:
         return plan.run(operands)
     spec = spec or _specify(request, operands)
-    if dispatch_mode_count() and not obstacle():
+    if dispatch_mode_count() and not blocking_mode():
         flops.count(spec, operands.x.shape)
     return reference.run(spec, operands)
 

@@ -8,6 +8,7 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 
+from normswap.reasons import Fallback, Outcome, Reason
 from normswap.torch_internals import (
     checkpoint_of,
     dispatch_mode_count,
@@ -21,10 +22,8 @@ from normswap.torch_internals import (
     saved_tensor_hooks,
 )
 
-TRANSFORMED = "a tracer or a torch.func transform needs the plain formula"
-
-_objections: dict[int, dict[Hashable, str]] = {}
-"""By the id of each live checkpoint that has met one."""
+_first_runs: dict[int, dict[Hashable, Fallback]] = {}
+"""The fallbacks that each live checkpoint took in its first run, by the id of its frame."""
 
 
 def device_type(x: Tensor) -> str:
@@ -43,33 +42,33 @@ def _has_autocast(device_type: str) -> bool:
     return device_type in ("cuda", "cpu") or torch.amp.is_autocast_available(device_type)
 
 
-def obstacle() -> str:
-    """Why no raw kernel may run on this thread now, or ""."""
+def blocking_mode() -> Outcome:
+    """Why no raw kernel may run on this thread now."""
     if functorch_active() or jit_tracing() or dual_level() >= 0:
-        return TRANSFORMED
-    reason = ""
+        return Reason.TRANSFORMED
+    reason: Outcome = None
     if dispatch_mode_count() or function_mode_count():
         unknown = [m for m in (*dispatch_modes(), *function_modes()) if not is_harmless_mode(m)]
-        reason = f"the mode {type(unknown[0]).__name__} must see each operator" if unknown else ""
+        reason = Reason.MODE(type(unknown[0]).__name__) if unknown else None
     if is_inference_mode_enabled() and is_grad_enabled():
-        reason = "gradients are enabled inside inference mode"
-    return as_at_first("modes", reason) if reason or _objections else ""
+        reason = Reason.GRAD_IN_INFERENCE
+    return as_at_first("modes", reason) if reason or _first_runs else None
 
 
-def as_at_first(question: Hashable, objection: str) -> str:
-    """`objection`, but in a checkpoint's recomputation, the one that its first run met.
+def as_at_first(decision: Hashable, reason: Outcome) -> Outcome:
+    """`reason`, but in a checkpoint's recomputation, what its first run had for this `decision`.
 
     Both runs must save the same tensors, also if a hook or a mode has come or gone in between.
     """
-    if not (objection or _objections) or (hooks := saved_tensor_hooks(True)) is None:
-        return objection
+    if not (reason or _first_runs) or (hooks := saved_tensor_hooks(True)) is None:
+        return reason
     if (checkpoint := checkpoint_of(hooks[0])) is None:
-        return objection
+        return reason
     frame = checkpoint.frame
     if checkpoint.is_recomputing:
-        return _objections.get(id(frame), {}).get(question, "")
-    if objection:
-        if id(frame) not in _objections:
-            weakref.finalize(frame, _objections.pop, id(frame))
-        _objections.setdefault(id(frame), {})[question] = objection
-    return objection
+        return _first_runs.get(id(frame), {}).get(decision)
+    if reason:
+        if id(frame) not in _first_runs:
+            weakref.finalize(frame, _first_runs.pop, id(frame))
+        _first_runs.setdefault(id(frame), {})[decision] = reason
+    return reason

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from normswap.integrations import accelerate, diffusers, hub_kernels, liger
+from normswap.reasons import Outcome, Reason
 from normswap.recognize.trust import home_of
 
 _WRAPPERS = (accelerate, diffusers)
@@ -75,11 +76,11 @@ def _holding_norm_kernel(module: nn.Module) -> list[tuple[ForwardSlot, Displaced
     ]
 
 
-def why_hidden(module: nn.Module, is_norm: bool) -> str:
-    """Why a call of `module` would not reach a new class's `forward`, or ""."""
+def why_hidden(module: nn.Module, is_norm: bool) -> Outcome:
+    """Why a call of `module` would not reach a new class's `forward`."""
     own = vars(module).get("forward")
     if own is None or holding_class_forward(module) or (is_norm and _holding_norm_kernel(module)):
-        return ""
+        return None
     own = next(
         (slot.table[slot.key] for slot in _slots(module)[::-1] if slot.function(module)), own
     )
@@ -88,7 +89,7 @@ def why_hidden(module: nn.Module, is_norm: bool) -> str:
     function = getattr(own, "__func__", own)
     home = home_of(function) or type(function).__module__
     owner = next((library.NAME for library in _NORM_KERNELS if library.owns(function)), home)
-    return f"the instance has a `forward` of its own, from {owner}; remove it to use normswap here"
+    return Reason.OWN_FORWARD(owner)
 
 
 def displace(module: nn.Module) -> Displaced | None:

@@ -1,7 +1,6 @@
 """`patch` and `unpatch`.
 
 Everything that can fail happens while the changes are planned; only then is the model touched.
-All state lives on the modules, in the attributes named in `STATE`.
 """
 
 from __future__ import annotations
@@ -11,40 +10,32 @@ import functools
 import logging
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from normswap.fuse import rewrite
-from normswap.fuse.marks import Kind, Role
-from normswap.fuse.sites import takes_add
-from normswap.fuse.state import Sites
-from normswap.integrations import peft
-from normswap.recognize.modules import core_class, original_class
+from normswap.fuse import callees
+from normswap.fuse.method import Role
+from normswap.fuse.normalizer import STATE
+from normswap.integrations import experts, peft
+from normswap.reasons import Unsupported
+from normswap.recognize.modules import original_class
 from normswap.spec import Kernel, as_kernel
-from normswap.swap import adapters, blocks, classes, forwards, sharing, targets
+from normswap.swap import consumers, forwards, targets
 from normswap.swap import exclude as exclusions
+from normswap.swap.block import BlockState
 from normswap.swap.exclude import Rule
-from normswap.swap.inplace import InputGuard, children_with_changed_input
-from normswap.swap.norms import Binding, kind_of, norm_class
+from normswap.swap.lora import LoraState
+from normswap.swap.norm import NormState, kind_of
+from normswap.swap.pickles import RESTORERS
 from normswap.swap.reporting import report
-from normswap.swap.survey import Finding, has_code, survey
-from normswap.torch_internals import children_of
+from normswap.swap.state import Norms, State, state_of
+from normswap.swap.subclass import set_class, subclass
+from normswap.swap.survey import Finding, has_code, norms_among, role_of, survey
 
 Target = TypeVar("Target")
-
-STATE = (
-    "_normswap",
-    "_normswap_excluded",
-    "_normswap_rules",
-    "_normswap_block",
-    "_normswap_places_left",
-    "_normswap_scope",
-    rewrite.STATE,
-    adapters.STATE,
-)
 
 logger = logging.getLogger("normswap")
 
@@ -52,7 +43,7 @@ logger = logging.getLogger("normswap")
 @dataclass
 class _Change:
     cls: type[nn.Module] | None = None
-    state: dict[str, Any] = field(default_factory=dict)
+    state: State | None = None
     drops_input: bool = False
 
 
@@ -130,6 +121,7 @@ def apply(
         if strict:
             raise ValueError(f"strict=True, but {nothing}.")
         complaints.append(f"normswap: {nothing}; print normswap.report(model) to see why.")
+    plan.finish()
     for module, change in plan.changes.items():
         _commit(module, change)
     return complaints
@@ -141,123 +133,125 @@ class _Plan:
     def __init__(self, model: nn.Module, kernel: Kernel, recompute: bool) -> None:
         self.model, self.kernel, self.recompute = model, kernel, recompute
         self.changes = {module: _Change() for module in model.modules()}
-        self.excluded: set[nn.Module] = set()
-        self.parents = {child: parent for parent in self.changes for child in parent.children()}
+        self.rules: dict[nn.Module, tuple[Rule, ...]] = {}
+        self.excluded: dict[nn.Module, str] = {}
+        self.scopes: dict[nn.Module, consumers.Scope] = {}
 
     def exclusions(self, new_rules: tuple[Rule, ...]) -> None:
-        """Rules stay with the module that was patched, to cover what is added beneath it later."""
         roots = {self.model, *targets.roots_of(self.model)}
-        for module, change in self.changes.items():
-            rules = vars(module).get("_normswap_rules", ()) + (new_rules if module in roots else ())
-            if rules:
-                change.state["_normswap_rules"] = rules = tuple(dict.fromkeys(rules))
+        for module in self.changes:
+            before = state_of(module) or State
+            if rules := before.rules + (new_rules if module in roots else ()):
+                self.rules[module] = rules = tuple(dict.fromkeys(rules))
                 for inner, rule in exclusions.match(module, rules).excluded.items():
-                    label = rule.__name__ if isinstance(rule, type) else repr(rule)
-                    self.changes[inner].state["_normswap_excluded"] = f"excluded by {label}"
-            if "_normswap_excluded" in vars(module):
-                change.state["_normswap_excluded"] = vars(module)["_normswap_excluded"]
-        self.excluded = {
-            m for m, change in self.changes.items() if "_normswap_excluded" in change.state
-        }
+                    self.excluded[inner] = rule.__name__ if isinstance(rule, type) else repr(rule)
+            if before.excluded:
+                self.excluded[module] = before.excluded
 
     def norms(self, findings: dict[nn.Module, Finding]) -> None:
-        spoiled = functools.cache(children_with_changed_input)
-        needs_copy = {
-            children_of(parent).get(name)
-            for parent in self.changes
-            if has_code(parent) and any(child in findings for child in parent.children())
-            for name in spoiled(original_class(parent).forward)
-        }
         for module, finding in findings.items():
             if finding.formula is not None:
-                before = vars(module).get("_normswap")
-                guard = before.guard if before else InputGuard(module in needs_copy)
-                binding = Binding(self.kernel, None, guard, self.recompute)
-                binding.adopt(finding.formula)
-                if before and before.kernel is self.kernel:
-                    binding.reason = before.reason
-                base: Any = original_class(module)
-                self.changes[module].cls = norm_class(base, kind_of(finding.formula.spec))
-                self.changes[module].state["_normswap"] = binding
+                state, before = NormState(self.kernel, self.recompute), state_of(module)
+                state.layer = kind_of(finding.formula.spec)
+                state.adopt(finding.formula)
+                if isinstance(before, NormState) and before.kernel is self.kernel:
+                    state.outcome, state.recomputed = before.outcome, before.recomputed
+                self.changes[module] = _Change(state.attach(module, {}), state)
 
     def fusions(self, findings: dict[nn.Module, Finding]) -> set[nn.Module]:
         """Returns the modules with an inline norm that is taken."""
-        norms = {
-            m: Role.GROUP_NORM if f.is_grouped else Role.NORM
-            for m, f in findings.items()
-            if f.formula or takes_add(m)
-        }
+        norms = {m: role for m in findings if (role := role_of(m, self.changes[m].state))}
         inline = set()
-        for module, change in self.changes.items():
-            if module in self.excluded or not has_code(module):
-                continue
-            if peft.is_lora_layer(module):
-                with contextlib.suppress(classes.Unswappable):
-                    change.cls = adapters.adapter_class(original_class(module))  # type: ignore[arg-type]
-                    change.state[adapters.STATE] = None
-            elif module not in findings or findings[module].is_inline:
-                if self._block(module, blocks.analyze(module, norms), change):
-                    inline.add(module)
-        self._readers()
+        for module in self.changes:
+            is_norm = module in findings and not findings[module].is_inline
+            if has_code(module) and not is_norm and module not in self.excluded:
+                with contextlib.suppress(Unsupported):
+                    self.changes[module] = change = self._swap(module, norms)
+                    if change.cls and isinstance(change.state, BlockState):
+                        places = change.state.block.places if change.state.block else []
+                        if any(
+                            p.fusion.calls is Role.INLINE_NORM and not p.refusal for p in places
+                        ):
+                            inline.add(module)
+        self._consumers()
         return inline
 
-    def _block(self, module: nn.Module, block: blocks.Block, change: _Change) -> bool:
-        refused, hidden = dict(block.refused_adds), forwards.why_hidden(module, is_norm=False)
-        if block.cls is None or hidden:
-            refused |= {
-                p.name: p.refusal or hidden
-                for p in block.places
-                if p.kind is Kind.NORM and p.takes_add
-            }
-            left = [
-                (p.kind.value, p.name, p.refusal or hidden)
-                for p in block.places
-                if p.kind is not Kind.NORM
-            ]
-            change.state |= {"_normswap_places_left": left} if left else {}
-        else:
-            before = vars(module).get(rewrite.STATE)
-            is_same = before and (before.kernel, before.recompute) == (self.kernel, self.recompute)
-            keeps = is_same and core_class(module) is block.cls
-            change.cls, change.state[rewrite.STATE] = (
-                block.cls,
-                before if keeps else Sites(self.kernel, self.recompute),
-            )
-        change.state |= {"_normswap_block": refused} if refused else {}
-        return change.cls is not None and any(
-            p.kind is Kind.INLINE_NORM and not p.refusal for p in block.places
+    def _swap(self, module: nn.Module, norms: Norms) -> _Change:
+        """A module that is patched again in the same way keeps what its latest call found."""
+        kind, before = LoraState if peft.is_lora_layer(module) else BlockState, state_of(module)
+        is_same = type(before) is kind and (before.kernel, before.recompute) == (
+            self.kernel,
+            self.recompute,
         )
+        state = kind(self.kernel, self.recompute)
+        vars(state).update(vars(before) if is_same else {})
+        cls = state.attach(module, norms)
+        has_places = isinstance(state, BlockState) and state.block and state.block.places
+        has_rows = has_places or experts.backend_of(module, original_class(module).forward)
+        return _Change(cls, state if cls or has_rows else None)
 
-    def _readers(self) -> None:
-        """A norm's readers are the linear layers beneath its parent's parent."""
-        readable = set(sharing.linear_layers(self.model, self.excluded))
-        scopes: dict[nn.Module, list[sharing.Readers]] = {}
+    def _consumers(self) -> None:
+        """A norm's consumers are the linear layers beneath its parent's parent."""
+        classes = {original_class(module) for module in self.changes if has_code(module)}
+        methods = [method for cls in classes for method in callees.methods_of(cls).values()]
+        if any("record_stream" in callees.names_in(method) for method in methods):
+            # See `runtime/latest.py`.
+            return
+        parents = {child: parent for parent in self.changes for child in parent.children()}
+        linears = set(consumers.linear_layers(self.model, set(self.excluded)))
+        scopes: dict[nn.Module, list[consumers.Consumers]] = {}
         for module, change in self.changes.items():
-            change.drops_input = self.recompute and module in readable
-            if (binding := change.state.get("_normswap")) and (parent := self.parents.get(module)):
-                near = {m.in_features for m in parent.modules() if m in readable}
-                binding.readers = sharing.Readers(sorted(near))
-                above = self.parents.get(parent, parent)
+            change.drops_input = self.recompute and module in linears
+            if isinstance(change.state, NormState) and (parent := parents.get(module)) is not None:
+                near = {m.in_features for m in parent.modules() if m in linears}
+                change.state.consumers = found = consumers.Consumers(sorted(near))
+                above = parents.get(parent, parent)
                 scopes.setdefault(
                     parent if isinstance(above, targets.Holder) else above, []
-                ).append(binding.readers)
-        for module, readers in scopes.items():
-            if tables := sharing.tables_of(m for m in module.modules() if m in readable):
-                self.changes[module].state["_normswap_scope"] = sharing.Scope(tables, readers)
+                ).append(found)
+        for module, each in scopes.items():
+            if tables := consumers.tables_of(m for m in module.modules() if m in linears):
+                self.scopes[module] = consumers.Scope(tables, each)
+
+    def finish(self) -> None:
+        for module, change in self.changes.items():
+            kept = (
+                self.rules.get(module, ()),
+                self.excluded.get(module, ""),
+                self.scopes.get(module),
+            )
+            if change.state or any(kept):
+                change.state = state = change.state or State(self.kernel, self.recompute)
+                state.rules, state.excluded, state.scope = kept
 
 
 def _commit(module: nn.Module, change: _Change) -> None:
-    before, binding = vars(module).get("_normswap"), change.state.get("_normswap")
-    classes.set_class(module, change.cls or original_class(module))
-    sharing.unhook(module)
-    for name in STATE:
-        vars(module).pop(name, None)
-    vars(module).update(change.state)
+    displaced = getattr(state_of(module), "displaced", None)
+    set_class(module, change.cls or original_class(module))
+    consumers.unhook(module)
+    vars(module).pop(STATE, None)
+    vars(module).update({STATE: change.state} if change.state else {})
     if change.drops_input:
-        sharing.drop_inputs_of(module)
-    displaced = before and before.displaced
-    if binding:
-        binding.displaced = displaced
-        binding.reclaim(module)
+        consumers.drop_inputs_of(module)
+    if isinstance(change.state, NormState):
+        change.state.displaced = displaced
+        change.state.reclaim(module)
     elif displaced:
         forwards.give_back(module, displaced)
+
+
+@functools.cache
+def _unpickled_class(base: Any) -> type[nn.Module]:
+    """The class of a module that is swapped again as soon as it has its attributes."""
+
+    def set_state(self: nn.Module, attributes: object) -> None:
+        object.__setattr__(self, "__class__", base)
+        self.__setstate__(attributes)
+        with contextlib.suppress(Unsupported):
+            if (state := state_of(self)) and (cls := state.attach(self, norms_among(self))):
+                set_class(self, cls)
+
+    return subclass(base, __setstate__=set_state)
+
+
+RESTORERS["module"] = lambda base: object.__new__(_unpickled_class(base))

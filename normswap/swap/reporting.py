@@ -4,22 +4,31 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
 
 from torch import nn
 
-from normswap.compiled.marks import MARKS, Mark
-from normswap.fuse.marks import Kind, Place
-from normswap.recognize import lookalike
+from normswap.compiled.marks import MARKS
+from normswap.integrations import peft
+from normswap.layers import Layer
+from normswap.reasons import Outcome, Reason
 from normswap.recognize.modules import original_class
-from normswap.runtime.backend import COMPILED
 from normswap.spec import Activate, Gate, Multiply, Spec
-from normswap.swap import adapters, blocks, classes, forwards, targets
-from normswap.swap.norms import kind_of
-from normswap.swap.survey import is_layer, survey
+from normswap.swap import forwards, targets
+from normswap.swap.norm import NormState, kind_of
+from normswap.swap.state import Row, state_of
+from normswap.swap.subclass import is_swapped
+from normswap.swap.survey import Finding, is_layer, is_out_of_scope, survey
 from normswap.torch_internals import children_of
+
+_NORM, _ADD = "norm", "residual add"
+_NORM_SITES = ("inline norm", "GroupNorm")
+_PLURALS = {
+    "activation after a norm": "activations after a norm",
+    "LoRA without its cast": "LoRA casts",
+    "experts": "modules of experts",
+    "recompute": "outputs to recompute",
+}
 
 
 @dataclass(frozen=True)
@@ -63,10 +72,16 @@ class Report:
 
     @property
     def summary(self) -> str:
-        return (
-            f"normswap: {len(self.swapped)} norms swapped, {len(self.skipped)} skipped, "
-            f"{len(self.fused)} take over a residual add"
-        )
+        """For each kind of work, how much of it we take, and how much runs its original code."""
+        kinds = [(_NORM, e) for e in (*self.swapped, *self.skipped)]
+        kinds += [(_ADD, e) for e in (*self.fused, *self.unfused)]
+        kinds += [(_NORM if e.computes in _NORM_SITES else e.computes, e) for e in self.sites]
+        counts = Counter((kind, bool(entry.reason)) for kind, entry in kinds)
+        parts = [
+            f"{_PLURALS.get(kind, kind + 's')}: {counts[kind, False]} taken, {counts[kind, True]} left"
+            for kind in dict.fromkeys([_NORM, *[kind for kind, _ in kinds]])
+        ]
+        return f"normswap: {'; '.join(parts)}"
 
     def __str__(self) -> str:
         fused = {entry.name for entry in self.fused}
@@ -84,7 +99,7 @@ class Report:
             backend = entry.backend or ("left alone" if entry.reason else "not run yet")
             rows[_pattern(entry.name), entry.type, entry.computes, backend, entry.reason] += 1
 
-        table: list[Any] = (
+        table: list[tuple[str, ...]] = (
             [("layers", "count", "class", "computes", "runs on", "note")] if rows else []
         )
         table += [(row[0], str(count), *row[1:]) for row, count in rows.items()]
@@ -101,108 +116,65 @@ class Report:
 def report(model: object) -> Report:
     """The state of each norm and each site in `model`, as of its latest call."""
     root = targets.as_module(model)
-    others = [m for m in root.modules() if lookalike.is_other_family(original_class(m))]
-    result = Report([], [], [], [], dict(Counter(type(module).__name__ for module in others)))
-    adds: dict[nn.Module | None, str] = {}
-    inline = set()
+    others = Counter(type(module).__name__ for module in root.modules() if is_out_of_scope(module))
+    result = Report([], [], [], [], dict(others))
+    idle = {m for w in root.modules() for copy in peft.saved_copies(w)[1:] for m in copy.modules()}
+    adds: dict[nn.Module, Row] = {}
     for name, module in root.named_modules():
-        adds |= {children_of(module).get(norm): reason for norm, reason in _adds(module).items()}
-        entries = list(_sites(name, module))
-        result.sites.extend(entries)
-        if classes.is_swapped(module) and any(e.computes == Kind.INLINE_NORM for e in entries):
-            inline.add(module)
-
+        state, cls = state_of(module), original_class(module).__name__
+        for row in state.rows(module) if state and module not in idle else ():
+            child = children_of(module).get(row.name)
+            if row.is_part_of_norm and child is not None:
+                norm = [*peft.saved_copies(child), child][0]
+                # A norm may be called in several branches, of which only one runs.
+                adds[norm] = max(adds.get(norm, row), row, key=lambda r: (r.has_run, not r.outcome))
+            else:
+                result.sites.append(_entry(".".join(filter(None, (name, row.name))), cls, row))
     for module, finding in survey(root).items():
-        name, cls, binding = (
-            finding.name,
-            original_class(module).__name__,
-            vars(module).get("_normswap"),
-        )
-        computes = describe_spec(finding.formula.spec) if finding.formula else ""
-        hidden = forwards.why_hidden(module, is_norm=True)
-        reason: Any
-        if is_layer(module):
-            computes, reason = _LAYER_FORMULAS[str(module._kind)], module._reason
-        elif binding and not hidden:
-            reason = mark.reason if (mark := MARKS.get(binding.reason)) else binding.reason
-        else:
-            reason = (
-                vars(module).get("_normswap_excluded")
-                or finding.reason
-                or "it has not been patched"
-            )
-            if finding.is_grouped:
-                result.sites.append(Entry(name, cls, "GroupNorm", None, reason))
-            elif module not in inline:
-                result.skipped.append(Entry(name, cls, computes, None, reason))
-            continue
-        entry = _entry(name, cls, computes, reason)
-        result.swapped.append(entry)
-        # An add that only shares its norm's reason for running in PyTorch is still that norm's.
-        if adds.get(module) not in (None, "", reason):
-            result.unfused.append(Entry(name, cls, computes, entry.backend, adds[module]))
-        elif module in adds:
-            result.fused.append(entry)
+        if module not in idle:
+            _add_norm(result, module, finding, adds.get(module))
     return result
 
 
-def _entry(name: str, cls: str, computes: str, reason: str | None) -> Entry:
-    backend = None if reason is None else "pytorch" if reason else "triton"
-    return Entry(name, cls, computes, backend, reason or "")
+def _add_norm(result: Report, module: nn.Module, finding: Finding, add: Row | None) -> None:
+    name, cls, state = finding.name, original_class(module).__name__, state_of(module)
+    computes = describe_spec(finding.formula.spec) if finding.formula else ""
+    outcome: Outcome | str
+    if isinstance(module, Layer) and is_layer(module):
+        computes, outcome = _LAYER_FORMULAS[module._kind], module._outcome
+    elif isinstance(state, NormState) and not forwards.why_hidden(module, is_norm=True):
+        outcome = state.outcome
+    else:
+        excluded = Reason.EXCLUDED(state.excluded) if state and state.excluded else None
+        reason = str(excluded or finding.reason or Reason.NOT_PATCHED)
+        if finding.is_grouped:
+            result.sites.append(Entry(name, cls, "GroupNorm", None, reason))
+        elif not (
+            state
+            and is_swapped(module)
+            and any(r.computes in _NORM_SITES for r in state.rows(module))
+        ):
+            result.skipped.append(Entry(name, cls, computes, None, reason))
+        return
+    has_run = outcome is not Reason.NOT_RUN
+    entry = _entry(name, cls, Row("", computes, outcome if has_run else None, has_run))
+    result.swapped.append(entry)
+    # An add that only shares its norm's reason for running in PyTorch is still that norm's.
+    if add and (reason := _text(add.outcome)) not in ("", entry.reason):
+        result.unfused.append(Entry(name, cls, computes, entry.backend, reason))
+    elif add:
+        result.fused.append(entry)
 
 
-def _latest(module: nn.Module) -> list[tuple[Place, str | None]]:
-    """Each place of a rewritten module, and how its latest call went."""
-    if (sites := blocks.sites_of(module)) is None or not classes.is_swapped(module):
-        return []
-    places: Any = module._normswap_places
-    hidden = forwards.why_hidden(module, is_norm=False)
-    if not hidden and (mark := MARKS.get(sites.bypass)):
-        return [(place, _compiled_reason(module, place, mark)) for place in places]
-    instead = hidden or sites.bypass
-    reasons = [site.reason for site in sites.at] or [None] * len(places)
-    return [(place, instead or reason) for place, reason in zip(places, reasons, strict=True)]
+def _entry(name: str, cls: str, row: Row) -> Entry:
+    reason = _text(row.outcome)
+    backend = ("pytorch" if reason else row.backend) if row.has_run else None
+    return Entry(name, cls, row.computes, backend, reason)
 
 
-def _compiled_reason(module: nn.Module, place: Place, block: Mark) -> str:
-    if place.kind is Kind.ROTARY:
-        return block.reason
-    binding = getattr(children_of(module).get(place.name), "_normswap", None)
-    mark = binding and MARKS.get(binding.reason)
-    return mark.add_reason if mark else COMPILED
-
-
-def _adds(module: nn.Module) -> dict[str, str]:
-    """By the name of a child that follows an add, why it does not take it over, or ""."""
-    stored = vars(module).get("_normswap_block", {})
-    adds = {
-        name: reason or "the block could not be rewritten after it was loaded"
-        for name, reason in stored.items()
-    }
-    latest = [
-        (p.name, reason) for p, reason in _latest(module) if p.kind is Kind.NORM and p.takes_add
-    ]
-    # A norm may be called in several branches, of which only one has run.
-    for name, reason in sorted(latest, key=lambda pair: (pair[1] is not None, pair[1] == "")):
-        adds[name] = reason or ""
-    return adds
-
-
-def _sites(name: str, module: nn.Module) -> Iterator[Entry]:
-    cls, prefix = original_class(module).__name__, f"{name}." if name else ""
-    for place, reason in _latest(module):
-        if place.kind is not Kind.NORM:
-            entry = _entry(
-                prefix + place.name, cls, place.kind.value, None if place.refusal else reason
-            )
-            yield entry if entry.backend else replace(entry, reason=blocks.foresee(module, place))
-    for kind, callee, refusal in vars(module).get("_normswap_places_left", ()):
-        yield Entry(prefix + callee, cls, kind, None, refusal)
-    if adapters.STATE in vars(module):
-        reason = vars(module)[adapters.STATE]
-        yield Entry(
-            name, cls, "LoRA without its cast", None if reason is None else "pytorch", reason or ""
-        )
+def _text(outcome: Outcome | str) -> str:
+    mark = MARKS.get(outcome) if isinstance(outcome, str) else None
+    return mark.reason if mark else str(outcome or "")
 
 
 _LAYER_FORMULAS = {

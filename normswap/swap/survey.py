@@ -7,12 +7,18 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from normswap.fuse.fusions.residual import takes_residual
+from normswap.fuse.method import Role
+from normswap.integrations import peft
 from normswap.layers import Layer
+from normswap.reasons import Outcome, Reason, Unsupported
 from normswap.recognize import lookalike
 from normswap.recognize.modules import is_leaf_like, original_class, own_children
 from normswap.recognize.probe import NormFormula, recognize
-from normswap.swap import classes, forwards
-from normswap.swap.norms import kind_of, norm_class
+from normswap.swap import forwards
+from normswap.swap.norm import NormState, kind_of, norm_class
+from normswap.swap.state import Norms, State, state_of
+from normswap.torch_internals import children_of
 
 
 class Finding(NamedTuple):
@@ -25,7 +31,7 @@ class Finding(NamedTuple):
 
     name: str
     formula: NormFormula | None = None
-    reason: str = ""
+    reason: Outcome = None
     is_grouped: bool = False
     is_inline: bool = False
 
@@ -50,32 +56,49 @@ def survey(model: nn.Module) -> dict[nn.Module, Finding]:
     return {module: found[module] for _, module in modules if module in found}
 
 
+def role_of(module: nn.Module, state: State | None) -> Role | None:
+    """What kind of norm on our kernels a module with this state is, if any."""
+    if isinstance(state, NormState):
+        return Role.GROUP_NORM if state.layer == "group" else Role.NORM
+    return Role.OWN_LAYER if takes_residual(module) and not (state and state.excluded) else None
+
+
+def norms_among(module: nn.Module) -> Norms:
+    # In a cycle of references, a module may not have been unpickled yet.
+    children = [
+        child for child in children_of(module).values() if child is not None and vars(child)
+    ]
+    inner = [*children, *[copy for child in children for copy in peft.saved_copies(child)]]
+    return {norm: role for norm in inner if (role := role_of(norm, state_of(norm)))}
+
+
 def has_code(module: nn.Module) -> bool:
     is_scripted = isinstance(module, torch.jit.ScriptModule)
     return not is_scripted and original_class(module).forward is not nn.Module.forward
 
 
+def is_out_of_scope(module: nn.Module) -> bool:
+    return has_code(module) and lookalike.is_other_family(original_class(module))
+
+
 def _examine(name: str, module: nn.Module) -> Finding | None:
     base = original_class(module)
-    if not has_code(module) or any(
-        lookalike.is_other_family(original_class(m)) for m in module.modules()
-    ):
+    if not has_code(module) or any(map(is_out_of_scope, module.modules())):
         return None
     is_grouped = lookalike.names_group_norm(base)
     if not is_leaf_like(module):
         is_shallow = all(map(is_leaf_like, own_children(module)))
         if is_shallow and not is_grouped and lookalike.names_a_norm(base, is_leaf=False):
-            return Finding(
-                name, reason="it normalises inline, between layers of its own", is_inline=True
-            )
+            return Finding(name, reason=Reason.INLINE, is_inline=True)
         return None
     formula = recognize(module)
     if not (formula.is_norm or is_grouped):
         return None
-    if reason := formula.reason or forwards.why_hidden(module, is_norm=True):
+    unknown = Reason.UNRECOGNIZED(formula.reason) if formula.reason else None
+    if reason := unknown or forwards.why_hidden(module, is_norm=True):
         return Finding(name, None, reason, is_grouped)
     try:
         norm_class(base, kind_of(formula.spec))  # type: ignore[arg-type]
-    except classes.Unswappable as error:
-        return Finding(name, None, str(error), is_grouped)
-    return Finding(name, formula, "", formula.spec.per_channel)
+    except Unsupported as error:
+        return Finding(name, None, error.fallback, is_grouped)
+    return Finding(name, formula, None, formula.spec.per_channel)

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from normswap.cli import accuracy, verify
-from normswap.fuse.marks import Kind, Place
+from normswap.fuse.fusions.rotary import Arguments
 
-PLACE = Place(Kind.ROTARY, "rotate", (..., ..., ..., 2), ("axis",))
+ARGUMENTS = Arguments((..., ..., ..., 2), ("axis",))
 
 
 def rotate_pairs(x, cos, sin, axis):
@@ -17,7 +17,7 @@ def rotate_pairs(x, cos, sin, axis):
 
 
 def test_a_rotation_is_checked_in_a_layout_that_it_takes():
-    check = verify.verify_rotation(rotate_pairs, PLACE, torch.bfloat16)
+    check = verify.verify_rotation(rotate_pairs, ARGUMENTS, torch.bfloat16)
     assert check.passed
     assert check.output_error > 0
 
@@ -27,7 +27,7 @@ def test_a_look_alike_is_unchecked_and_not_passed():
         return rotate_pairs(x, cos, sin, axis).clamp(-1, 1)
 
     with pytest.raises(verify.Unchecked, match="clamp"):
-        verify.verify_rotation(clamped, PLACE, torch.bfloat16)
+        verify.verify_rotation(clamped, ARGUMENTS, torch.bfloat16)
 
 
 @pytest.mark.parametrize("activation", [F.silu, torch.sigmoid, nn.GELU("tanh")])

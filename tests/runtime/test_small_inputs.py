@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import normswap
+from normswap.reasons import Reason
 from normswap.runtime import backend
-from normswap.swap.classes import is_swapped
+from normswap.swap.subclass import is_swapped
 from tests.models import backends, batch, pair, step
 from tests.support import DEVICE, needs_gpu, randn, randomize
 
@@ -77,7 +78,7 @@ def test_small_inputs_get_stocks_own_bits(make, autocast, small_pair):
     model, stock = small_pair(make())
     with torch.autocast(DEVICE, enabled=autocast):
         assert_same_bits(model, stock)
-    assert [entry.reason for entry in normswap.report(model).swapped] == [backend.TOO_SMALL]
+    assert [entry.reason for entry in normswap.report(model).swapped] == [str(Reason.TOO_SMALL)]
 
 
 @pytest.mark.parametrize(
@@ -161,7 +162,7 @@ def test_wider_rows_and_slower_cards_go_to_triton_sooner(monkeypatch):
 @pytest.mark.parametrize("autocast", [False, True])
 def test_checkpointed_batches_on_either_side_of_the_limit(reentrant, autocast, monkeypatch):
     model, stock = pair("bert", layer_norm_eps=1e-7, hidden_dropout_prob=0.0)
-    monkeypatch.setattr(backend, "why_not_triton", lambda kernel, device: "")
+    monkeypatch.setattr(backend, "why_not_triton", lambda kernel, device: None)
     monkeypatch.setattr(backend, "smallest_input", lambda width: 0)
     monkeypatch.setattr(backend, "is_small", lambda x, width: x.numel() < 2 * 10 * width)
     for module in (normswap.patch(model), stock):

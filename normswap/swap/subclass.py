@@ -6,37 +6,31 @@ undone when pickled, and stay bound to the original in `DataParallel`'s replicas
 
 from __future__ import annotations
 
+import abc
 import copyreg
 import dis
 import functools
 import inspect
 import itertools
+import threading
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from torch import nn
 
+from normswap.reasons import Reason, Unsupported
 from normswap.recognize.modules import core_class, core_of, is_generated
 from normswap.swap import forwards
+from normswap.swap.pickles import restore
 
-
-class Recipe(NamedTuple):
-    """The call that makes a generated class."""
-
-    make: Callable[..., type]
-    arguments: tuple[Any, ...]
-
-
-class Unswappable(Exception):
-    """Why a class cannot be given a subclass of ours."""
+Method = Callable[..., Any]
 
 
 class Swapped:
     """The mixin of every generated class."""
 
     _normswap_base: ClassVar[type[nn.Module]]
-    _normswap_recipe: ClassVar[Recipe]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         # The base's hook may register the class, or demand arguments, so it does not see ours.
@@ -57,7 +51,7 @@ class Swapped:
         reduced = super().__reduce_ex__(max(protocol, 2))
         if reduced[0] is not copyreg.__newobj__ or not is_generated(type(self)):  # type: ignore[attr-defined]
             return reduced
-        return (revive, tuple(self._normswap_recipe), *reduced[2:])
+        return (restore, ("module", self._normswap_base), *reduced[2:])
 
 
 def _wraps_forward_of_subclasses(base: type[nn.Module]) -> bool:
@@ -67,24 +61,22 @@ def _wraps_forward_of_subclasses(base: type[nn.Module]) -> bool:
     return any(constant is code for hook in hooks if hook for constant in hook.__code__.co_consts)
 
 
-def revive(make: Callable[..., type], arguments: tuple[Any, ...]) -> Any:
-    """An empty instance of a generated class. Pickles name this function."""
-    return object.__new__(make(*arguments))
-
-
 def _stock(cls: Any) -> Any:
-    """The base of a generated class. Pickles of such a class name this function."""
+    """The base of a generated class."""
     return vars(cls).get("_normswap_base", cls) if isinstance(cls, type) else cls
 
 
 @functools.cache
 def _transparent(metaclass: Any) -> type:
-    """A metaclass under which a generated class equals, hashes and checks instances as its base.
+    """A metaclass under which a generated class stands for its base.
 
     Other libraries find modules by class: in tables, or by the first instance's class of a name.
+    Those that wrap a module may derive from its class and from an abstract one.
     """
+    is_abstract = issubclass(metaclass, abc.ABCMeta)
+    bases: Any = [metaclass] if is_abstract else dict.fromkeys([abc.ABCMeta, metaclass])
 
-    class Transparent(metaclass):
+    class Transparent(*bases):
         def __eq__(cls, other: object) -> bool:
             return _stock(cls) is _stock(other)
 
@@ -97,29 +89,71 @@ def _transparent(metaclass: Any) -> type:
         def __subclasscheck__(cls, subclass: type) -> bool:
             return type.__subclasscheck__(_stock(cls), subclass)
 
+        def __setattr__(cls, name: str, value: Any) -> None:
+            # `type(self).count += 1` is meant for the base, once this class is complete.
+            if "_normswap_forward" not in vars(cls) or name.startswith("__"):
+                return super().__setattr__(name, value)
+            is_put_back = value is vars(cls).get(name, cls)
+            return setattr(_stock(cls), name, value._normswap_original if is_put_back else value)
+
+        def __delattr__(cls, name: str) -> None:
+            return delattr(_stock(cls), name) if is_generated(cls) else super().__delattr__(name)
+
     copyreg.pickle(
-        Transparent, lambda cls: (_stock, (_stock(cls),)) if is_generated(cls) else cls.__qualname__
+        Transparent,
+        lambda cls: (restore, ("class", _stock(cls))) if is_generated(cls) else cls.__qualname__,
     )
     return Transparent
 
 
-def subclass(base: Any, recipe: Recipe, **members: Any) -> Any:
+def subclass(base: Any, **members: Any) -> Any:
     """`base` with other methods. It keeps its name, which libraries match on."""
     if method := _asks_own_class_for_parent(base):
-        raise Unswappable(
-            f"its `{method}` calls `super` on its instance's class, which a subclass breaks"
-        )
-    for member in members.values():
-        if type(member) is FunctionType:
-            # Dynamo caches per code object and gives up after a few entries, so each gets its own.
-            member.__code__ = member.__code__.replace()
+        raise Unsupported(Reason.SUPER(method))
     members |= {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members |= {"_normswap_base": base, "_normswap_recipe": recipe}
     try:
         metaclass: Any = type(base)
-        return _transparent(metaclass)(base.__name__, (Swapped, base), members)
+        cls = _transparent(metaclass)(
+            base.__name__, (Swapped, base), members | {"_normswap_base": base}
+        )
     except Exception as error:
-        raise Unswappable(f"its class cannot be subclassed ({error})") from None
+        raise Unsupported(Reason.NO_SUBCLASS(error)) from None
+    cls.__abstractmethods__ = getattr(base, "__abstractmethods__", frozenset())
+    cls._normswap_forward = cls.forward
+    return cls
+
+
+def override(original: Any, function: Method) -> Method:
+    """`function` with the signature and the globals of `original`, where FX looks for `math`."""
+
+    def method(self: nn.Module, *args: object, **kwargs: object) -> Any:
+        return function(self, *args, **kwargs)
+
+    # Dynamo caches per code object and gives up after a few entries, so each gets its own.
+    function.__code__ = function.__code__.replace()
+    namespace = getattr(original, "__globals__", {})
+    result = FunctionType(method.__code__.replace(), namespace, closure=method.__closure__)
+    vars(functools.update_wrapper(result, original))["_normswap_original"] = original
+    return result
+
+
+class _Replacements(threading.local):
+    running: frozenset[tuple[int, str]] = frozenset()
+
+
+_replacements = _Replacements()
+
+
+def call_stock(module: Any, name: str, original: Method, /, *args: object, **kwargs: object) -> Any:
+    """Runs the stock class's method. If that replaced `original`, it may well call ours in turn."""
+    current, key = getattr(module._normswap_base, name), (id(module), name)
+    if current is original or key in (outer := _replacements.running):
+        return original(module, *args, **kwargs)
+    _replacements.running = outer | {key}
+    try:
+        return current(module, *args, **kwargs)
+    finally:
+        _replacements.running = outer
 
 
 def _asks_own_class_for_parent(base: type) -> str:

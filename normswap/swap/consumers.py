@@ -1,7 +1,8 @@
-"""Hooking the linear layers that may take up what a kernel's output offers."""
+"""Hooking the linear layers that may take a norm's cached cast, or drop a kernel's output."""
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -9,7 +10,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from normswap.recognize.modules import original_class
-from normswap.runtime.offers import drop_input, take_copy
+from normswap.runtime.cached_cast import take_cast
+from normswap.runtime.recompute import drop_input
+from normswap.swap.pickles import RESTORERS, restore
+from normswap.swap.survey import has_code
 from normswap.torch_internals import (
     HOOK_KEY,
     checkpoint_of,
@@ -19,35 +23,35 @@ from normswap.torch_internals import (
     saved_tensor_hooks,
 )
 
-__all__ = ["Readers", "Scope", "take_copy"]
-"""Pickles name these."""
-
 Tables = dict[int, list[Any]]
 """Linear layers' tables of pre-hooks, by input width."""
 
 
-class Readers:
-    """The linear layers near a norm, which get their hook when a copy is first offered.
+class _Hook(functools.partial[Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, ("hook", self.func.__name__)
+
+
+_HOOKS = {function.__name__: _Hook(function) for function in (take_cast, drop_input)}
+
+
+class Consumers:
+    """The linear layers near a norm, which get their hook when it first writes a cast.
 
     A hook slows every call of its layer. They are held weakly, so that a pickle or a copy of one
     part of a model has no other in it; `Scope` finds them again.
 
     Attributes:
-        near: the widths of those beside the norm. Inside a checkpoint only they get a copy,
+        near: the widths of those beside the norm. Inside a checkpoint only they get a cast,
             because one for the next block would outlive this one.
     """
 
-    def __init__(self, near: Iterable[int] = ()) -> None:
+    def __init__(self, near: Iterable[int]) -> None:
         self.near = tuple(near)
         self.unhooked: Tables = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Readers, (self.near,)
-
-    def __setstate__(self, state: dict[str, Tables]) -> None:
-        """Version 1 of the pickles holds the tables here."""
-        self.__init__(state["unhooked"])  # type: ignore[misc]
-        self.find(state["unhooked"])
+        return restore, ("consumers", self.near)
 
     def find(self, tables: Tables) -> None:
         self.unhooked = {width: list(map(weakref.ref, found)) for width, found in tables.items()}
@@ -55,30 +59,36 @@ class Readers:
     def want(self, x: Tensor) -> bool:
         if x.is_nested or not x.ndim or (width := x.shape[-1]) not in self.unhooked:
             return False
+        # Other saved-tensor hooks may offload on a stream of their own: see `runtime/latest.py`.
         hooks = saved_tensor_hooks(True)
-        return hooks is None or width in self.near or checkpoint_of(hooks[0]) is None
+        return hooks is None or (width in self.near and checkpoint_of(hooks[0]) is not None)
 
     def hook(self, width: int) -> None:
-        while waiting := self.unhooked[width]:
-            if (table := waiting.pop()()) is not None:
-                table[HOOK_KEY] = take_copy
+        if waiting := self.unhooked[width]:
+            for reference in waiting:
+                if (table := reference()) is not None:
+                    table[HOOK_KEY] = _HOOKS["take_cast"]
+            self.unhooked[width] = []
 
 
 class Scope:
-    """Lies on the module that holds some norms and their readers, and joins them in each copy."""
+    """Lies on the module that holds some norms and their consumers, and joins them in each copy."""
 
-    def __init__(self, tables: Tables, readers: list[Readers]) -> None:
-        self.tables, self.readers = tables, readers
-        for one in readers:
+    def __init__(self, tables: Tables, consumers: list[Consumers]) -> None:
+        self.tables, self.consumers = tables, consumers
+        for one in consumers:
             one.find(tables)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Scope, (self.tables, self.readers)
+        return restore, ("scope", self.tables, self.consumers)
+
+
+RESTORERS.update(hook=_HOOKS.__getitem__, consumers=Consumers, scope=Scope)
 
 
 def linear_layers(module: nn.Module, excluded: set[nn.Module]) -> list[nn.Linear]:
     """Those beneath `module` whose hook would change nothing else."""
-    if module in excluded or inspects_hooks(getattr(original_class(module), "forward", None)):
+    if module in excluded or (has_code(module) and inspects_hooks(original_class(module).forward)):
         return []
     if isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward:
         return [module]
@@ -93,7 +103,7 @@ def tables_of(linears: Iterable[nn.Linear]) -> Tables:
 
 
 def drop_inputs_of(linear: nn.Module) -> None:
-    hooks_of(linear)[HOOK_KEY] = drop_input
+    hooks_of(linear)[HOOK_KEY] = _HOOKS["drop_input"]
 
 
 def unhook(module: nn.Module) -> None:

@@ -1,0 +1,240 @@
+"""Which code a step may wait across: code that writes to no tensor and changes no mode.
+
+The source shows that for most of it. What a call such as `self.up_proj(x)` does depends on the
+module and its hooks, so that is checked on each call. Operators and subscripts are trusted to be
+the arithmetic and the look-ups that they seem. No fused step draws a random number, so a draw in
+between is harmless.
+"""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import functools
+import inspect
+from collections.abc import Collection
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from normswap.fuse.flow import Flow
+from normswap.fuse.normalizer import normalizer_of
+from normswap.fuse.source import read_definition
+from normswap.integrations import accelerate, bitsandbytes, hub_kernels, peft
+from normswap.reasons import Unsupported
+from normswap.recognize.modules import is_plain_call, original_class, signature_of
+from normswap.recognize.trust import home_of
+from normswap.torch_internals import children_of, has_foreign_hooks, is_operator
+
+_LINEAR = nn.Linear.forward
+_METADATA = {"shape", "dtype", "device", "ndim", "is_cuda", "requires_grad"}
+_BUILTINS = (isinstance, len, min, max, int, float, bool, abs, tuple, list, range, hasattr)
+_HAVE_EFFECTS = {
+    *("backward", "record_stream", "resize", "resize_as", "module_load", "retain_grad"),
+    *("register_hook", "register_post_accumulate_grad_hook"),
+    *("batch_norm", "native_batch_norm", "instance_norm", "embedding", "embedding_bag"),
+}
+"""PyTorch's functions with effects that no trailing underscore announces."""
+_NO_OPERATOR = (ast.Name, ast.Constant, ast.Attribute, ast.Tuple, ast.List, ast.Starred)
+_HARMLESS_SYNTAX = (
+    *(ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Subscript, ast.Slice),
+    *(ast.Call, ast.keyword, ast.Dict, ast.JoinedStr, ast.FormattedValue),
+    *(ast.Assign, ast.AnnAssign, ast.Expr, ast.If, ast.Pass, ast.Assert, ast.Return, ast.Raise),
+    *_NO_OPERATOR,
+)
+
+
+class Gap(NamedTuple):
+    """The code between two steps.
+
+    Attributes:
+        callees: the attributes of `self` that must pass `is_harmless` for it to be harmless.
+        harm: the source of the first part that is not known to be harmless.
+        is_empty: it only looks up names, so the two steps are as good as adjacent.
+    """
+
+    callees: frozenset[str] = frozenset()
+    harm: str = ""
+    is_empty: bool = True
+
+    def then(self, other: Gap) -> Gap:
+        is_empty = self.is_empty and other.is_empty
+        return Gap(self.callees | other.callees, self.harm or other.harm, is_empty)
+
+
+SOME_CODE = Gap(is_empty=False)
+
+
+class Effects:
+    """Judges the code of one function, which is a method if it has an `owner`.
+
+    `properties` run code when they are read from an attribute of `self`. `objects` are the
+    attributes of `self` that are neither tensors nor plain values.
+    """
+
+    def __init__(
+        self,
+        function: FunctionType,
+        flow: Flow,
+        owner: type | None,
+        properties: Collection[str] = (),
+        objects: Collection[str] = (),
+    ) -> None:
+        self.flow, self.owner, self.properties, self.objects = flow, owner, properties, objects
+        self.globals, self.closure = function.__globals__, function.__code__.co_freevars
+
+    def of(self, *nodes: ast.AST) -> Gap:
+        return functools.reduce(Gap.then, map(self._judge, nodes), Gap())
+
+    def _judge(self, node: ast.AST) -> Gap:
+        parts = [n for n in ast.iter_child_nodes(node) if hasattr(n, "lineno")]
+        gap: Gap | None = Gap(is_empty=isinstance(node, _NO_OPERATOR))
+        is_read = isinstance(getattr(node, "ctx", None), ast.Load)
+        if isinstance(node, ast.Call):
+            gap = self._call(node)
+            receiver = [node.func.value] if isinstance(node.func, ast.Attribute) else []
+            parts = [*receiver, *node.args, *node.keywords]
+        elif isinstance(node, ast.Attribute):
+            gap = gap if is_read and self._is_stored(node) else None
+        elif not isinstance(node, _HARMLESS_SYNTAX) or (
+            type(node) is ast.Subscript and not is_read
+        ):
+            gap = None
+        if gap is None:
+            culprit = node.func if isinstance(node, ast.Call) else node
+            return Gap(harm=ast.unparse(culprit).partition("\n")[0][:60], is_empty=False)
+        return gap.then(self.of(*parts))
+
+    def _is_stored(self, node: ast.Attribute) -> bool:
+        """Whether reading the attribute runs no code."""
+        if self.owner and self.flow.attribute(node):
+            return not is_property(self.owner, node.attr)
+        if self.owner and self.flow.attribute(node.value):
+            return node.attr not in self.properties
+        is_method = callable(getattr(Tensor, node.attr, None))
+        return node.attr in _METADATA or is_method or type(self._global(node.value)) is ModuleType
+
+    def _global(self, node: ast.expr) -> object:
+        """What a name such as `torch.cat` stands for."""
+        if isinstance(node, ast.Attribute):
+            parent = self._global(node.value)
+            return getattr(parent, node.attr, None) if isinstance(parent, ModuleType) else None
+        if not isinstance(node, ast.Name) or node.id in (*self.flow.variables, *self.closure):
+            return None
+        return self.globals.get(node.id, getattr(builtins, node.id, None))
+
+    def _is_tensor_method(self, callee: ast.expr) -> bool:
+        if not isinstance(callee, ast.Attribute) or not callable(
+            getattr(Tensor, callee.attr, None)
+        ):
+            return False
+        receiver = callee.value
+        if isinstance(receiver, ast.Name) and receiver.id not in self.flow.variables:
+            return False
+        # Containers have methods of these names too.
+        is_ambiguous = (
+            callee.attr in ("add", "put") or self.flow.attribute(receiver) in self.objects
+        )
+        return not is_ambiguous and _announces_no_effect(callee.attr)
+
+    def _call(self, call: ast.Call) -> Gap | None:
+        keywords = {keyword.arg: keyword.value for keyword in call.keywords}
+        if self.owner and (name := self.flow.attribute(call.func)):
+            method = inspect.getattr_static(self.owner, name, None)
+            if type(method) is not FunctionType:
+                # It may be a function, whose further arguments can make it work in place.
+                is_unary = len(call.args) == 1 and not keywords
+                return Gap(frozenset([name]), "", False) if is_unary else None
+            callees = _callees_of(method, method.__code__, self.owner)
+            return None if callees is None else Gap(callees, "", False)
+        if "out" in keywords or None in keywords:
+            return None
+        if (function := self._global(call.func)) is None:
+            return (
+                SOME_CODE
+                if self._is_tensor_method(call.func) and "inplace" not in keywords
+                else None
+            )
+        if not _is_harmless_function(function):
+            return None
+        names = list(signature_of(function).parameters) if type(function) is FunctionType else []
+        if "inplace" in names and any(isinstance(a, ast.Starred) for a in call.args):
+            return None
+        flag = (dict(zip(names, call.args, strict=False)) | keywords).get("inplace")
+        if flag is None or (isinstance(flag, ast.Constant) and not flag.value):
+            return SOME_CODE
+        # PyTorch's own modules pass `self.inplace`, which must then be `False`.
+        name = self.flow.attribute(flag) if self.owner else ""
+        return Gap(frozenset([name]), "", False) if name else None
+
+
+def is_property(cls: type, name: str) -> bool:
+    member = inspect.getattr_static(cls, name, None)
+    return hasattr(type(member), "__get__") and not callable(member)
+
+
+def _announces_no_effect(name: str) -> bool:
+    return name == name.strip("_") and name not in _HAVE_EFFECTS
+
+
+def _is_harmless_function(function: Any) -> bool:
+    function = hub_kernels.plain_version(function) or function
+    if type(function) is functools.partial:
+        return not {"out", "inplace"} & {*function.keywords} and _is_harmless_function(
+            function.func
+        )
+    if is_operator(function) or home_of(function) in ("torch.nn.functional", "torch.functional"):
+        return _announces_no_effect(function.__name__)
+    if type(function) is FunctionType:
+        return _callees_of(function, function.__code__, None) is not None
+    is_error = isinstance(function, type) and issubclass(function, Exception)
+    return is_error or any(function is known for known in _BUILTINS)
+
+
+_known: dict[tuple[object, ...], frozenset[str] | None] = {}
+
+
+def _callees_of(function: FunctionType, code: object, owner: type | None) -> frozenset[str] | None:
+    """`Gap.callees` of a whole function, or `None` if it is not known to be harmless."""
+    if (key := (function, code, owner)) not in _known:
+        # A function that calls itself meets this entry.
+        _known[key] = None
+        try:
+            node = read_definition(function).node
+        except Unsupported:
+            return None
+        gap = Effects(function, Flow(node), owner).of(*node.body)
+        _known[key] = None if gap.harm or hasattr(function, "__wrapped__") else gap.callees
+    return _known[key]
+
+
+def is_harmless(callee: object) -> bool:
+    """Whether a call of it is. `False` passes too, as the value of an `inplace` flag."""
+    if not isinstance(callee, nn.Module):
+        return callee is False or _is_harmless_function(callee)
+    if normalizer := normalizer_of(callee):
+        return normalizer.admits(callee) and normalizer.why_unknown(callee) is None
+    if is_linear(callee):
+        return True
+    forward = original_class(callee).forward
+    if not is_plain_call(callee) or type(forward) is not FunctionType:
+        return False
+    if forward is nn.Sequential.forward:
+        return all(map(is_harmless, callee.children()))
+    names = _callees_of(forward, forward.__code__, type(callee))
+    return names is not None and all(is_harmless(getattr(callee, name, None)) for name in names)
+
+
+def is_linear(module: object) -> bool:
+    """Whether it is a harmless linear layer, which shows its fresh result to its caller alone."""
+    if not isinstance(module, nn.Module) or has_foreign_hooks(module):
+        return False
+    if "forward" in module.__dict__ and not accelerate.only_moves_tensors(module):
+        return False
+    if type(module).forward is _LINEAR or bitsandbytes.is_linear(module):
+        return "parametrizations" not in children_of(module)
+    parts = peft.parts_of(module)
+    return bool(
+        parts and all(map(is_linear, parts.linears)) and all(map(is_harmless, parts.dropouts))
+    )

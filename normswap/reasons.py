@@ -1,0 +1,120 @@
+"""Why something runs its original code. The code passes these around, and the report prints them."""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+
+class Reason(enum.Enum):
+    """Each value is the report's text. Call a member to fill in its details."""
+
+    NOT_RUN = "not run yet"
+
+    # The device, the back end and the thread's modes.
+    PYTORCH_ASKED = 'kernel="pytorch" was asked for'
+    NOT_CUDA = "the input is on {}, not on a CUDA device"
+    NO_TRITON = "Triton 3.6 or newer could not be imported ({})"
+    INTERPRETER = "TRITON_INTERPRET is set, and the interpreter is slow"
+    BUILD_FAILED = "Triton could not build its kernel ({})"
+    TOO_SMALL = "PyTorch's own kernel is faster on an input this small"
+    COMPILED = "torch.compile traces the plain formula and fuses it with its neighbours"
+    TRANSFORMED = "a tracer or a torch.func transform needs the plain formula"
+    MODE = "the mode {} must see each operator"
+    GRAD_IN_INFERENCE = "gradients are enabled inside inference mode"
+
+    # The tensors of one call.
+    NOT_PLAIN = "a tensor is not a plain dense one"
+    NO_DATA = "a tensor holds no data"
+    INFERENCE_TENSOR = "a tensor was made in inference mode, and cannot be saved"
+    NOT_FLOAT = "its operands are not floating-point tensors on one device"
+    SHAPES = "an operand of shape {} does not match one of {}"
+    ORDERS = "its operands lie in memory in different orders"
+    BROADCAST = "its first operand is broadcast"
+    BROADCAST_AXES = "an operand is broadcast, and the norm is not over the last axis"
+    CONVERSION = "it converts {} to {}"
+    SUM_NARROWED = "the sum is cast down for the norm, and is used as it was afterwards"
+    GROUP_NORM = "a GroupNorm takes only an activation along"
+    NOT_ROTATION_CALL = "it does not take tensors and then two tables"
+    TRAINED_TABLES = "its cos and sin need a gradient"
+    NOT_HEADS = "the norm's rows are not made of the rotation's heads"
+
+    # What a callee turned out to be. The details of the first come from `recognize/`.
+    UNRECOGNIZED = "{}"
+    UNSTABLE = "what its forward reads changes from call to call"
+    OTHER_ARGUMENTS = "this call passes something other than an input and a gate"
+    HOOKED = "it has hooks or a `forward` of its own, which must see the call"
+    NOT_SWAPPED = "its norm is not swapped"
+    WRAPPED_NORM = "the norm is called through a wrapper, {}"
+
+    # The source around a site.
+    CROSSES = "`{}` runs before the steps could be joined, and may have side effects"
+    NOT_REACHED = "its input did not come from the step that it would be joined with"
+    READ_TWICE = "other code reads the value between its steps"
+    IN_LOOP = "it is in a loop, whose shapes would each need a plan of their own"
+    IN_HANDLER = "it spans statements inside `try` or `with`, which may catch an exception"
+    ADD_IN_PLACE = "the add is in place"
+    ADD_ELSEWHERE = "the add is in another method"
+    ADD_VIEWED = "a view stands between the add and the norm"
+    ADD_DISTANT = "other computation stands between the add and the norm"
+    ADD_NOT_TAKEN = "the add is in a branch that this module does not take"
+    SUM_ESCAPES = "the block stores, returns or passes on the sum"
+    SUM_CHANGED = "the block changes the sum in place"
+    SUM_CAPTURED = "an inner function can see the sum"
+
+    # A whole method, class or module.
+    UNSUPPORTED_SYNTAX = "the forward uses `{}`"
+    NOT_PYTHON = "its forward is not a Python function"
+    NO_SOURCE = "the source of its forward is not available"
+    OTHER_SOURCE = "its source file differs from the code that is running"
+    PYTEST_SOURCE = "pytest has rewritten the assertions in its forward"
+    DECORATOR = "its forward has a decorator that cannot be rebuilt"
+    REPLACED = "its `{}` has been replaced since it was patched"
+    OWN_FORWARD = "the instance has a `forward` of its own, from {}; remove it to use normswap here"
+    SUPER = "its `{}` calls `super` on its instance's class, which a subclass breaks"
+    NO_SUBCLASS = "its class cannot be subclassed ({})"
+    INLINE = "it normalises inline, between layers of its own"
+    EXCLUDED = "excluded by {}"
+    NOT_PATCHED = "it has not been patched"
+    OTHER_LIBRARY = "{} computes it"
+    EXPERTS = "transformers runs them with its `{}` back end, which normswap does not fuse"
+
+    # LoRA's cast.
+    ADAPTERS = "several adapters, or a variant of LoRA, read the wider input"
+    NOT_WIDENED = "the adapter needs no wider input"
+    NO_AUTOCAST = "autocast is off, or computes in another dtype"
+    LORA_DROPOUT = "dropout would draw another mask in half precision"
+    ADAPTER_NOT_LINEAR = "the adapter is not a plain linear layer"
+    ADAPTER_HOOKED = "a hook sees the adapter's input"
+
+    # Recompute.
+    NOT_SAVED = "no linear layer saved this output itself, so there was nothing to drop"
+    SAVED_TENSOR_HOOKS = "checkpointing or offloading already decides what is kept"
+    NO_BACKWARD = "the call has no backward, whose tensors could make the output again"
+
+    def __call__(self, *details: object) -> Detailed:
+        return Detailed(self, tuple(map(str, details)))
+
+    def __str__(self) -> str:
+        return self.value
+
+
+class Detailed(NamedTuple):
+    reason: Reason
+    details: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return self.reason.value.format(*self.details)
+
+
+Fallback = Reason | Detailed
+Outcome = Fallback | None
+"""How a call went: `None` if our code took it."""
+
+
+class Unsupported(Exception):
+    """Raised where a fallback is found deep inside planning."""
+
+    def __init__(self, fallback: Fallback) -> None:
+        super().__init__(str(fallback))
+        self.fallback = fallback

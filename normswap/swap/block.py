@@ -1,0 +1,191 @@
+"""A module whose methods are rewritten, so that the steps of each fusion run as one kernel."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_compiling
+
+from normswap.compiled.marks import COMPILED, MARKS, begin, end
+from normswap.fuse import callees
+from normswap.fuse.expression import Expression
+from normswap.fuse.fusions import FUSIONS
+from normswap.fuse.harmless import is_harmless
+from normswap.fuse.method import Fusion, Place, Role, Roles
+from normswap.fuse.normalizer import STATE, normalizer_of
+from normswap.fuse.rewrite import rewrite
+from normswap.fuse.site import Sites
+from normswap.fuse.source import read_definition, with_code
+from normswap.integrations import experts
+from normswap.reasons import Fallback, Outcome, Reason, Unsupported
+from normswap.recognize import lookalike
+from normswap.recognize.modules import original_class
+from normswap.swap import forwards
+from normswap.swap.state import Norms, Row, State
+from normswap.swap.subclass import Method, Swapped, call_stock, override, subclass
+from normswap.swap.survey import norms_among
+from normswap.torch_internals import children_of, compiler_allows_side_effects
+
+
+@dataclass(eq=False)
+class Block:
+    """All that was found in a class's methods. It has a `cls` if any of them was rewritten."""
+
+    cls: type[nn.Module] | None = None
+    places: list[Place] = field(default_factory=list)
+    expressions: list[Expression] = field(default_factory=list)
+
+
+class BlockState(State):
+    """`bypass` says why the latest call ran the original method, or is a compiled call's token."""
+
+    kind = "block"
+    block: Block | None = None
+    bypass: Outcome | str = None
+    sites: Sites
+
+    def attach(self, module: nn.Module, norms: Norms) -> type[nn.Module] | None:
+        self.adopt(block := analyze(module, norms))
+        return None if forwards.why_hidden(module, is_norm=False) else block.cls
+
+    def adopt(self, block: Block) -> None:
+        if block is not self.block:
+            self.sites = Sites(block.expressions, len(block.places), self.kernel, self.recompute)
+            self.block = block
+
+    def rows(self, module: nn.Module) -> Iterator[Row]:
+        block = self.block or analyze(module, norms_among(module))
+        outcomes = self.sites.outcomes if self.block else [Reason.NOT_RUN] * len(block.places)
+        if backend := experts.backend_of(module, original_class(module).forward):
+            yield Row("", "experts", Reason.EXPERTS(backend), has_run=False)
+        for place, outcome in zip(block.places, outcomes, strict=True):
+            if not (backend and place.method == "forward"):
+                fusion, found = place.fusion, self._outcome(module, place, outcome)
+                has_run = found is not Reason.NOT_RUN
+                found = found if has_run else foresee(module, place)
+                yield Row(place.name, fusion.name, found, has_run, "triton", fusion.is_part_of_norm)
+        for site in self.sites.at if self.block else ():
+            if (outcome := (site.inline or site).recomputed) is not Reason.NOT_RUN:
+                first = [*site.expression.chains.values()][-1].places[0]
+                yield Row(block.places[first].name, "recompute", outcome, has_run=True)
+
+    def _outcome(self, module: nn.Module, place: Place, outcome: Outcome) -> Outcome | str:
+        if place.refusal or forwards.why_hidden(module, is_norm=False):
+            return Reason.NOT_RUN
+        if not isinstance(self.bypass, str):
+            return self.bypass or outcome
+        if place.fusion.compiles:
+            return self.bypass
+        norm = normalizer_of(children_of(module).get(place.name))
+        mark = norm and isinstance(norm.outcome, str) and MARKS.get(norm.outcome)
+        return mark.add_reason or None if mark and place.fusion.is_part_of_norm else COMPILED
+
+
+def foresee(module: nn.Module, place: Place) -> Outcome:
+    """Why a place will not be taken, as far as that shows before any call."""
+    if reason := place.refusal or forwards.why_hidden(module, is_norm=False):
+        return reason
+    flags = vars(module)
+    if place.conditions and all(
+        any(type(flags.get(name)) is bool and flags[name] != due for name, due in branch.items())
+        for branch in place.conditions
+    ):
+        return Reason.ADD_NOT_TAKEN
+    for name in sorted(place.crosses):
+        if hasattr(module, name) and not is_harmless(getattr(module, name)):
+            return Reason.CROSSES(f"self.{name}")
+    return place.fusion.foresee(callees.callee_of(module, place.name), place)
+
+
+def analyze(module: nn.Module, norms: Norms) -> Block:
+    base: Any = original_class(module)
+    # Read anew each time: other libraries replace methods and global functions, and put them back.
+    methods = callees.methods_of(base)
+    roles = callees.roles_of(module, methods, norms)
+    codes = tuple(getattr(inspect.unwrap(method), "__code__", None) for method in methods.values())
+    return _analyze(base, tuple(methods.items()), codes, tuple(roles.items()))
+
+
+@functools.cache
+def _analyze(
+    base: Any,
+    methods: tuple[tuple[str, FunctionType], ...],
+    codes: object,
+    given: tuple[tuple[str, Role | Fusion], ...],
+) -> Block:
+    block, members = Block(), {}
+    for name, method in methods:
+        used = callees.names_in(method)
+        roles = {callee: role for callee, role in given if callee.removeprefix("self.") in used}
+        kinds = set(roles.values()) - {Role.OBJECT, Role.PROPERTY}
+        if not kinds or (kinds == {Role.ACTIVATION} and not lookalike.uses_operator(method, "*")):
+            continue
+        first, count = len(block.places), len(block.expressions)
+        try:
+            definition, function = read_definition(method).editable(), inspect.unwrap(method)
+            rewrite(definition.node, function, base, roles, block.places, block.expressions)
+            if len(block.expressions) > count:
+                fused = with_code(method, definition.compile())
+                members[name] = _switch(base, name, fused, block, block.places[first:])
+        except Unsupported as error:
+            block.places[first:] = block.places[first:] or _guessed_places(name, roles)
+            _refuse(block.places[first:], error.fallback)
+    try:
+        block.cls = subclass(base, **members) if members else None
+    except Unsupported as error:
+        _refuse(block.places, error.fallback)
+    return block
+
+
+def _refuse(places: list[Place], reason: Fallback) -> None:
+    for place in places:
+        place.refusal = reason
+
+
+def _guessed_places(method: str, roles: Roles) -> list[Place]:
+    """Without the source, whatever a method calls may be a site."""
+    return [
+        Place(fusion, name.removeprefix("self."), ast.Call(ast.Name(name), [], []), method)
+        for name, role in roles.items()
+        for fusion in FUSIONS
+        if role is (fusion.calls or fusion)
+    ]
+
+
+def _switch(base: Any, name: str, fused: FunctionType, block: Block, places: list[Place]) -> Method:
+    """The method that runs `fused`, or the stock class's where that is due."""
+    original = getattr(base, name)
+    # A notebook that reloads a file gives its old functions the new code.
+    function = inspect.unwrap(original)
+    code, outer_code = function.__code__, original.__code__
+    is_marked = any(place.fusion.compiles and not place.refusal for place in places)
+    role: Any = "rotating block" if is_marked else "block"
+
+    def method(self: Any, *args: object, **kwargs: object) -> Any:
+        if is_compiling():
+            token = begin(role, self._normswap.kernel) if hasattr(self, STATE) else ""
+            if token and compiler_allows_side_effects():
+                self._normswap.bypass = token
+            # Dynamo cannot look into a class that a library has marked, but follows `super`.
+            result = getattr(super(Swapped, self), name)(*args, **kwargs)
+            end(token)
+            return result
+        if type(state := self.__dict__.get(STATE)) is not BlockState:
+            return original(self, *args, **kwargs)
+        if state.block is None:
+            state.adopt(block)
+        is_same = function.__code__ is code and original.__code__ is outer_code
+        if is_same and state.block is block and getattr(base, name) is original:
+            state.bypass = None
+            return fused(self, *args, **kwargs)
+        state.bypass = Reason.REPLACED(name)
+        return call_stock(self, name, original, *args, **kwargs)
+
+    return override(original, method)

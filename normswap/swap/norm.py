@@ -1,0 +1,162 @@
+"""A swapped norm."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+from torch.overrides import has_torch_function_variadic
+
+from normswap.compiled.marks import begin, end
+from normswap.fuse.normalizer import STATE, Normalizer
+from normswap.layers import FusedGroupNorm, FusedLayerNorm, FusedRMSNorm, SwishLayerNorm
+from normswap.reasons import Reason
+from normswap.recognize.modules import argument_names, is_plain_call, original_class, signature_of
+from normswap.runtime import backend
+from normswap.runtime.autograd import Plan
+from normswap.runtime.request import NormKind
+from normswap.spec import GateInput, Kernel, Operands, Results, Spec
+from normswap.swap import forwards
+from normswap.swap.state import Norms, Row, State
+from normswap.swap.subclass import call_stock, override, subclass
+from normswap.torch_internals import CALL, compiler_allows_side_effects, has_hooks
+
+if TYPE_CHECKING:
+    from normswap.swap.consumers import Consumers
+
+_LAYERS = {
+    "layer": FusedLayerNorm,
+    "rms": FusedRMSNorm,
+    "swish": SwishLayerNorm,
+    "group": FusedGroupNorm,
+}
+_TOO_SMALL = Reason.TOO_SMALL
+
+
+class NormState(Normalizer, State):
+    """The state of one swapped norm.
+
+    Attributes:
+        layer: which of our layers computes the same.
+        consumers: the linear layers that may share a low-precision cast of the output.
+        displaced: the other library's kernel that `unpatch` gives the norm back to.
+    """
+
+    kind = "norm"
+    layer: NormKind
+    consumers: Consumers | None = None
+    displaced: forwards.Displaced | None = None
+
+    def __init__(self, kernel: Kernel, recompute: bool) -> None:
+        Normalizer.__init__(self, kernel, recompute)
+
+    def settings(self) -> dict[str, Any]:
+        own = {"layer": self.layer, "consumers": self.consumers, "displaced": self.displaced}
+        return super().settings() | own
+
+    def attach(self, module: nn.Module, norms: Norms) -> type[nn.Module]:
+        return norm_class(original_class(module), self.layer)
+
+    def rows(self, module: nn.Module) -> Iterator[Row]:
+        if self.recompute:
+            has_run = self.outcome is not Reason.NOT_RUN
+            outcome = self.outcome or self.recomputed
+            if outcome is Reason.NOT_RUN:
+                outcome = Reason.NO_BACKWARD if has_run else None
+            yield Row("", "recompute", outcome, has_run)
+
+    def reclaim(self, module: nn.Module) -> None:
+        self.displaced = forwards.displace(module) or self.displaced
+
+    def admits(self, module: Any) -> bool:
+        if "forward" in module.__dict__:
+            self.reclaim(module)
+        cls = type(module)
+        return cls.forward is getattr(cls, "_normswap_forward", None) and is_plain_call(module)
+
+    def run_small(self, module: Any, x: Tensor) -> Tensor | None:
+        """A small input to one of PyTorch's own norms skips their Python, which pays for ours."""
+        operator, cls = self.formula.operator, type(module)
+        if not (operator and backend.is_small(x, self.small_width)) or has_hooks(module):
+            return None
+        found = cls.forward is cls._normswap_forward and self.formula.check(module)
+        if not found or has_torch_function_variadic(x, *found):
+            return None
+        self.outcome = _TOO_SMALL
+        return operator(module, x, *found)
+
+    def wants_cast(self, x: Tensor) -> bool:
+        return self.consumers is not None and self.consumers.want(x)
+
+    def publish(self, plan: Plan, operands: Operands, results: Results) -> None:
+        if results.copy is not None and self.consumers is not None:
+            self.consumers.hook(results.y.shape[-1])
+        super().publish(plan, operands, results)
+
+
+def kind_of(spec: Spec) -> NormKind:
+    assert spec.normalize is not None
+    if spec.per_channel:
+        return "group"
+    return (
+        "swish" if GateInput() in spec.epilogue else "layer" if spec.normalize.centered else "rms"
+    )
+
+
+@functools.cache
+def norm_class(base: Any, layer: NormKind) -> type[nn.Module]:
+    """The class of a swapped `base`."""
+    original, stock_call = base.forward, getattr(base, CALL)
+    signature, names = signature_of(original), argument_names(base)
+
+    def inputs_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        """The input and maybe the gate; neither if the call passes anything else."""
+        try:
+            given = signature.bind(None, *args, **kwargs).arguments
+        except TypeError:
+            return []
+        passed = [
+            name
+            for name, value in list(given.items())[1:]
+            if value is not None or signature.parameters[name].default is not None
+        ]
+        values = [given[name] for name in passed]
+        is_usual = passed == names[: min(len(passed), 2)]
+        return values if is_usual and all(isinstance(value, Tensor) for value in values) else []
+
+    def forward(self: Any, *args: Any, **kwargs: object) -> Any:
+        if is_compiling():
+            # Each name that is read here becomes a guard, which every compiled call checks.
+            if not hasattr(self, STATE):
+                return base.forward(self, *args, **kwargs)
+            token = begin("norm", self._normswap.kernel)
+            if compiler_allows_side_effects():
+                self._normswap.outcome = token
+            y = base.forward(self, *args, **kwargs)
+            end(token)
+            return y
+        if type(state := self.__dict__.get(STATE)) is not NormState:
+            return original(self, *args, **kwargs)
+        is_usual = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
+        if not (inputs := args if is_usual else inputs_of(args, kwargs)):
+            state.outcome = Reason.OTHER_ARGUMENTS
+        elif (y := state.run(self, *inputs)) is not None:
+            return y
+        return call_stock(self, "forward", original, *args, **kwargs)
+
+    def call(self: Any, *args: Any, **kwargs: object) -> Any:
+        """Runs before the hooks, and before an instance's own `forward` is looked up."""
+        if not is_compiling() and type(state := self.__dict__.get(STATE)) is NormState:
+            if "forward" in self.__dict__:
+                state.reclaim(self)
+            elif state.small_width and len(args) == 1 and not kwargs and type(args[0]) is Tensor:
+                if (y := state.run_small(self, args[0])) is not None:
+                    return y
+        return stock_call(self, *args, **kwargs)
+
+    call.__code__ = call.__code__.replace()
+    members = {"forward": override(original, forward), CALL: call}
+    return subclass(base, _normswap_layer=_LAYERS[layer], **members)

@@ -1,0 +1,89 @@
+"""What `patch` keeps on a module: one object, of a class for each way to swap it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from torch import nn
+
+from normswap import old_pickles
+from normswap.fuse.method import Role
+from normswap.fuse.normalizer import STATE
+from normswap.reasons import Outcome
+from normswap.spec import Kernel
+from normswap.swap.exclude import Rule
+from normswap.swap.pickles import RESTORERS, restore
+
+if TYPE_CHECKING:
+    from normswap.swap.consumers import Scope
+
+Norms = Mapping[nn.Module, Role]
+"""The modules that are norms on our kernels."""
+
+
+class Row(NamedTuple):
+    """An entry of `Report.sites`, or with `is_part_of_norm`, a note on the child `name`.
+
+    Attributes:
+        name: relative to the module; "" for the module itself.
+        has_run: `outcome` is that of a call. Otherwise it says what stands in the way of one.
+        backend: what a call runs on if we take it.
+    """
+
+    name: str
+    computes: str
+    outcome: Outcome | str
+    has_run: bool
+    backend: str = "triton"
+    is_part_of_norm: bool = False
+
+
+class State:
+    """On its own it swaps nothing. A subclass with a `kind` can be pickled, as its `settings`.
+
+    Attributes:
+        rules: the `exclude` that this module was patched with, to cover what is added to it later.
+        excluded: the rule that covers this module.
+        scope: joins the norms beneath it to the linear layers that read them.
+    """
+
+    kind: ClassVar[str] = "state"
+    rules: tuple[Rule, ...] = ()
+    excluded: str = ""
+    scope: Scope | None = None
+
+    def __init__(self, kernel: Kernel, recompute: bool) -> None:
+        self.kernel, self.recompute = kernel, recompute
+
+    def __init_subclass__(cls) -> None:
+        RESTORERS[cls.kind] = cls.from_settings
+
+    def attach(self, module: nn.Module, norms: Norms) -> type[nn.Module] | None:
+        """The class that `module` is to have. This changes nothing but the state itself."""
+        return None
+
+    def rows(self, module: nn.Module) -> Iterator[Row]:
+        return iter(())
+
+    def settings(self) -> dict[str, Any]:
+        own = {"rules": self.rules, "excluded": self.excluded, "scope": self.scope}
+        return {"kernel": self.kernel.value, "recompute": self.recompute, **own}
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any]) -> State:
+        state = cls(Kernel(settings["kernel"]), settings["recompute"])
+        vars(state).update(settings, kernel=state.kernel)
+        return state
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, (self.kind, self.settings())
+
+
+RESTORERS[State.kind] = State.from_settings
+
+
+def state_of(module: nn.Module) -> State | None:
+    if old := old_pickles.take_settings(vars(module)):
+        vars(module)[STATE] = restore(*old)
+    return vars(module).get(STATE)
