@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+import normswap
 from normswap.spec import Kernel, as_kernel
 from normswap.swap import patching
 from normswap.swap.exclude import as_rules
@@ -34,6 +35,8 @@ class Patcher:
         strict: bool = False,
         recompute: bool = False,
     ) -> None:
+        if recompute and not fuse:
+            raise ValueError("recompute=True needs fuse=True.")
         self.kernel, self.fuse, self.strict = as_kernel(kernel), fuse, strict
         self.exclude, self.recompute = as_rules(exclude), recompute
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -60,6 +63,14 @@ class Patcher:
                 patching.logger.info(summary)
             for complaint in complaints:
                 self._warn(complaint)
+
+    def _patch_once(self, model: nn.Module, is_main: bool) -> None:
+        if model not in self._models:
+            self._patch(model, is_main)
+
+    def _cache_key(self) -> str:
+        """What decides how a patched model rounds, for libraries that cache its results."""
+        return f"normswap {normswap.__version__} {self.kernel.value} {self.fuse} {self.exclude}"
 
     def _after_step(self, device: torch.device, is_main: bool) -> None:
         if self._stepped:

@@ -10,23 +10,40 @@ from typing import Any
 
 from torch import nn
 
+from normswap.integrations.arguments import first_instance, ignore
+
+_TRAINER_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_FABRIC_PACKAGES = ("lightning.fabric", "lightning_fabric")
 _UNSEEN = (
     "normswap: the callback was given no model, because Fabric's `setup_module` calls no "
     "callback; call `normswap.patch(model)` before it, or use `fabric.setup(model)`."
 )
 
 
-def callback_classes() -> tuple[type, ...]:
-    """Imports the `Callback` of each name, because each one's CLI accepts only its own."""
-    found = []
-    for package in ("lightning.pytorch", "pytorch_lightning"):
+def callback_class() -> type:
+    """Derives from the `Callback` of each import name, because each one's CLI accepts only its own.
+
+    The empty hooks that it would inherit insist on the `Trainer`'s arguments, which a loop on
+    Fabric does not pass.
+    """
+    bases = []
+    for package in _TRAINER_PACKAGES:
         with contextlib.suppress(ImportError):
-            found.append(importlib.import_module(package).Callback)
-    return tuple(dict.fromkeys(found))
+            bases.append(importlib.import_module(package).Callback)
+    hooks = [name for base in bases for name in dir(base) if name.startswith("on_")]
+    members = dict.fromkeys([*hooks, "teardown"], ignore)
+    return type("_Callback", tuple(dict.fromkeys(bases)), members)
+
+
+def _trainer_in(*values: object) -> Any:
+    return first_instance(values, "Trainer", *_TRAINER_PACKAGES)
 
 
 class Hooks:
-    """The hooks of a Lightning or Fabric callback, for a `Patcher`."""
+    """The hooks of a Lightning or Fabric callback, for a `Patcher`.
+
+    A loop on Fabric may call any of them with arguments of its own, and is then ignored.
+    """
 
     strict: bool
     _apply: Callable[..., list[str]]
@@ -35,32 +52,40 @@ class Hooks:
     _warn: Callable[..., None]
     _fabric_set_up = False
 
-    def setup(self, trainer: Any, pl_module: nn.Module, stage: str) -> None:
+    def setup(self, /, *args: object, **kwargs: object) -> None:
         # A model built in `configure_model` does not exist yet, so complaints wait.
-        if not self.strict:
-            self._apply(pl_module, strict=False)
+        if (trainer := _trainer_in(*args, *kwargs.values())) and not self.strict:
+            self._apply(trainer.lightning_module, strict=False)
 
-    def on_fit_start(self, trainer: Any, pl_module: nn.Module) -> None:
-        self._patch(pl_module, trainer.is_global_zero)
+    def on_fit_start(self, /, *args: object, **kwargs: object) -> None:
+        if trainer := _trainer_in(*args, *kwargs.values()):
+            self._patch(trainer.lightning_module, trainer.is_global_zero)
 
-    def on_validation_start(self, trainer: Any, pl_module: nn.Module) -> None:
-        if trainer.state.fn != "fit":
-            self._patch(pl_module, trainer.is_global_zero)
+    def on_validation_start(self, /, *args: object, **kwargs: object) -> None:
+        if (trainer := _trainer_in(*args, *kwargs.values())) and trainer.state.fn != "fit":
+            self._patch(trainer.lightning_module, trainer.is_global_zero)
 
     on_test_start = on_predict_start = on_fit_start
 
-    def on_train_batch_end(self, trainer: Any = None, *args: Any, **kwargs: Any) -> None:
-        # Loops on Fabric often call a hook of this name, with arguments of their own.
-        if strategy := getattr(trainer, "strategy", None):
-            self._after_step(strategy.root_device, strategy.is_global_zero)
+    def on_train_batch_end(self, /, *args: object, **kwargs: object) -> None:
+        if trainer := _trainer_in(*args, *kwargs.values()):
+            self._after_step(trainer.strategy.root_device, trainer.is_global_zero)
 
-    def on_after_setup(self, fabric: Any, module: nn.Module) -> None:
+    def on_after_setup(self, /, *args: object, **kwargs: object) -> None:
         """Fabric calls this from `setup`."""
-        self._fabric_set_up = True
-        self._patch(module, fabric.is_global_zero)
+        values = (*args, *kwargs.values())
+        fabric = first_instance(values, "Fabric", *_FABRIC_PACKAGES)
+        module = next((value for value in values if isinstance(value, nn.Module)), None)
+        if fabric is not None and module is not None:
+            self._fabric_set_up = True
+            self._patch(module, fabric.is_global_zero)
 
-    def on_after_optimizer_step(self, strategy: Any, optimizer: Any) -> None:
+    def on_after_optimizer_step(self, /, *args: object, **kwargs: object) -> None:
         """The only hook that Fabric itself calls in a step."""
+        homes = [f"{package}.strategies" for package in _FABRIC_PACKAGES]
+        strategy = first_instance((*args, *kwargs.values()), "Strategy", *homes)
+        if strategy is None:
+            return
         if self._fabric_set_up:
             self._after_step(strategy.root_device, strategy.is_global_zero)
         elif self.strict:

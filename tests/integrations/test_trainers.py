@@ -124,15 +124,12 @@ def test_dpo_with_its_reference_model(folder, settings):
     pairs = {"prompt": ["say:"] * 3, "chosen": TEXTS[:3], "rejected": TEXTS[3:]}
 
     def make_trainer(callbacks):
-        trainer = trl.DPOTrainer(
+        return trl.DPOTrainer(
             load(folder),
             args=trl.DPOConfig(**settings, pad_to_multiple_of=None),
             train_dataset=datasets.Dataset.from_dict(pairs),
             callbacks=callbacks,
         )
-        if callbacks:
-            normswap.patch(trainer.ref_model, kernel="triton")
-        return trainer
 
     assert backends(compare(make_trainer).ref_model) == {"triton"}
 

@@ -1,0 +1,56 @@
+"""TRL's reference and teacher models, whose outputs a loss compares with the trained model's.
+
+If only one side were patched, the two would round differently, and in bf16 that is enough to move
+DPO's first loss away from log 2. Reward models are compared with nothing, and stay as they are.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+Prepare = Callable[[Any], str]
+"""Patches a trainer's models, and returns a text that stands for how, or "" if it did not."""
+
+
+def reference_models(trainer: object) -> list[nn.Module]:
+    teachers = getattr(trainer, "teacher_models", None)
+    held = [getattr(trainer, name, None) for name in ("ref_model", "teacher_model")]
+    held += teachers.values() if isinstance(teachers, dict) else ()
+    return [model for model in held if isinstance(model, nn.Module)]
+
+
+def call_before_references_run(trainer: object, prepare: Prepare) -> None:
+    """Covers the uses that no callback hears of in time. It changes this one trainer only.
+
+    A trainer builds its reference after the last event of `Trainer.__init__`. It may then run it
+    before its own `__init__` returns, to precompute log-probabilities, or in `evaluate`.
+    """
+    if any(cls.__module__.startswith("trl.") for cls in type(trainer).__mro__):
+        for name, wrapper in _WRAPPERS.items():
+            if hasattr(trainer, name):
+                setattr(trainer, name, functools.partial(wrapper, trainer, prepare))
+
+
+def _evaluate(trainer: Any, prepare: Prepare, /, *args: object, **kwargs: object) -> Any:
+    prepare(trainer)
+    return type(trainer).evaluation_loop(trainer, *args, **kwargs)
+
+
+def _precompute(trainer: Any, prepare: Prepare, /, *args: object, **kwargs: object) -> Any:
+    """TRL caches the results on disk under a hash of the weights, which patching leaves as it is.
+
+    Without a key of its own, a patched run would read a stock run's numbers, and the reverse.
+    """
+    how, weights = prepare(trainer), getattr(trainer, "_precompute_model_hash", None)
+    trainer._precompute_model_hash = f"{weights} {how}" if how else weights
+    try:
+        return type(trainer)._precompute_ref_logps(trainer, *args, **kwargs)
+    finally:
+        trainer._precompute_model_hash = weights
+
+
+_WRAPPERS = {"evaluation_loop": _evaluate, "_precompute_ref_logps": _precompute}
