@@ -126,7 +126,9 @@ def activate(value, function: tl.constexpr, precise: tl.constexpr):
         cubic = _exactly(0.07135481627260025, value) * value * value
         s = sigmoid(value * (linear + cubic), precise)
         rest = sigmoid(-value * (linear + cubic), precise) if precise else 1 - s
-        result, slope = value * s, s * (1 + value * rest * (linear + 3 * cubic))
+        result = value * s
+        # Far from zero, `result * rest` is zero. It comes first, or the cube would overflow.
+        slope = s + result * rest * (linear + 3 * cubic)
     elif function == "silu":
         s = sigmoid(value, precise)
         result = value * s
@@ -135,6 +137,12 @@ def activate(value, function: tl.constexpr, precise: tl.constexpr):
         result = sigmoid(value, precise)
         slope = result * (1 - result)
     return result, slope
+
+
+@helper
+def activation_gradient(dy, value, slope, function: tl.constexpr):
+    """`dy * slope`. ReLU masks instead, as PyTorch's does, since infinity times zero is NaN."""
+    return tl.where(value <= 0, 0.0, dy) if function == "relu" else dy * slope
 
 
 @helper

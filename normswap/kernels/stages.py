@@ -8,7 +8,7 @@ holds its float fields (`None` for one at its default), and `operand` is a piece
 import triton.language as tl
 
 from normswap.kernels.jit import helper
-from normswap.kernels.numerics import activate, number, rounded, sigmoid
+from normswap.kernels.numerics import activate, activation_gradient, number, rounded, sigmoid
 
 
 @helper
@@ -30,6 +30,16 @@ class Round:
     @helper
     def backward(dy, value, operand, numbers, S: tl.constexpr, K: tl.constexpr):
         return dy, dy
+
+
+class RoundBeforeRelu:
+    """A `Round` that the backward repeats, so that it masks just where the forward gave zero."""
+
+    @helper
+    def forward(value, operand, numbers, S: tl.constexpr, K: tl.constexpr):
+        return rounded(value, S.dtype)
+
+    backward = Round.backward
 
 
 class Add:
@@ -71,7 +81,7 @@ class Activate:
     @helper
     def backward(dy, value, operand, numbers, S: tl.constexpr, K: tl.constexpr):
         _result, slope = activate(value, S.function, K.precise)
-        return dy * slope, dy
+        return activation_gradient(dy, value, slope, S.function), dy
 
 
 class Gate:
@@ -83,7 +93,7 @@ class Gate:
     @helper
     def backward(dy, value, operand, numbers, S: tl.constexpr, K: tl.constexpr):
         factor, slope = activate(operand, S.function, K.precise)
-        return dy * factor, dy * value * slope
+        return dy * factor, activation_gradient(dy * value, operand, slope, S.function)
 
 
 class GateInput:

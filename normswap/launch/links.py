@@ -13,7 +13,18 @@ import torch
 from normswap.kernels import stages as kernel_stages
 from normswap.kernels.jit import static
 from normswap.launch.compile import TRITON_DTYPES
-from normswap.spec import DIFFERENTIABLE, PER, Operands, Per, Quantizer, Results, Spec, Stage
+from normswap.spec import (
+    DIFFERENTIABLE,
+    PER,
+    Activate,
+    Operands,
+    Per,
+    Quantizer,
+    Results,
+    Round,
+    Spec,
+    Stage,
+)
 
 GRADIENTS = {name: f"d{name}" for name in (*DIFFERENTIABLE, "y", "residual_out")}
 SCRATCH = ("partials", "shares", "statistics", "coefficients")
@@ -101,6 +112,8 @@ def _link(
         if gradient == "summed":
             gradient_slot = summed.index(name)
         kernel = getattr(kernel_stages, type(stage).__name__)
+        if isinstance(stage, Round) and Activate("relu") in (prologue + epilogue)[number:]:
+            kernel = kernel_stages.RoundBeforeRelu
         functions = kernel.forward, kernel.backward
         code = "".join(getattr(function, "cache_key", "")[:8] for function in functions)
         places: list[Any] = [

@@ -134,6 +134,8 @@ def every_feature(card):
     yield from rotation(card, 64, RMS, axes=(1, 3))
     yield from gated(card, "gelu", FP64)
     yield from gated(card, "relu")
+    yield from norm(card, (99, 64), LAYER, after=(WEIGHT, BIAS, Round(BF16), Activate("relu")))
+    yield from norm(card, (99, 64), RMS, before=(Gate("relu"),))
     yield from group_norm(card, (2, 320, 9, 9), (0, 2, 3, 1), dtype=FP32)
     for dtype in (BF16, FP32, FP64):
         x = view((64, 48), dtype)
