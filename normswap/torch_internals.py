@@ -50,10 +50,16 @@ function_modes = _find("overrides._get_current_function_mode_stack", list)
 saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", lambda _: None)
 dispatch_modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack", list)
 functorch_active = _find("_C._are_functorch_transforms_active", lambda: False)
-dual_level = functools.partial(getattr, forward_ad, "_current_level")
+# If the level cannot be read, forward-mode AD may be on, so the original code has to run.
+dual_level = functools.partial(
+    getattr, forward_ad, "_current_level", _find("autograd.forward_ad._current_level", 0)
+)
 jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
 without_modes = _find("utils._python_dispatch._disable_current_modes", contextlib.nullcontext)
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
+
+_COMPILES_IN_PLACE = _find("nn.Module._compiled_call_impl", False) is not False
+_HAS_CALL_IMPL = _find("nn.Module._call_impl", None) is not None
 
 HOOK_KEY: Any = "normswap"
 
@@ -149,7 +155,7 @@ def has_hooks(module: nn.Module, own_pre_hooks: int = 0, own_hooks: int = 0) -> 
         or len(module._forward_hooks) > own_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or module._compiled_call_impl
+        or (_COMPILES_IN_PLACE and module._compiled_call_impl)
         or module_globals._global_forward_pre_hooks
         or module_globals._global_forward_hooks
         or module_globals._global_backward_hooks
@@ -182,6 +188,8 @@ def stored_as(module: nn.Module, name: str) -> str:
 
 def with_call_prefix(base: type[nn.Module], prefix: Callable[[Any], None]) -> dict[str, Any]:
     """Members for a subclass that runs `prefix` before an instance's own `forward` is looked up."""
+    if not _HAS_CALL_IMPL:
+        return {}
     call = base._call_impl
 
     def call_impl(self: nn.Module, *args: object, **kwargs: object) -> Any:

@@ -130,6 +130,13 @@ def _own_attributes(code: CodeType) -> set[str]:
     """The names in `self.layer_norm` and the like, which are no operators."""
     if not INLINE_NORMS.union(_OTHER_FAMILIES).intersection(code.co_names):
         return set()
-    pairs = itertools.pairwise(dis.get_instructions(code))
-    reads = [(a.argval == "self", b.argval) for a, b in pairs if b.opcode in dis.hasname]
+    instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
+    reads = []
+    for before, read in itertools.pairwise(instructions):
+        if read.opcode in dis.hasname:
+            # From Python 3.13 on, one instruction may name two variables. The last is on top.
+            names = before.argval if type(before.argval) is tuple else (before.argval,)
+            is_variable = "LOAD_FAST" in before.opname or before.opname == "LOAD_DEREF"
+            is_attribute = read.opname.endswith(("_ATTR", "_METHOD"))
+            reads.append((is_variable and is_attribute and names[-1] == "self", read.argval))
     return {name for own, name in reads if own} - {name for own, name in reads if not own}

@@ -24,13 +24,16 @@ _WRAPPERS_OF_OPERATORS = ("torch.nn.functional", "torch.functional", "torch._ten
 # What these return is part of a call's route, or the same on every call that reaches a kernel.
 _QUERIES = (
     "Tensor Size dtype device finfo is_tensor autocast amp.autocast no_grad enable_grad "
-    "set_grad_enabled is_autocast_enabled get_autocast_dtype get_autocast_gpu_dtype "
+    "set_grad_enabled is_autocast_enabled get_autocast_dtype "
     "compiler.is_compiling compiler.is_exporting jit.is_scripting jit.is_tracing"
 )
+# Older models call these, which PyTorch has deprecated and may remove.
+_DEPRECATED_QUERIES = ("get_autocast_gpu_dtype",)
 _KNOWN = [
     contextlib.nullcontext,
     *[getattr(builtins, name) for name in _BUILTINS.split()],
     *operator.attrgetter(*_QUERIES.split())(torch),
+    *[vars(torch)[name] for name in _DEPRECATED_QUERIES if name in vars(torch)],
     *[function for function in vars(math).values() if callable(function)],
     *operator.attrgetter("add", "sub", "mul", "truediv", "neg", "pow")(operator),
 ]
