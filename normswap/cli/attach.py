@@ -3,23 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
-from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from torch import nn
 
 import normswap
-from normswap.cli.watch import SETTINGS
+from normswap.cli import settings
 from normswap.integrations import hf_trainer, lightning
 from normswap.patcher import Patcher
 from normswap.swap.reporting import Report
-
-
-def _setting(name: str) -> Any:
-    return json.loads(os.environ[SETTINGS])[name]
 
 
 class _Callback(Patcher, hf_trainer.Hooks, lightning.Hooks):
@@ -35,13 +28,13 @@ def _record(model: nn.Module, report: Report) -> None:
         line += f"; {sum(entry.backend == 'triton' for entry in report.swapped)} ran on Triton"
     # The folder is gone if this process has outlived the first, or is on another machine.
     with contextlib.suppress(FileNotFoundError):
-        Path(_setting("folder"), f"{os.getpid()}-{id(model)}").write_text(line)
+        (settings.folder() / f"{os.getpid()}-{id(model)}").write_text(line)
 
 
 def attach(module: ModuleType) -> None:
     """`module` is one of `watch.TRAINERS`, and has just been imported."""
     Patcher.listener = _record
-    options = _setting("options")
+    options = settings.options()
     if module.__name__.startswith("transformers."):
         hf_trainer.attach(module.Trainer, lambda: _Callback(**options))
     elif module.__name__.endswith(".fabric"):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import importlib.metadata
 import importlib.util
-import json
 import os
 import runpy
 import shutil
@@ -15,7 +14,7 @@ import tempfile
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from normswap.cli import watch
+from normswap.cli import settings, watch
 
 _OPTIONS = ("kernel", "fuse", "exclude", "strict", "recompute")
 _NOTHING = (
@@ -74,7 +73,7 @@ def _refuse(problem: str) -> int:
 
 def _turn_on(options: dict[str, object], folder: Path) -> None:
     """Here and in child processes, which is where TRL's command line and launchers train."""
-    os.environ[watch.SETTINGS] = json.dumps({"options": options, "folder": str(folder)})
+    settings.publish(options, folder)
     paths = [str(Path(__file__).parent / "startup"), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     watch.start()

@@ -7,9 +7,6 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
-SETTINGS = "NORMSWAP_RUN"
-"""The environment variable with the callback's options and the summaries' folder, as JSON."""
-
 TRAINERS = {
     "transformers.trainer",
     "lightning.pytorch.trainer.trainer",

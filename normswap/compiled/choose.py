@@ -16,8 +16,8 @@ from typing import NamedTuple
 from torch.fx import Graph, Node
 
 from normswap.compiled import regions
-from normswap.compiled.marks import KEY, MARKS, Mark
 from normswap.compiled.regions import Region, meta_of, name_of, tensor_users
+from normswap.compiled.registry import KEY, MARKS, Mark
 from normswap.fuse.rotary import join
 from normswap.recognize.record import Refusal
 from normswap.runtime import backend

@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from dataclasses import dataclass
-from typing import Literal
 
 from torch import fx
 
+from normswap.compiled.registry import KEY, MARKS, Mark, Role
 from normswap.runtime.backend import COMPILED
 from normswap.spec import Kernel
 from normswap.torch_internals import (
@@ -22,34 +21,7 @@ from normswap.torch_internals import (
     traced_as_constant,
 )
 
-Role = Literal["norm", "block", "rotating block"]
-
-KEY = "normswap"
-"""In a node's `meta`: the tokens of the marks around it, from the innermost."""
-
 _numbers = itertools.count()
-
-
-@dataclass
-class Mark:
-    """A stretch of a graph, and how it was compiled. A reason is "" if our kernel took it.
-
-    Attributes:
-        first: how many operations `graph` had before it.
-        reason: about the norm itself, or about a block's rotation.
-        add_reason: about the add before a norm.
-    """
-
-    role: Role
-    kernel: Kernel
-    graph: weakref.ref[fx.Graph]
-    first: int
-    reason: str = COMPILED
-    add_reason: str = COMPILED
-
-
-MARKS: dict[str, Mark] = {}
-"""By token. A compiled call leaves that where an eager one leaves its reason."""
 
 
 def _transform(module: fx.GraphModule) -> None:

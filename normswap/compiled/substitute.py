@@ -10,8 +10,8 @@ from torch.fx import Graph, GraphModule, Node
 
 from normswap.compiled import operators
 from normswap.compiled.choose import Choice, Chooser, plain
-from normswap.compiled.marks import KEY
 from normswap.compiled.regions import meta_of
+from normswap.compiled.registry import KEY
 from normswap.layout import TensorMetas
 from normswap.runtime import backend
 from normswap.torch_internals import is_checkpoint_operator, traced_value
