@@ -135,17 +135,21 @@ class Launch:
         compiled = self.compile(card)
         if compiled.metadata.shared > card.shared_memory:
             raise NotImplementedError("the kernel needs more shared memory than this card has")
-        scalars = self.scalars(compiled)
-        if scalars is not None and driver.library():
-            threads = compiled.metadata.num_warps * card.target.warp_size
-            function = load(compiled, card.index).handle
-            kernel = driver.Function(function, card.index, threads, compiled.metadata.shared)
-            return driver.bind(kernel, self.grid, used, scalars)
 
-        values = _values(self.arguments[1:], lambda value: value)
-        with torch.cuda.device(card.index):
-            launch = compiled[(*self.grid, 1)]
-        return lambda given: launch(tensors_of(given), *values, stream=current_stream(card.index))
+        def through_triton() -> Run:
+            values = _values(self.arguments[1:], lambda value: value)
+            with torch.cuda.device(card.index):
+                launch = compiled[(*self.grid, 1)]
+            return lambda given: launch(
+                tensors_of(given), *values, stream=current_stream(card.index)
+            )
+
+        scalars, shared = self.scalars(compiled), compiled.metadata.shared
+        if scalars is None or shared > driver.MAX_SHARED_MEMORY or not driver.library():
+            return through_triton()
+        threads = compiled.metadata.num_warps * card.target.warp_size
+        kernel = driver.Function(load(compiled, card.index).handle, card.index, threads, shared)
+        return driver.bind(kernel, self.grid, used, scalars, through_triton)
 
     def scalars(self, compiled: Any) -> list[driver.Scalar] | None:
         """What the kernel takes after its tensors, if its PTX confirms that nothing else is due."""

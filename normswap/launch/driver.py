@@ -10,6 +10,7 @@ import ctypes
 import functools
 import struct
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_void_p
 from typing import Any, NamedTuple
@@ -19,8 +20,12 @@ from torch import Tensor
 from normswap.layout import picker
 from normswap.torch_internals import current_stream
 
+Run = Callable[[Sequence[Any]], None]
 Scalar = tuple[str, Any]
 """A `struct` format character, and a value."""
+
+MAX_SHARED_MEMORY = 228 * 1024
+"""A launch with more needs an attribute, which only Triton's own launcher passes."""
 
 _WORD = 8
 _CONFIG = struct.Struct("7I4x")
@@ -74,36 +79,59 @@ def _writer(pointers: int) -> Callable[..., None]:
 
 
 def bind(
-    function: Function, grid: tuple[int, int], slots: Sequence[int], scalars: Sequence[Scalar]
-) -> Callable[[Sequence[Any]], None]:
-    """Launches `function` on the addresses of the tensors in these `slots`, and on `scalars`."""
+    function: Function,
+    grid: tuple[int, int],
+    slots: Sequence[int],
+    scalars: Sequence[Scalar],
+    make_fallback: Callable[[], Run],
+) -> Run:
+    """Launches `function` on the addresses of the tensors in these `slots`, and on `scalars`.
+
+    A newer card or driver may want more than we pack. If it refuses a launch, the result of
+    `make_fallback` takes that one and all later ones.
+    """
     handle, device, threads, shared_memory = function
     config = _CONFIG.pack(*grid, 1, threads, 1, 1, shared_memory)
     words = [struct.pack(*scalar).ljust(_WORD, b"\0") for scalar in scalars]
     contents = b"".join([config.ljust(_START + _WORD * len(slots), b"\0"), *words])
     block = _Block(handle, contents, len(slots))
     launch, address, pick = library().cuLaunchKernelEx, Tensor.data_ptr, picker(*slots)
+    fallback: Run | None = None
 
     def run(tensors: Sequence[Any]) -> None:
+        nonlocal fallback
+        if fallback:
+            return fallback(tensors)
         write, arguments = block.write_and_arguments
         write(current_stream(device), *map(address, pick(tensors)))
-        if error := launch(*arguments):
-            _recover(error, device, arguments)
+        if (error := launch(*arguments)) and (error := _retry(error, device, arguments)):
+            fallback = _fall_back(error, make_fallback, tensors)
 
     return run
 
 
-def _recover(error: int, device: int, arguments: tuple[Any, ...]) -> None:
-    """A thread that has only been given cached memory has no context yet."""
-    cuda = library()
-    if error == _INVALID_CONTEXT:
-        context = c_void_p()
-        error = (
-            cuda.cuDevicePrimaryCtxRetain(byref(context), device)
-            or cuda.cuCtxSetCurrent(context)
-            or cuda.cuLaunchKernelEx(*arguments)
-        )
-    if error:
-        message = ctypes.c_char_p()
-        cuda.cuGetErrorString(error, byref(message))
-        raise RuntimeError(f"CUDA error {error} in a launch: {(message.value or b'').decode()}.")
+def _retry(error: int, device: int, arguments: tuple[Any, ...]) -> int:
+    """The error that remains. A thread that has only been given cached memory has no context."""
+    if error != _INVALID_CONTEXT:
+        return error
+    cuda, context = library(), c_void_p()
+    return (
+        cuda.cuDevicePrimaryCtxRetain(byref(context), device)
+        or cuda.cuCtxSetCurrent(context)
+        or cuda.cuLaunchKernelEx(*arguments)
+    )
+
+
+def _fall_back(error: int, make_fallback: Callable[[], Run], tensors: Sequence[Any]) -> Run:
+    """Repeats a refused launch, which has written nothing, and returns the launcher that did it."""
+    text = ctypes.c_char_p()
+    library().cuGetErrorString(error, byref(text))
+    problem = f"CUDA error {error} in a launch: {(text.value or b'').decode()}."
+    try:
+        fallback = make_fallback()
+        fallback(tensors)
+    except Exception as second:
+        raise RuntimeError(f"{problem} Triton's own launcher failed too.") from second
+    message = f"normswap uses Triton's slower launcher for a kernel, after {problem}"
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return fallback

@@ -1,15 +1,21 @@
 """Our launches, as a C function that is compiled against NVIDIA's own header sees them."""
 
+import contextlib
 import ctypes
+import re
 import shutil
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from triton.backends import nvidia
+from triton.backends.compiler import GPUTarget
 
+from normswap.launch import compile as compiling
 from normswap.launch import driver as cuda
+from normswap.launch.compile import DeviceProperties, Integer, Launch, Loaded, Pointer
 
 DRIVER = """
 #include <cuda.h>
@@ -45,9 +51,11 @@ def driver(tmp_path, monkeypatch):
     return driver
 
 
-def bound():
+def bound(make_fallback=None):
     function = cuda.Function(handle=2**41, device=3, threads=128, shared_memory=70_000)
-    return cuda.bind(function, (2**31 - 1, 5), [2, 0], [("i", -7), ("d", 1e-6), ("q", 2**35)])
+    return cuda.bind(
+        function, (2**31 - 1, 5), [2, 0], [("i", -7), ("d", 1e-6), ("q", 2**35)], make_fallback
+    )
 
 
 def test_the_driver_gets_each_calls_arguments_also_on_a_thread_without_a_context(driver):
@@ -60,10 +68,55 @@ def test_the_driver_gets_each_calls_arguments_also_on_a_thread_without_a_context
         )
 
 
-def test_an_error_is_raised_and_the_next_launch_still_runs(driver):
-    run, tensors, refusal = bound(), torch.empty(3, 4), ctypes.c_int.in_dll(driver, "refusal")
+def test_an_error_of_both_launchers_is_raised_and_the_next_launch_still_runs(driver):
+    run = bound(lambda: mock.Mock(side_effect=RuntimeError("Triton Error")))
+    tensors, refusal = torch.empty(3, 4), ctypes.c_int.in_dll(driver, "refusal")
     refusal.value = 700
     with pytest.raises(RuntimeError, match="CUDA error 700 in a launch: refused"):
         run(tensors.unbind())
     refusal.value = 0
     run(tensors.unbind())
+
+
+@pytest.fixture
+def on_a_large_card(driver, monkeypatch):
+    """Binds a kernel that needs this much shared memory. Also returns Triton's launcher of it."""
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(compiling, "current_stream", cuda.current_stream)
+    monkeypatch.setattr(compiling, "load", lambda *_: Loaded(2**41, 32, 0))
+    monkeypatch.setattr(Launch, "scalars", lambda *_: [("i", -7), ("d", 1e-6), ("q", 9)])
+    card = DeviceProperties(GPUTarget("cuda", 107, 32), 200, 2**19, index=3)
+    pointers = (Pointer("x", torch.float32), None, Pointer("y", torch.float32))
+    launch = Launch(None, (6, 5), (pointers, Integer(-7, type="i32"), 1e-6, Integer(9)))
+
+    def bind(shared):
+        compiled = mock.MagicMock(metadata=mock.Mock(shared=shared, num_warps=4))
+        monkeypatch.setattr(Launch, "compile", lambda *_: compiled)
+        return launch.bind(card, {"x": 1, "y": 0}), compiled[6, 5, 1]
+
+    return bind
+
+
+@pytest.mark.parametrize("excess", [0, 1])
+def test_a_launch_that_needs_an_attribute_is_left_to_triton(excess, on_a_large_card, driver):
+    run, tritons = on_a_large_card(cuda.MAX_SHARED_MEMORY + excess)
+    run(torch.empty(2, 4).unbind())
+    assert (tritons.called, ctypes.string_at(driver.seen) == b"") == (excess, excess)
+
+
+def test_the_limit_for_that_is_tritons():
+    source = (Path(nvidia.__file__).parent / "driver.c").read_text()
+    if "CU_LAUNCH_ATTRIBUTE_SHARED_MEMORY_MODE" not in source:
+        pytest.skip("this Triton has no such attribute")
+    (limit,) = re.findall(r"if \(shared_memory > (\d+) \* 1024\)", source)
+    assert int(limit) * 1024 == cuda.MAX_SHARED_MEMORY
+
+
+def test_triton_takes_over_from_a_refused_launch_with_one_warning(on_a_large_card, driver):
+    (run, tritons), (y, x) = on_a_large_card(1024), torch.empty(2, 4)
+    ctypes.c_int.in_dll(driver, "refusal").value = 1
+    with pytest.warns(RuntimeWarning, match="slower launcher.*CUDA error 1 in a launch") as said:
+        run([y, x])
+        run([y, x])
+    assert len(said) == 1
+    assert tritons.call_args_list == [mock.call((x, None, y), -7, 1e-6, 9, stream=2**40 + 3)] * 2
