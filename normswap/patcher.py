@@ -64,9 +64,11 @@ class Patcher:
             for complaint in complaints:
                 self._warn(complaint)
 
-    def _patch_once(self, model: nn.Module, is_main: bool) -> None:
-        if model not in self._models:
-            self._patch(model, is_main)
+    def _patch_once(self, models: Sequence[nn.Module], is_main: bool) -> None:
+        """If one of them is new, all are patched, so that they round alike."""
+        if any(model not in self._models for model in models):
+            for model in models:
+                self._patch(model, is_main)
 
     def _cache_key(self) -> str:
         """What decides how a patched model rounds, for libraries that cache its results."""

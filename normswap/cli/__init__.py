@@ -7,11 +7,14 @@ import os
 import sys
 from collections.abc import Sequence
 
+import normswap
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0, or 1 if a check of `--verify` failed, or 2 for bad input.
 
     `run` ends as its program does, by `SystemExit` or another exception if the program raises one.
+    With `--strict` it returns 1 if the program succeeded with nothing patched.
     """
     options = _parser().parse_args(argv)
     if options.command == "run":
@@ -49,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     common.add_argument("--trust-remote-code", action="store_true", help="run the model's own code")
 
     parser = argparse.ArgumentParser(prog="normswap", description="Fused norms for any model.")
+    parser.add_argument("--version", action="version", version=f"normswap {normswap.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     inspect = commands.add_parser("inspect", parents=[common], help="show what would be swapped")
     inspect.add_argument(
@@ -71,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
 
     run = commands.add_parser(
         "run",
-        help="run a program with normswap on in each trainer that it creates",
+        help="run a program with normswap on in each trainer or accelerator that it creates",
         usage="normswap run [options] (SCRIPT | -m MODULE) [ARGS ...]",
     )
     run.add_argument("--kernel", choices=["auto", "triton", "pytorch"], default="auto")
@@ -79,7 +83,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--exclude", action="append", default=[], metavar="GLOB", help="modules to leave alone"
     )
-    run.add_argument("--strict", action="store_true", help="stop if a norm is skipped")
+    run.add_argument(
+        "--strict", action="store_true", help="fail if a norm is skipped or nothing is patched"
+    )
     run.add_argument("--recompute", action="store_true", help="as in normswap.patch")
     run.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
     run.add_argument(

@@ -10,7 +10,7 @@ from torch import nn
 
 import normswap
 from normswap.cli import settings
-from normswap.integrations import hf_trainer, lightning
+from normswap.integrations import accelerator, hf_trainer, lightning
 from normswap.patcher import Patcher
 from normswap.swap.reporting import Report
 
@@ -21,7 +21,8 @@ class _Callback(Patcher, hf_trainer.Hooks, lightning.Hooks):
 
 def _record(model: nn.Module, report: Report) -> None:
     """Leaves the model's summary for the first process to print."""
-    if not report.swapped:
+    # A model with inline norms only has no swapped norm, but has sites that are not left alone.
+    if not report.swapped and all(site.reason and not site.backend for site in report.sites):
         return
     line = report.summary
     if any(entry.backend for entry in report.swapped):
@@ -37,6 +38,8 @@ def attach(module: ModuleType) -> None:
     options = settings.options()
     if module.__name__.startswith("transformers."):
         hf_trainer.attach(module.Trainer, lambda: _Callback(**options))
+    elif module.__name__.startswith("accelerate."):
+        accelerator.attach(module.Accelerator, lambda: _Callback(**options))
     elif module.__name__.endswith(".fabric"):
         lightning.attach_to_fabric(module.Fabric, lambda: _Callback(**options))
     else:

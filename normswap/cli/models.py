@@ -14,9 +14,21 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 
+def _is_hub_name(name: str) -> bool:
+    from huggingface_hub.utils import validate_repo_id
+
+    try:
+        validate_repo_id(name)
+    except ValueError:
+        return False
+    return True
+
+
 def load_config(name: str, trust_remote_code: bool) -> PreTrainedConfig:
     import transformers
 
+    if not Path(name).exists() and not _is_hub_name(name):
+        raise UsageError(f"cannot read a config from {name!r}: there is no such folder.")
     if Path(name).is_dir() and not Path(name, "config.json").is_file():
         raise UsageError(f"cannot read a config from {name!r}: the folder has no config.json.")
     try:

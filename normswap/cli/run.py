@@ -18,9 +18,9 @@ from normswap.cli import settings, watch
 
 _OPTIONS = ("kernel", "fuse", "exclude", "strict", "recompute")
 _NOTHING = (
-    "normswap: warning: nothing was patched by `normswap run`. The program gave no model with a "
-    "norm that can be swapped to a Hugging Face or Lightning trainer; in a loop of its own, call "
-    "normswap.patch(model)."
+    "nothing was patched by `normswap run`. The program gave no model with a norm that can be "
+    "swapped to a Hugging Face or Lightning trainer, to Fabric or to accelerate; in a loop without "
+    "them, call normswap.patch(model)."
 )
 
 
@@ -28,6 +28,8 @@ def run(options: argparse.Namespace) -> int:
     program = options.program[1:] if options.program[:1] == ["--"] else options.program
     if not program:
         return _refuse("run needs a script, or -m and a module")
+    if problem := _check(options):
+        return _refuse(problem)
     name, first_process = program[0], os.getpid()
     is_main = os.environ.get("RANK", "0") == "0"
 
@@ -35,25 +37,45 @@ def run(options: argparse.Namespace) -> int:
     _turn_on({key: getattr(options, key) for key in _OPTIONS}, folder)
     # Looking for a module imports its package, which may import a trainer or read the arguments.
     sys.argv = list(program)
-    target = None
+    target, fails = None, False
     try:
         target = _find_module(name) if options.is_module else _find_script(name)
         if target is None:
             kind = "module to run" if options.is_module else "script"
             return _refuse(f"there is no {kind} named {name!r}")
-        if options.is_module:
-            runpy.run_module(target, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(target, run_name="__main__")
-        return 0
+        _execute(target, options.is_module)
+        fails = options.strict and os.getpid() == first_process and not _summaries(folder)
+        return int(fails)
     finally:
         # A process that the program has forked comes through here too.
         if os.getpid() == first_process:
             lines = _summaries(folder)
             shutil.rmtree(folder, ignore_errors=True)
-            if is_main and target:
+            if fails or (is_main and target):
+                nothing = f"normswap: {'--strict, but' if fails else 'warning:'} {_NOTHING}"
                 sys.stdout.flush()
-                print("\n".join(lines) or _NOTHING, file=sys.stderr)
+                print("\n".join(lines) or nothing, file=sys.stderr)
+
+
+def _check(options: argparse.Namespace) -> str:
+    """What would otherwise stop the program only once it has loaded its model and its data."""
+    if options.recompute and not options.fuse:
+        return "--recompute works on fused kernels, so it cannot go with --no-fuse"
+    if options.kernel == "triton" and importlib.util.find_spec("triton") is None:
+        return "--kernel triton needs Triton, which is not installed"
+    return ""
+
+
+def _execute(target: str, is_module: bool) -> None:
+    """Returns if the program succeeds, also by `sys.exit(0)`."""
+    try:
+        if is_module:
+            runpy.run_module(target, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(target, run_name="__main__")
+    except SystemExit as stop:
+        if stop.code not in (None, 0):
+            raise
 
 
 def _summaries(folder: Path) -> list[str]:

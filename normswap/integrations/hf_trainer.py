@@ -81,8 +81,8 @@ def _prepare(trainer: Any, make_callback: Callable[[], Hooks] | None = None) -> 
         if make_callback is None:
             return ""
         trainer.add_callback(callback := make_callback())
-    for model in (trainer.model, *trl.reference_models(trainer)):
-        callback._patch_once(model, trainer.is_world_process_zero())
+    models = [trainer.model, *trl.reference_models(trainer)]
+    callback._patch_once(models, trainer.is_world_process_zero())
     return callback._cache_key()
 
 

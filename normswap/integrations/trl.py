@@ -31,16 +31,21 @@ def call_before_references_run(trainer: object, prepare: Prepare) -> None:
     """
     if any(cls.__module__.startswith("trl.") for cls in type(trainer).__mro__):
         for name, wrapper in _WRAPPERS.items():
-            if hasattr(trainer, name):
-                setattr(trainer, name, functools.partial(wrapper, trainer, prepare))
+            method = getattr(trainer, name, None)
+            if method and getattr(method, "func", None) is not wrapper:
+                setattr(trainer, name, functools.partial(wrapper, method, trainer, prepare))
 
 
-def _evaluate(trainer: Any, prepare: Prepare, /, *args: object, **kwargs: object) -> Any:
+def _evaluate(
+    method: Any, trainer: Any, prepare: Prepare, /, *args: object, **kwargs: object
+) -> Any:
     prepare(trainer)
-    return type(trainer).evaluation_loop(trainer, *args, **kwargs)
+    return method(*args, **kwargs)
 
 
-def _precompute(trainer: Any, prepare: Prepare, /, *args: object, **kwargs: object) -> Any:
+def _precompute(
+    method: Any, trainer: Any, prepare: Prepare, /, *args: object, **kwargs: object
+) -> Any:
     """TRL caches the results on disk under a hash of the weights, which patching leaves as it is.
 
     Without a key of its own, a patched run would read a stock run's numbers, and the reverse.
@@ -48,7 +53,7 @@ def _precompute(trainer: Any, prepare: Prepare, /, *args: object, **kwargs: obje
     how, weights = prepare(trainer), getattr(trainer, "_precompute_model_hash", None)
     trainer._precompute_model_hash = f"{weights} {how}" if how else weights
     try:
-        return type(trainer)._precompute_ref_logps(trainer, *args, **kwargs)
+        return method(*args, **kwargs)
     finally:
         trainer._precompute_model_hash = weights
 

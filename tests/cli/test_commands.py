@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+import normswap
 from normswap.cli import main
 from normswap.runtime.autograd import Plan
 from normswap.spec import Results
@@ -99,3 +100,19 @@ class Model(transformers.PreTrainedModel):
     assert "--trust-remote-code" in python(*command, env=env, succeeds=False).stderr
     assert not (tmp_path / "ran").exists()
     assert "1 norms swapped" in python(*command, "--trust-remote-code", env=env).stdout
+
+
+@pytest.mark.parametrize(
+    "name", ["./nope", "../nope", "/no/pe", "runs/first/last", "nope/", "~/nope"]
+)
+def test_a_path_that_does_not_exist_is_called_so(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["inspect", name]) == 2
+    message = f"normswap: cannot read a config from {name!r}: there is no such folder.\n"
+    assert capsys.readouterr().err == message
+
+
+def test_the_version_is_printed_without_loading_pytorch():
+    done = python("-X", "importtime", "-m", "normswap", "--version")
+    assert done.stdout == f"normswap {normswap.__version__}\n"
+    assert "torch" not in done.stderr

@@ -58,6 +58,130 @@ def test_a_missing_program_gives_one_line(program, message):
     assert (done.returncode, done.stderr) == (2, f"normswap: {message}\n")
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--recompute", "--no-fuse"], "cannot go with --no-fuse"),
+        (["--kernel", "triton"], "needs Triton, which is not installed"),
+        (["--kernel", "fast"], "invalid choice"),
+    ],
+)
+def test_options_are_checked_before_the_program_starts(options, message, tmp_path):
+    (script := tmp_path / "train.py").write_text("print('started')")
+    without_triton = "import sys, runpy; sys.modules['triton'] = None; runpy.run_module('normswap')"
+    done = python("-c", without_triton, "run", *options, script, succeeds=False)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("ending", "lenient", "strict"),
+    [("pass", 0, 1), ("sys.exit()", 0, 1), ("sys.exit(0)", 0, 1), ("sys.exit(3)", 3, 3)],
+)
+def test_strict_fails_if_nothing_was_patched(ending, lenient, strict, tmp_path):
+    (script := tmp_path / "train.py").write_text(f"import sys; {ending}")
+    assert python(*RUN, script, succeeds=not lenient).returncode == lenient
+    done = python(*RUN, "--strict", script, succeeds=False)
+    assert done.returncode == strict
+    assert ("--strict, but nothing was patched" in done.stderr) == (strict == 1)
+
+
+ACCELERATE = """
+import copy, torch
+from accelerate import Accelerator
+from torch import nn
+
+class Inline(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(8, 8)
+
+    def forward(self, x):
+        x = self.linear(x)
+        return nn.functional.layer_norm(x, (8,))
+
+accelerator = Accelerator()
+original = MODEL.to(accelerator.device)
+stock, x = copy.deepcopy(original), torch.randn(2, 8, device=accelerator.device)
+model = PREPARE
+accelerator.backward(model(x)[0, 0])
+stock(x)[0, 0].backward()
+torch.testing.assert_close(*[[p.grad for p in m.parameters()] for m in (original, stock)])
+
+import normswap
+found = normswap.report(original)
+assert {entry.backend for entry in found.swapped + found.sites} == {"triton"}
+print(found.summary)
+"""
+NORM = "nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8))"
+PREPARE = "accelerator.prepare(torch.optim.SGD(original.parameters()), original)[1]"
+
+
+@pytest.mark.parametrize(
+    ("model", "prepare", "launcher"),
+    [
+        pytest.param(NORM, PREPARE, [], id="prepare"),
+        pytest.param(
+            "Inline()",
+            "accelerator.prepare_model(model=original)",
+            [],
+            id="prepare_model and an inline norm",
+            marks=pytest.mark.exhaustive,
+        ),
+        pytest.param(
+            NORM,
+            PREPARE,
+            ["-m", "accelerate.commands.launch", "--num_processes", 1],
+            id="accelerate launch",
+            marks=pytest.mark.exhaustive,
+        ),
+    ],
+)
+def test_a_loop_with_accelerate_runs_on_triton_and_matches_stock(
+    model, prepare, launcher, tmp_path
+):
+    pytest.importorskip("accelerate")
+    script = tmp_path / "loop.py"
+    script.write_text(ACCELERATE.replace("MODEL", model).replace("PREPARE", prepare))
+    done = python(*RUN, "--strict", "--kernel", "triton", *launcher, script)
+    assert done.stderr.count(done.stdout.strip()) == 1
+
+
+OWN_OPTIONS = """
+import sys, datasets, torch, transformers, trl
+import normswap
+
+folder, output = sys.argv[1:]
+data = datasets.Dataset.from_dict({"prompt": ["say:"], "chosen": ["yes"], "rejected": ["no"]})
+
+def make(**options):
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    arguments = trl.DPOConfig(output, use_cpu=True, report_to=[], **options)
+    models = [load(folder, dtype=torch.bfloat16) for _ in range(2)]
+    return trl.DPOTrainer(*models, args=arguments, train_dataset=data)
+
+def outcome(trainer):
+    margin = trainer.evaluate(data)["eval_rewards/margins"]
+    reports = map(normswap.report, (trainer.model, trainer.ref_model))
+    return margin, [{entry.backend for entry in report.swapped} for report in reports]
+
+assert outcome(make(precompute_ref_log_probs=True)) == (0, [{"triton"}] * 2)
+trainer = make()
+assert not normswap.report(trainer).swapped
+trainer.add_callback(normswap.NormSwap(kernel="pytorch"))
+assert outcome(trainer) == (0, [{"pytorch"}] * 2)
+"""
+
+
+@pytest.mark.exhaustive
+def test_precomputed_references_are_patched_and_a_trainers_own_callback_wins(tmp_path):
+    pytest.importorskip("trl")
+    (script := tmp_path / "dpo.py").write_text(OWN_OPTIONS)
+    folder = save_model(tmp_path / "model")
+    done = python(*RUN, "--strict", "--kernel", "triton", script, folder, tmp_path, env=ON_CPU)
+    assert "nothing was patched" not in done.stderr
+
+
 def test_a_child_process_keeps_its_own_sitecustomize(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("MINE = 7")
     (script := tmp_path / "parent.py").write_text(

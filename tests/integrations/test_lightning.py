@@ -4,6 +4,7 @@ import sys
 import lightning
 import pytest
 import torch
+import transformers
 
 import normswap
 from tests.integrations.lightning_module import QUIET, Module, Steps
@@ -115,3 +116,27 @@ def test_fabric():
         {"loss": loss, **gradients(model)}, step(stock, inputs), rtol=1e-4, atol=1e-5
     )
     assert backends(model) == {"triton"}
+
+
+@pytest.mark.parametrize("package", ["lightning.fabric", "lightning_fabric"])
+@pytest.mark.filterwarnings("error:normswap")
+def test_a_loop_on_fabric_may_call_any_hook_with_any_arguments(package):
+    callback, Fabric = normswap.NormSwap(strict=True), importlib.import_module(package).Fabric
+    fabric = Fabric(callbacks=[callback], accelerator=DEVICE, devices=1)
+    owners = (lightning.Callback, transformers.TrainerCallback, type(callback))
+    hooks = {name for owner in owners for name in dir(owner) if name.startswith("on_")}
+    model = torch.nn.LayerNorm(4)
+    names = ("trainer", "pl_module", "fabric", "args", "state", "strategy", "loss")
+    for hook in sorted({*hooks, "setup", "teardown"}):
+        fabric.call(hook)
+        fabric.call(hook, torch.ones(3))
+        fabric.call(hook, object(), model, 0, 1, 2, 3)
+        fabric.call(hook, 0, model=model, **dict.fromkeys(names, torch.ones(3)))
+    assert not normswap.report(model).swapped
+    fabric.setup(model)
+    assert normswap.report(model).swapped
+
+
+def test_recompute_without_fusion_is_refused_before_there_is_a_trainer():
+    with pytest.raises(ValueError, match="recompute=True needs fuse=True"):
+        normswap.NormSwap(recompute=True, fuse=False)

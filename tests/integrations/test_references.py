@@ -8,6 +8,7 @@ import gc
 import itertools
 import math
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -172,6 +173,21 @@ def test_a_teacher_is_patched_like_its_student(folder, settings):
     )
     assert first_step(trainer)["loss"] == 0
     assert backends(teacher) == {"triton"}
+
+
+@pytest.mark.exhaustive
+def test_a_method_that_the_user_sets_on_the_trainer_still_runs(folder, settings):
+    trainer = dpo(folder, settings, callbacks())
+    trainer.evaluation_loop = own = mock.Mock(wraps=trainer.evaluation_loop)
+    trainer.train()
+    trainer.evaluate(datasets.Dataset.from_dict(PAIRS))
+    assert own.call_count == 1
+
+
+@pytest.mark.exhaustive
+def test_the_reference_is_not_patched_alone_after_an_unpatch(folder, settings):
+    trainer = normswap.unpatch(dpo(folder, settings, callbacks()))
+    assert_no_preference(trainer.evaluate(datasets.Dataset.from_dict(PAIRS)), "eval_")
 
 
 def test_nothing_outlives_the_trainer_or_reaches_another(folder, settings):
