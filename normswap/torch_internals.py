@@ -52,10 +52,16 @@ function_modes = _find("overrides._get_current_function_mode_stack", list)
 saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", lambda _: None)
 dispatch_modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack", list)
 functorch_active = _find("_C._are_functorch_transforms_active", lambda: False)
-dual_level = functools.partial(getattr, forward_ad, "_current_level")
+# If the level cannot be read, forward-mode AD may be on, so the original code has to run.
+dual_level = functools.partial(
+    getattr, forward_ad, "_current_level", _find("autograd.forward_ad._current_level", 0)
+)
 jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
 without_modes = _find("utils._python_dispatch._disable_current_modes", contextlib.nullcontext)
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
+
+_COMPILES_IN_PLACE = _find("nn.Module._compiled_call_impl", False) is not False
+_HAS_CALL_IMPL = _find("nn.Module._call_impl", None) is not None
 
 HOOK_KEY: Any = "normswap"
 
@@ -156,7 +162,7 @@ def has_hooks(module: nn.Module, own_pre_hooks: int = 0, own_hooks: int = 0) -> 
         or len(module._forward_hooks) > own_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or module._compiled_call_impl
+        or (_COMPILES_IN_PLACE and module._compiled_call_impl)
         or module_globals._global_forward_pre_hooks
         or module_globals._global_forward_hooks
         or module_globals._global_backward_hooks
@@ -187,7 +193,7 @@ def stored_as(module: nn.Module, name: str) -> str:
     return f".{name}"
 
 
-CALL = "_call_impl"
+CALL = "_call_impl" if _HAS_CALL_IMPL else "__call__"
 """The method of a module that runs its hooks, and looks up its `forward`."""
 
 

@@ -7,10 +7,8 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
-SETTINGS = "NORMSWAP_RUN"
-"""The environment variable with the callback's options and the summaries' folder, as JSON."""
-
 TRAINERS = {
+    "accelerate.accelerator",
     "transformers.trainer",
     "lightning.pytorch.trainer.trainer",
     "pytorch_lightning.trainer.trainer",

@@ -13,7 +13,8 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_compiling
 
-from normswap.compiled.marks import COMPILED, MARKS, begin, end
+from normswap.compiled.marks import begin, end
+from normswap.compiled.registry import COMPILED, MARKS
 from normswap.fuse import callees
 from normswap.fuse.expression import Expression
 from normswap.fuse.fusions import FUSIONS

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from normswap.compiled.marks import MARKS
+from normswap.compiled.registry import MARKS
 from normswap.integrations import peft
 from normswap.layers import Layer
 from normswap.reasons import Outcome, Reason
