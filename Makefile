@@ -1,9 +1,11 @@
 PYTHON ?= python3
+# pip's arguments for a torch of your choice, as in `make finetune TORCH=torch==2.12.1`.
+TORCH :=
 BIN := .venv/bin
 
 .PHONY: finetune test lint
 
-finetune: .venv/recipes
+finetune: .venv/finetune
 	$(BIN)/python recipes/finetune_lm.py $(ARGS)
 
 test: .venv/dev
@@ -15,9 +17,9 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# Each target is a stamp that says which extra is installed.
-.venv/recipes .venv/dev: pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable ".[$(notdir $@)]" torch==2.13.0
+# Each target is a stamp that says which extra is installed. A TORCH is looked at every time.
+.venv/finetune .venv/dev: pyproject.toml $(if $(TORCH),FORCE)
+	$(PYTHON) scripts/install.py $(notdir $@) $(foreach word,$(TORCH),'$(word)')
 	touch $@
+
+FORCE:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
+from normswap import machine
 from normswap.launch.memory import bandwidth
 from normswap.spec import Kernel
 
@@ -88,10 +89,11 @@ def build(kernel: Kernel, device: torch.device, make: Callable[[DeviceProperties
     """`make(card)`, or why it failed. Triton needs a C compiler and a card that it supports."""
     from normswap.launch.compile import device_properties
 
+    if machine.compiler_failure:
+        return give_up(kernel, machine.compiler_failure)
     try:
         return make(device_properties(device))
     except NotImplementedError as error:
         return give_up(kernel, str(error))
     except Exception as error:
-        cause = (str(error).strip() or type(error).__name__).splitlines()[-1].rstrip(".")
-        return give_up(kernel, f"Triton could not build its kernel ({cause})")
+        return give_up(kernel, machine.explain_build_error(error))
