@@ -19,11 +19,13 @@ import lightning as L
 import numpy as np
 import torch
 import transformers
-from PIL import Image, ImageOps
+from PIL import Image
 from sklearn.datasets import load_digits
 from tqdm import trange
 
 import normswap
+from helpers import runs
+from helpers.images import open_image
 
 
 def read_images(folder: Path | None) -> tuple[list[Any], list[str]]:
@@ -53,21 +55,6 @@ def read_images(folder: Path | None) -> tuple[list[Any], list[str]]:
     return paths, names
 
 
-def open_image(path: Path) -> Image.Image:
-    """As a viewer shows it: upright, in 8 bits, and on white where it is transparent."""
-    try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        sys.exit(f"error: cannot read {path}: {error}")
-    if image.mode in ("I", "F"):
-        sys.exit(f"error: {path} has 32-bit pixels, whose range is unknown; save it in 8 or 16")
-    if image.mode.startswith("I;16"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    white = Image.new("RGBA", image.size, "white")
-    return Image.alpha_composite(white, image.convert("RGBA"))
-
-
 def to_pixels(source: Any, size: int) -> torch.Tensor:
     """Scaled to [-1, 1], as the ViT checkpoints expect."""
     image = open_image(source) if isinstance(source, Path) else source
@@ -76,7 +63,7 @@ def to_pixels(source: Any, size: int) -> torch.Tensor:
 
 
 def main(argv: list[str] | None = None) -> None:
-    gpu = torch.cuda.is_available()
+    gpu = runs.has_gpu()
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="google/vit-base-patch16-224")
     parser.add_argument("--data", type=Path)

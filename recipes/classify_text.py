@@ -2,8 +2,8 @@
 
     python recipes/classify_text.py --data reviews.jsonl
 
-Each line of the file is an object with "text" and "label". Without a file, the task is to tell
-which standard-library module a docstring comes from. normswap is the line `normswap.patch(model)`.
+Each row has a "text" and a "label". Without --data, the task is to tell which standard-library
+module a docstring comes from. normswap is the line `normswap.patch(model)`.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ from __future__ import annotations
 import argparse
 import importlib
 import inspect
-import json
 import random
 import re
 import sys
@@ -24,10 +23,11 @@ import torch
 import transformers
 
 import normswap
+from helpers import data, runs
 
 
-def read_examples(path: Path | None, encoding: str = "utf-8-sig") -> list[tuple[str, str]]:
-    if path is None:
+def read_examples(options: argparse.Namespace) -> list[tuple[str, str]]:
+    if options.data is None:
         return sorted(
             {
                 (text, name)
@@ -37,33 +37,21 @@ def read_examples(path: Path | None, encoding: str = "utf-8-sig") -> list[tuple[
                 if inspect.isroutine(member) and len(text := member.__doc__ or "") > 50
             }
         )
-    try:
-        lines = path.read_text(encoding).split("\n")
-    except (OSError, LookupError) as error:
-        sys.exit(f"error: cannot read {path}: {error}")
-    except UnicodeError as error:
-        sys.exit(f"error: {path}: {error}; save it as UTF-8, or give its --encoding")
-    examples = []
-    for number, line in enumerate(lines, 1):
-        try:
-            examples += [to_example(json.loads(line))] if line.strip() else []
-        except json.JSONDecodeError as error:
-            sys.exit(f"error: {path}, line {number}: not one JSON object ({error.msg})")
-        except ValueError as error:
-            sys.exit(f"error: {path}, line {number}: {error}")
+    rows = data.read_rows(options, ["text", "label"], default="json")
+    examples = [to_example(place, row) for place, row in rows.items()]
     if len(examples) < 5 or len({label for _, label in examples}) < 2:
-        sys.exit(f"error: {path} needs at least five examples and two labels")
+        sys.exit(f"error: {options.data} needs at least five examples and two labels")
     return examples
 
 
-def to_example(row: Any) -> tuple[str, str]:
+def to_example(place: str, row: dict[str, Any]) -> tuple[str, str]:
     """The labels 1, 1.0, "1" and "1 " are one class."""
-    if not isinstance(row, dict) or not isinstance(row.get("text"), str) or "label" not in row:
-        raise ValueError('expected an object with a string "text" and a "label"')
+    if not isinstance(row.get("text"), str) or "label" not in row:
+        sys.exit(f'error: {place}: expected a string "text" and a "label" among {list(row)}')
     label = row["label"]
     # NaN, which pandas writes for a missing label, differs from itself.
     if not isinstance(label, (str, int, float)) or label != label or not str(label).strip():
-        raise ValueError(f"the label must be a name or a number, got {json.dumps(label)}")
+        sys.exit(f"error: {place}: the label must be a name or a number, got {label!r}")
     return row["text"], re.sub(r"^(-?\d+)\.0+$", r"\1", str(label).strip())
 
 
@@ -74,8 +62,7 @@ def accuracy(prediction: Any) -> dict[str, float]:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--data", type=Path)
-    parser.add_argument("--encoding", default="utf-8-sig", help="such as utf-16 or cp1252")
+    data.add_options(parser, "by default, docstrings")
     parser.add_argument("--output", type=Path, default=Path("outputs/classifier"))
     parser.add_argument("--steps", type=int, default=60)
     options = parser.parse_args(argv)
@@ -83,7 +70,7 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("--steps must be positive")
 
     transformers.set_seed(0)
-    examples = read_examples(options.data, options.encoding)
+    examples = read_examples(options)
     random.shuffle(examples)
     counts = dict(sorted(Counter(label for _, label in examples).items()))
     print(f"{len(examples)} examples in {len(counts)} classes: {counts}")
@@ -106,7 +93,7 @@ def main(argv: list[str] | None = None) -> None:
     ]
     normswap.patch(model)
 
-    gpu = torch.cuda.is_available()
+    gpu = runs.has_gpu()
     arguments = transformers.TrainingArguments(
         str(options.output),
         max_steps=options.steps,

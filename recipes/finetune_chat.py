@@ -3,8 +3,8 @@
     python recipes/finetune_chat.py --data chats.jsonl --steps 200
     python recipes/finetune_chat.py --data chats.jsonl --steps 200 --resume
 
-Each line of the file is {"messages": [{"role": "user", "content": "..."}, ...]}, and the loss is
-on the assistant's turns. Without a file, the conversations are synthetic. normswap is the one line
+The rows are OpenAI's messages, ShareGPT, Alpaca, or a prompt and a completion, and the loss is on
+the assistant's turns. Without --data, the conversations are synthetic. normswap is the one line
 that adds `NormSwap()` to the callbacks.
 """
 
@@ -14,117 +14,73 @@ import argparse
 import json
 import os
 import random
-import resource
-import shutil
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 import datasets
-import jinja2
 import peft
 import torch
 import transformers
 import trl
 
 import normswap
+from helpers import chats, data, runs
+from helpers.templates import check_template
 
-Chat = list[dict[str, str]]
-
-ROLES = ("system", "user", "assistant", "tool")
-IGNORED = -100
-SAME_ON_RESUME = ("model", "data", "full", "batch_size", "length", "accumulate")
+SAME_ON_RESUME = ("full", "batch_size", "length", "accumulate")
 
 
-def synthetic_chats() -> dict[str, Chat]:
+def synthetic_rows() -> data.Rows:
     """Questions from a template, answered by pieces of Python's own help topics."""
-    chats = {}
+    rows = {}
     for topic, text in topics.items():
         paragraphs = text.strip().split("\n\n")
         answers = ["\n\n".join(paragraphs[i : i + 4]) for i in range(0, len(paragraphs), 4)]
         for first in range(0, len(answers), 4):
-            chat = chats[f"{topic} {first}"] = []
+            rows[f"{topic} {first}"] = {"messages": (chat := [])}
             for part, answer in enumerate(answers[first : first + 4], first + 1):
                 chat.append({"role": "user", "content": f"Explain {topic}, part {part}."})
                 chat.append({"role": "assistant", "content": answer})
-    return chats
-
-
-def read_chats(path: Path, encoding: str = "utf-8-sig") -> dict[str, Chat]:
-    """Each conversation, by its place in the file."""
-    try:
-        lines = path.read_text(encoding).split("\n")
-    except (OSError, LookupError) as error:
-        sys.exit(f"error: cannot read {path}: {error}")
-    except UnicodeError as error:
-        sys.exit(f"error: {path}: {error}; save it as UTF-8, or give its --encoding")
-    chats = {}
-    for number, line in enumerate(lines, 1):
-        place = f"{path}, line {number}"
-        try:
-            if line.strip():
-                chats[place] = to_chat(json.loads(line))
-        except json.JSONDecodeError as error:
-            sys.exit(f"error: {place}: not one JSON object ({error.msg})")
-        except ValueError as error:
-            sys.exit(f"error: {place}: {error}")
-    if len(chats) < 2:
-        sys.exit(f"error: {path} needs at least two conversations, and has {len(chats)}")
-    return chats
-
-
-def to_chat(row: Any) -> Chat:
-    if not isinstance(row, dict) or not isinstance(chat := row.get("messages"), list):
-        raise ValueError('expected an object with a list of "messages"')
-    for number, message in enumerate(chat, 1):
-        if not isinstance(message, dict) or message.get("role") not in ROLES:
-            raise ValueError(f'message {number} needs a "role", one of {", ".join(ROLES)}')
-        if not isinstance(message.get("content"), str):
-            raise ValueError(f'message {number} needs a string as its "content"')
-    roles = [message["role"] for message in chat]
-    if "assistant" not in roles or roles[0] == "assistant":
-        raise ValueError("a conversation needs an assistant's turn, and must not start with one")
-    return chat
-
-
-def tokenize(chat: Chat, tokenizer: Any) -> list[dict[str, list[int]]]:
-    """Sequences with labels on the assistant's turns, whether or not the template marks them.
-
-    A turn is what the template adds after its prompt. A conversation is one sequence, unless the
-    template rewrites earlier turns, as Qwen3's does; then each turn gets the context it would have.
-    """
-    rows: list[dict[str, list[int]]] = []
-    for turn, message in enumerate(chat):
-        if message["role"] != "assistant":
-            continue
-        prompt = tokenizer.apply_chat_template(chat[:turn], add_generation_prompt=True)["input_ids"]
-        ids = tokenizer.apply_chat_template(chat[: turn + 1])["input_ids"]
-        # Tokens may merge where the prompt ends.
-        start = next(
-            (i for i, token in enumerate(prompt) if ids[i : i + 1] != [token]), len(prompt)
-        )
-        labels = [IGNORED] * start + ids[start:]
-        if rows and ids[: len(rows[-1]["input_ids"])] == rows[-1]["input_ids"]:
-            earlier = rows.pop()["labels"]
-            labels[: len(earlier)] = earlier
-        rows.append({"input_ids": ids, "labels": labels})
     return rows
 
 
-def to_datasets(chats: dict[str, Chat], tokenizer: Any, length: int) -> list[datasets.Dataset]:
-    """Training and validation sequences. A tenth of the conversations, at most 64, is held out."""
-    kept, cut = [], 0
-    for place, chat in chats.items():
+def read_chats(options: argparse.Namespace) -> dict[str, chats.Chat]:
+    """Each conversation, by its place in the source."""
+    rows = data.read_rows(options, chats.COLUMNS, "json") if options.data else synthetic_rows()
+    found = {}
+    for place, row in rows.items():
         try:
-            rows = tokenize(chat, tokenizer)
-        except jinja2.TemplateError as error:
-            sys.exit(f"error: {place}: the model's chat template refuses it: {error}")
+            found[place] = chats.to_chat(row)
+        except ValueError as error:
+            sys.exit(f"error: {place}: {error}")
+    if len(found) < 2:
+        sys.exit(f"error: {options.data} needs at least two conversations, and has {len(found)}")
+    print(f"{len(found)} {'' if options.data else 'synthetic '}conversations")
+    return found
+
+
+def to_datasets(
+    found: dict[str, chats.Chat], tokenizer: Any, length: int
+) -> list[datasets.Dataset]:
+    """Training and validation sequences. A tenth of the conversations, at most 64, is held out."""
+    kept, cut, unused = [], 0, defaultdict(list)
+    for place, chat in found.items():
+        try:
+            for what in dict.fromkeys(chat.unused + check_template(chat, tokenizer)):
+                unused[what].append(place)
+            rows = chats.tokenize(chat, tokenizer)
+        except ValueError as error:
+            sys.exit(f"error: {place}: {error}")
         cut += any(len(row["labels"]) > length for row in rows)
-        if rows := [row for row in rows if max(row["labels"][:length]) != IGNORED]:
+        if rows := [row for row in rows if max(row["labels"][:length]) != chats.IGNORED]:
             kept.append(rows)
-    print(f"{cut} conversations are cut at {length} tokens, {len(chats) - len(kept)} to no answer")
+    for what, places in unused.items():
+        print(f"note: {what} is ignored in {len(places)} conversations, first in {places[0]}")
+    print(f"{cut} conversations are cut at {length} tokens, {len(found) - len(kept)} to no answer")
     if len(kept) < 2:
         sys.exit(
             f"error: --length {length} leaves an answer in {len(kept)} conversations; raise it"
@@ -135,41 +91,6 @@ def to_datasets(chats: dict[str, Chat], tokenizer: Any, length: int) -> list[dat
         datasets.Dataset.from_list([row for rows in part for row in rows])
         for part in (kept[held_out:], kept[:held_out])
     ]
-
-
-def prepare_output(options: argparse.Namespace) -> str | None:
-    """Checks that the run can write its folder and spoils no other; returns what to resume from."""
-    folder = options.output
-    record, metrics = folder / "options.json", folder / "metrics.json"
-    ours = json.loads(json.dumps(vars(options), default=str))
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        earlier = json.loads(record.read_text()) if record.exists() else ours
-        if earlier.get("stock") != options.stock:
-            kind = "patched" if options.stock else "--stock"
-            sys.exit(f"error: {folder} holds a {kind} run; choose another --output")
-        finished, checkpoints = metrics.exists(), list(folder.glob("checkpoint-*"))
-        whole = {step: path for path in checkpoints if (step := step_of(path))}
-        if options.resume:
-            if not whole:
-                sys.exit(f"error: {folder} has no checkpoint to resume from")
-            if (done := max(whole)) >= options.steps:
-                sys.exit(f"error: {whole[done]} holds the finished model; raise --steps to go on")
-            for name in SAME_ON_RESUME:
-                if earlier[name] != ours[name]:
-                    sys.exit(f"error: the run in {folder} has {name}={earlier[name]}")
-        elif whole and not finished:
-            sys.exit(f"error: {folder} holds an unfinished run; pass --resume, or delete it")
-        if os.environ.get("RANK", "0") == "0":
-            for path in checkpoints:
-                if not options.resume or path not in whole.values():
-                    shutil.rmtree(path)
-            metrics.unlink(missing_ok=True)
-            (draft := folder / "options.tmp").write_text(json.dumps(ours))
-            draft.replace(record)
-    except (OSError, ValueError) as error:
-        sys.exit(f"error: cannot write to the folder {folder}: {error}")
-    return str(whole[max(whole)]) if options.resume else None
 
 
 def step_of(checkpoint: Path) -> int | None:
@@ -205,12 +126,11 @@ class Meter(transformers.TrainerCallback):
 
 
 def parse_options(argv: list[str] | None) -> argparse.Namespace:
-    gpu = torch.cuda.is_available()
+    gpu = runs.has_gpu()
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
-    add("--data", type=Path, help="a JSON Lines file; by default, synthetic conversations")
-    add("--encoding", default="utf-8-sig", help="of the data, such as utf-16 or cp1252")
+    data.add_options(parser, "by default, synthetic conversations")
     add("--output", type=Path, help="by default outputs/chat, or outputs/chat-stock")
     add("--steps", type=int, default=200 if gpu else 20)
     add("--batch-size", type=int, default=8 if gpu else 2)
@@ -236,8 +156,7 @@ def parse_options(argv: list[str] | None) -> argparse.Namespace:
 def main(argv: list[str] | None = None) -> None:
     options = parse_options(argv)
     transformers.set_seed(0)
-    chats = read_chats(options.data, options.encoding) if options.data else synthetic_chats()
-    print(f"{len(chats)} {'' if options.data else 'synthetic '}conversations")
+    conversations = read_chats(options)
     gpu = torch.cuda.is_available()
     bf16 = gpu and torch.cuda.is_bf16_supported(False)
     try:
@@ -249,8 +168,13 @@ def main(argv: list[str] | None = None) -> None:
         sys.exit(f"error: cannot load {options.model}: {str(error).splitlines()[0]}")
     if not tokenizer.chat_template:
         sys.exit(f"error: {options.model} has no chat template; choose an instruction-tuned model")
-    training, validation = to_datasets(chats, tokenizer, options.length)
-    checkpoint = prepare_output(options)
+    training, validation = to_datasets(conversations, tokenizer, options.length)
+    steps = {path: step_of(path) for path in options.output.glob("checkpoint-*")}
+    for path, step in steps.items():
+        if options.resume and step and step >= options.steps:
+            sys.exit(f"error: {path} holds the finished model; raise --steps to go on")
+    is_main = os.environ.get("RANK", "0") == "0"
+    checkpoint = runs.prepare_output(options, steps, SAME_ON_RESUME, is_main)
 
     arguments = trl.SFTConfig(
         str(options.output),
@@ -282,17 +206,14 @@ def main(argv: list[str] | None = None) -> None:
         callbacks=[meter] if options.stock else [meter, normswap.NormSwap()],
     )
     before = trainer.evaluate()["eval_loss"]
-    trainer.train(checkpoint)
+    trainer.train(checkpoint and str(checkpoint))
     report = normswap.report(model)
     after = trainer.evaluate()["eval_loss"]
     trainer.save_model()
     if not trainer.is_world_process_zero():
         return
 
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    resident *= 1 if sys.platform == "darwin" else 1024
-    speed = meter.tokens_per_second()
-    peak = (torch.cuda.max_memory_allocated() if gpu else resident) / 2**30
+    speed, peak = meter.tokens_per_second(), runs.peak_gib()
     metrics = {
         "validation_loss_before": before,
         "validation_loss_after": after,

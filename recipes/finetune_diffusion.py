@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import resource
 import sys
 import time
 from pathlib import Path
@@ -26,6 +25,8 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 from tqdm import tqdm
 
 import normswap
+from helpers import runs
+from helpers.images import open_image
 
 
 def read_examples(folder: Path | None, prompt: str, encoding: str) -> list[tuple[Any, str]]:
@@ -61,21 +62,6 @@ def read_examples(folder: Path | None, prompt: str, encoding: str) -> list[tuple
     return examples
 
 
-def open_image(path: Path) -> Image.Image:
-    """As a viewer shows it: upright, in 8 bits, and on white where it is transparent."""
-    try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        sys.exit(f"error: cannot read {path}: {error}")
-    if image.mode in ("I", "F"):
-        sys.exit(f"error: {path} has 32-bit pixels, whose range is unknown; save it in 8 or 16")
-    if image.mode.startswith("I;16"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    white = Image.new("RGBA", image.size, "white")
-    return Image.alpha_composite(white, image.convert("RGBA"))
-
-
 class Squares(Dataset):
     """The middle of each image, scaled to [-1, 1], and its caption."""
 
@@ -90,19 +76,6 @@ class Squares(Dataset):
         image = open_image(source) if isinstance(source, Path) else source
         array = np.array(ImageOps.fit(image.convert("RGB"), (self.size, self.size)))
         return torch.from_numpy(array).permute(2, 0, 1).contiguous() / 127.5 - 1, caption
-
-
-def prepare_output(options: argparse.Namespace) -> None:
-    """Checks that the run can write its folder, and spoils none that it is compared with."""
-    folder, record = options.output, options.output / "options.json"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if record.exists() and json.loads(record.read_text()).get("stock") != options.stock:
-            kind = "patched" if options.stock else "--stock"
-            sys.exit(f"error: {folder} holds a {kind} run; choose another --output")
-        record.write_text(json.dumps(vars(options), default=str))
-    except (OSError, ValueError) as error:
-        sys.exit(f"error: cannot write to the folder {folder}: {error}")
 
 
 def load_pipeline(name: str, dtype: torch.dtype) -> Any:
@@ -136,7 +109,7 @@ def denoising_loss(pipeline: Any, schedule: Any, pixels: torch.Tensor, captions:
 
 
 def parse_options(argv: list[str] | None) -> argparse.Namespace:
-    gpu = torch.cuda.is_available()
+    gpu = runs.has_gpu()
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--model", default="stable-diffusion-v1-5/stable-diffusion-v1-5", help="or a folder")
@@ -162,7 +135,7 @@ def main(argv: list[str] | None = None) -> None:
     options = parse_options(argv)
     torch.manual_seed(0)
     examples = read_examples(options.data, options.prompt, options.encoding)
-    prepare_output(options)
+    runs.prepare_output(options, checkpoints={})
     gpu = torch.cuda.is_available()
     dtype = torch.bfloat16 if gpu and torch.cuda.is_bf16_supported(False) else torch.float32
     pipeline = load_pipeline(options.model, dtype).to("cuda" if gpu else "cpu")
@@ -204,9 +177,7 @@ def main(argv: list[str] | None = None) -> None:
     # The first quarter holds the compilation.
     timed = seconds[len(seconds) // 4 + 1 :]
     speed = options.batch_size * len(timed) / sum(timed) if timed else float("nan")
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    resident *= 1 if sys.platform == "darwin" else 1024
-    peak = (torch.cuda.max_memory_allocated() if gpu else resident) / 2**30
+    peak = runs.peak_gib()
     metrics = {"images_per_second": speed, "peak_gib": peak, "losses": losses}
     (options.output / "metrics.json").write_text(json.dumps(metrics))
     print(f"\n{normswap.report(models)}\n")

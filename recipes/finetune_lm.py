@@ -1,4 +1,4 @@
-"""Finetune a causal language model on a text or JSON Lines file, with Lightning.
+"""Finetune a causal language model on a text file or a column of texts, with Lightning.
 
     python recipes/finetune_lm.py --data notes.txt --steps 200
     python recipes/finetune_lm.py --lora --devices 2 --strategy ddp
@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import resource
 import sys
 import time
 import warnings
@@ -28,38 +27,22 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch.utils.data import DataLoader, Subset
 
 import normswap
+from helpers import data, runs
 
-SAME_ON_RESUME = ("model", "data", "lora", "batch_size", "length", "accumulate", "devices")
+SAME_ON_RESUME = ("lora", "batch_size", "length", "accumulate", "devices")
 
 
-def read_documents(path: Path | None, field: str, encoding: str = "utf-8-sig") -> list[str]:
-    """A text file is one document; a JSON Lines file has one per line."""
-    if path is None:
+def read_documents(options: argparse.Namespace) -> list[str]:
+    """A text file is one document; any other source has one in each row."""
+    if options.data is None:
         return list(topics.values())
-    try:
-        text = path.read_text(encoding)
-    except (OSError, LookupError) as error:
-        sys.exit(f"error: cannot read {path}: {error}")
-    except UnicodeError as error:
-        sys.exit(f"error: {path}: {error}; save it as UTF-8, or give its --encoding")
-    if "\0" in text:
-        sys.exit(f"error: {path} has null bytes; save it as UTF-8 text, or give its --encoding")
-    documents = [text]
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
-        documents = []
-        for number, line in enumerate(text.split("\n"), 1):
-            if not line.strip():
-                continue
-            try:
-                row = json.loads(line)
-            except json.JSONDecodeError as error:
-                sys.exit(f"error: {path}, line {number}: not one JSON object ({error.msg})")
-            if not isinstance(row, dict) or not isinstance(row.get(field), str):
-                sys.exit(f'error: {path}, line {number}: expected a string "{field}"; see --field')
-            documents.append(row[field])
-    if not any(document.strip() for document in documents):
-        sys.exit(f"error: {path} is empty")
-    return documents
+    field, rows = options.field, data.read_rows(options, [options.field], default="text")
+    for place, row in rows.items():
+        if not isinstance(row.get(field), str):
+            sys.exit(f'error: {place}: expected a string "{field}" among {list(row)}; see --field')
+    if not any(row[field].strip() for row in rows.values()):
+        sys.exit(f"error: {options.data} is empty")
+    return [row[field] for row in rows.values()]
 
 
 def split_into_blocks(documents: list[str], tokenizer: Any, length: int) -> list[torch.Tensor]:
@@ -83,40 +66,9 @@ def training_batches(blocks: torch.Tensor, options: argparse.Namespace, done: in
     return DataLoader(Subset(blocks, torch.cat(passes)[start:end]), options.batch_size)
 
 
-def prepare_output(options: argparse.Namespace) -> Path | None:
-    """Checks that the run can write its folder and spoils no other; returns what to resume from."""
-    folder = options.output
-    record, metrics = folder / "options.json", folder / "metrics.json"
-    ours = json.loads(json.dumps(vars(options), default=str))
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        earlier = json.loads(record.read_text()) if record.exists() else ours
-        if earlier.get("stock") != options.stock:
-            kind = "patched" if options.stock else "--stock"
-            sys.exit(f"error: {folder} holds a {kind} run; choose another --output")
-        finished, checkpoints = metrics.exists(), list(folder.glob("checkpoint-*.ckpt"))
-        # A kill during a save leaves a file without the index that ends a zip archive.
-        whole = sorted(filter(zipfile.is_zipfile, checkpoints), key=step_of)
-        if options.resume:
-            if not whole:
-                sys.exit(f"error: {folder} has no checkpoint to resume from")
-            for name in SAME_ON_RESUME:
-                if earlier[name] != ours[name]:
-                    sys.exit(f"error: the run in {folder} has {name}={earlier[name]}")
-        elif whole and not finished:
-            sys.exit(f"error: {folder} holds an unfinished run; pass --resume, or delete it")
-        if rank_zero_only.rank == 0:
-            for path in [*([] if options.resume else checkpoints), metrics]:
-                path.unlink(missing_ok=True)
-            (draft := folder / "options.tmp").write_text(json.dumps(ours))
-            draft.replace(record)
-    except (OSError, ValueError) as error:
-        sys.exit(f"error: cannot write to the folder {folder}: {error}")
-    return whole[-1] if options.resume else None
-
-
-def step_of(checkpoint: Path) -> int:
-    return int(checkpoint.stem.removeprefix("checkpoint-"))
+def step_of(checkpoint: Path) -> int | None:
+    """`None` if a kill cut the file short, before the index that ends a zip archive."""
+    return int(checkpoint.stem.split("-")[1]) if zipfile.is_zipfile(checkpoint) else None
 
 
 def load_model(options: argparse.Namespace) -> Any:
@@ -198,13 +150,12 @@ class Meter(L.Callback):
 
 
 def parse_options(argv: list[str] | None = None) -> argparse.Namespace:
-    gpu = torch.cuda.is_available()
+    gpu = runs.has_gpu()
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M", help="a hub name or a folder")
-    add("--data", type=Path, help="a text or .jsonl file; by default, Python's own help topics")
-    add("--field", default="text", help="the key that holds the text in a .jsonl file")
-    add("--encoding", default="utf-8-sig", help="of the data, such as utf-16 or cp1252")
+    data.add_options(parser, "by default, Python's own help topics")
+    add("--field", default="text", help="the column that holds the text")
     add("--output", type=Path, help="by default outputs/finetuned, or outputs/finetuned-stock")
     add("--steps", type=int, default=200 if gpu else 20)
     add("--batch-size", type=int, default=8 if gpu else 2)
@@ -235,15 +186,16 @@ def parse_options(argv: list[str] | None = None) -> argparse.Namespace:
 def main(argv: list[str] | None = None) -> None:
     options = parse_options(argv)
     L.seed_everything(0, verbose=False)
-    documents = read_documents(options.data, options.field, options.encoding)
+    documents = read_documents(options)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
         model = load_model(options)
     except (OSError, ValueError) as error:
         sys.exit(f"error: cannot load {options.model}: {str(error).splitlines()[0]}")
     train, held_out = split_into_blocks(documents, tokenizer, options.length)
-    checkpoint = prepare_output(options)
-    training = training_batches(train, options, step_of(checkpoint) if checkpoint else 0)
+    steps = {path: step_of(path) for path in options.output.glob("checkpoint-*.ckpt")}
+    checkpoint = runs.prepare_output(options, steps, SAME_ON_RESUME, rank_zero_only.rank == 0)
+    training = training_batches(train, options, steps[checkpoint] if checkpoint else 0)
     validation = DataLoader(held_out, options.batch_size)
 
     gpu, meter = torch.cuda.is_available(), Meter()
@@ -281,14 +233,12 @@ def main(argv: list[str] | None = None) -> None:
         return
 
     tokens = options.batch_size * options.length * trainer.world_size
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    speed, peak = tokens * meter.batches_per_second(), runs.peak_gib()
     metrics = {
         "validation_loss_before": before,
         "validation_loss_after": after,
-        "tokens_per_second": tokens * meter.batches_per_second(),
-        "peak_gib": (torch.cuda.max_memory_allocated() if gpu else resident) / 2**30,
+        "tokens_per_second": speed,
+        "peak_gib": peak,
         "losses": meter.losses,
     }
     if trainer.world_size > 1:
@@ -301,12 +251,7 @@ def main(argv: list[str] | None = None) -> None:
     (options.output / "metrics.json").write_text(json.dumps(metrics))
 
     print(f"\n{report}\n\nvalidation loss: {before:.4f} before, {after:.4f} after")
-    print(
-        "{tokens_per_second:,.0f} tokens per second, {peak_gib:.2f} GiB at the peak".format(
-            **metrics
-        )
-    )
-    print(f"saved to {options.output}")
+    print(f"{speed:,.0f} tokens per second, {peak:.2f} GiB at the peak\nsaved to {options.output}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Run a Llama-style MLP block as norm → fp8 or int8 → matmul, beside bf16.
+"""Run a Llama-style MLP block as a norm into an fp8 or int8 matmul, beside bf16.
 
     python recipes/quantize_mlp.py --model HuggingFaceTB/SmolLM2-135M --layer 10
 
@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.utils.benchmark import Timer
 
 import normswap
+from helpers import runs
 
 
 def block_input(model: Any, norm: torch.nn.Module, ids: Tensor) -> Tensor:
@@ -48,7 +49,7 @@ def matmul(x: Any, weight: Tensor, scale: Tensor) -> Tensor:
 
 @torch.no_grad()
 def main(argv: list[str] | None = None) -> None:
-    gpu = torch.cuda.is_available()
+    gpu = runs.has_gpu()
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--layer", type=int, default=10)

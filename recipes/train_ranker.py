@@ -9,12 +9,10 @@ rest are categories. Without a file, the data is synthetic.
 from __future__ import annotations
 
 import argparse
-import csv
 import logging
 import re
 import sys
 import unicodedata
-from pathlib import Path
 from typing import Any
 
 import lightning as L
@@ -27,6 +25,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import normswap
+from helpers import data, runs
 from normswap.functional import logit_, normal_
 
 BUCKETS, EMBEDDING = 16, 16
@@ -44,43 +43,23 @@ def synthetic_clicks(rows: int = 40_000) -> pd.DataFrame:
     return pd.DataFrame({**table, "clicked": clicked}).astype(str)
 
 
-def read_csv(path: Path, label: str, encoding: str = "utf-8-sig") -> pd.DataFrame:
-    """Strings, by line number. The header is the first line that has `label` as a cell."""
-    try:
-        with path.open(encoding=encoding) as file:
-            lines = [unicodedata.normalize("NFKC", line).lower() for line in file]
-    except (OSError, LookupError) as error:
-        sys.exit(f"error: cannot read {path}: {error}")
-    except UnicodeError as error:
-        sys.exit(f"error: {path}: {error}; save it as UTF-8, or give its --encoding")
-    cell = re.compile(rf'(?:^|([,;\t|]))[ "]*{re.escape(label)}[ "]*(?(1)(?:[,;\t|]|$)|([,;\t|]))')
-    start, found = next(((n, m) for n, x in enumerate(lines) if (m := cell.search(x))), (0, None))
-    if not found:
-        sys.exit(
-            f"error: {path} has no header with a column {label!r} and a feature; "
-            "see --label and --encoding"
-        )
-    separator = found[1] or found[2]
-
-    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
-    rows, line = {}, start + 1
-    try:
-        for row in reader:
-            if any("\n" in text and separator in text for text in row):
-                raise csv.Error("a quoted cell runs on into the next row")
-            rows[line], line = [text.strip() for text in row], start + reader.line_num + 1
-    except csv.Error as error:
-        sys.exit(f"error: {path}, line {line}: {error}; look there for a stray quote")
-    header = rows[start + 1]
-    named = {name: i for i, name in enumerate(header) if name}
-    if label not in named or len(named) < max(2, sum(map(bool, header))):
-        sys.exit(f"error: {path}, line {start + 1}: expected {label!r} and features, each once")
-    body = {line: row for line, row in rows.items() if any(row) and row != header}
-    for line, row in body.items():
-        if any(row[len(header) :]):
-            sys.exit(f"error: {path}, line {line}: {len(row)} cells for {len(header)} columns")
-    padded = [[row[i] if i < len(row) else "" for i in named.values()] for row in body.values()]
-    table = pd.DataFrame(padded, index=list(body), columns=list(named), dtype=str)
+def read_table(options: argparse.Namespace) -> pd.DataFrame:
+    """Lower-case strings, with each row's place as its index."""
+    path, label, separator = options.data, options.label, None
+    if data.format_of(options, "csv") == "csv":
+        text = unicodedata.normalize("NFKC", data.read_text(options))
+        rows, separator = data.parse_csv(text, path, [label], skipinitialspace=True)
+        for place, row in rows.items():
+            if any("\n" in cell and separator in cell for cell in row.values()):
+                sys.exit(
+                    f"error: {place}: a cell runs on into the next row; look for a stray quote"
+                )
+    else:
+        rows = data.read_rows(options, [label], default="csv")
+    table = pd.DataFrame(list(rows.values()), index=list(rows), dtype=object).fillna("")
+    table = table.map(lambda cell: str(cell).strip().lower()).rename(columns=str.lower)
+    if label not in table or table.shape[1] < 2 or table.columns.has_duplicates:
+        sys.exit(f"error: {path} needs rows with {label!r} and features, each once; see --label")
     table.attrs["separator"] = separator
     return table
 
@@ -104,10 +83,10 @@ def read_numbers(table: pd.DataFrame, name: str, decimal: str | None) -> pd.Seri
     point, comma = to_numbers(values, "."), to_numbers(values, ",")
     differ = (point - comma).abs() > 0
     if point.count() == comma.count() and differ.any():
-        line = differ.idxmax()
+        place = differ.idxmax()
         sys.exit(
-            f"error: line {line}: {name} is {values[line]!r}, which is {point[line]:g} with "
-            f"--decimal . and {comma[line]:g} with --decimal , so give one of them"
+            f"error: {place}: {name} is {values[place]!r}, which is {point[place]:g} with "
+            f"--decimal . and {comma[place]:g} with --decimal , so give one of them"
         )
     return comma if comma.count() > point.count() else point
 
@@ -118,8 +97,8 @@ def encode(
     """Each row's category numbers, and whether it was clicked."""
     clicks = table[label].str.replace(r"[.,]0+$", "", regex=True).map(TRUTH)
     if clicks.isna().any():
-        line = clicks.index[clicks.isna()][0]
-        sys.exit(f"error: line {line}: {label} must be 0 or 1, got {table[label][line]!r}")
+        place = clicks.index[clicks.isna()][0]
+        sys.exit(f"error: {place}: {label} must be 0 or 1, got {table[label][place]!r}")
     if clicks.nunique() < 2 or clicks.value_counts().min() < 5:
         sys.exit(f"error: {label} must be 0 in at least five rows, and 1 in at least five")
     columns = []
@@ -129,8 +108,8 @@ def encode(
         if is_number.all() and numbers.nunique() > BUCKETS and not re.search(r"(\b|_)id$", name):
             values = pd.qcut(numbers, BUCKETS, labels=False, duplicates="drop")
         elif not is_number.all() and values[values.str.match(r"[-+$€£]?\d")].nunique() > BUCKETS:
-            line = values.index[~is_number][0]
-            print(f"note: {name} is read as categories; line {line} has {values[line]!r}")
+            place = values.index[~is_number][0]
+            print(f"note: {name} is read as categories; {place} has {values[place]!r}")
         columns.append(pd.factorize(values, use_na_sentinel=False)[0])
     return torch.from_numpy(np.stack(columns, 1)), torch.tensor(clicks.to_numpy(np.float32))
 
@@ -167,11 +146,10 @@ class Ranker(L.LightningModule):
 
 
 def main(argv: list[str] | None = None) -> None:
-    gpu = torch.cuda.is_available()
+    gpu = runs.has_gpu()
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--data", type=Path, help="a CSV file with a header")
+    data.add_options(parser, "by default, synthetic clicks")
     parser.add_argument("--label", type=str.lower, default="clicked", help="the column of 0 and 1")
-    parser.add_argument("--encoding", default="utf-8-sig", help="such as utf-16 or cp1252")
     parser.add_argument("--decimal", choices=[".", ","], metavar="MARK", help="a point or a comma")
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--kernel", type=normswap.Kernel, default="triton" if gpu else "auto")
@@ -181,8 +159,7 @@ def main(argv: list[str] | None = None) -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 
     if options.data:
-        table = read_csv(options.data, options.label, options.encoding)
-        features, clicks = encode(table, options.label, options.decimal)
+        features, clicks = encode(read_table(options), options.label, options.decimal)
     else:
         features, clicks = encode(synthetic_clicks(), "clicked")
     source = "rows" if options.data else "rows of synthetic data"

@@ -1,10 +1,12 @@
 """Running a recipe in this process, and reading what it leaves."""
 
+import argparse
 import json
 import re
 
 import pytest
 
+from recipes.helpers import data
 from tests.support import DEVICE
 
 # On a GPU the recipes train in bf16, whose unit in the last place is 2**-7 at most.
@@ -29,3 +31,9 @@ def assert_ran_on_triton(printed):
 def write_lines(path, rows):
     path.write_text("\n".join(map(json.dumps, rows)))
     return path
+
+
+def source(path, *arguments, **others):
+    """The options of a recipe that is given this --data."""
+    data.add_options(parser := argparse.ArgumentParser(), "")
+    return parser.parse_args(["--data", str(path), *arguments], argparse.Namespace(**others))

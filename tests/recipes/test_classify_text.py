@@ -4,7 +4,7 @@ import pytest
 
 from recipes import classify_text
 from tests.folders import offline, save_model  # noqa: F401
-from tests.recipes.runs import write_lines
+from tests.recipes.runs import source, write_lines
 
 pytestmark = pytest.mark.usefixtures("offline")
 
@@ -22,15 +22,20 @@ def test_the_classifier_learns_and_prints_its_classes(tmp_path, capsys):
 
 def test_spellings_of_one_label_are_one_class(tmp_path):
     rows = [{"text": "a", "label": label} for label in (1, 1.0, "1 ", "1.0", 10, 1.5)]
-    examples = classify_text.read_examples(write_lines(tmp_path / "data", rows))
+    examples = classify_text.read_examples(source(write_lines(tmp_path / "data", rows)))
     assert [label for _, label in examples] == ["1", "1", "1", "1", "10", "1.5"]
+
+
+def test_a_csv_file_keeps_its_texts_and_labels_as_written(tmp_path):
+    (path := tmp_path / "data.csv").write_text("Label;Text\n" + "007;NA\n7;None\n" * 3)
+    assert classify_text.read_examples(source(path)) == [("NA", "007"), ("None", "7")] * 3
 
 
 @pytest.mark.parametrize("label", [None, " ", float("nan"), [1]])
 def test_a_missing_label_is_named(label, tmp_path):
     rows = [{"text": "a", "label": 1}, {"text": "b", "label": label}]
     with pytest.raises(SystemExit, match="line 2: the label must be a name or a number"):
-        classify_text.read_examples(write_lines(tmp_path / "data", rows))
+        classify_text.read_examples(source(write_lines(tmp_path / "data", rows)))
 
 
 def test_bad_arguments_are_named_before_training(tmp_path):

@@ -8,6 +8,7 @@ import torch
 from PIL import ExifTags, Image
 
 from recipes import classify_images
+from recipes.helpers.images import open_image
 from tests.folders import offline, save_model, save_pipeline  # noqa: F401
 from tests.recipes.runs import assert_ran_on_triton, assert_same_losses, run
 
@@ -83,16 +84,16 @@ def test_captions_come_from_files_or_the_prompt(finetune_diffusion, photos):
         finetune_diffusion.read_examples(photos, "", "utf-8-sig")
 
 
-def test_images_are_read_as_a_viewer_shows_them(recipe, tmp_path):
+def test_images_are_read_as_a_viewer_shows_them(tmp_path):
     Image.fromarray(np.full((2, 2), 100 * 257, np.uint16)).save(tmp_path / "deep.png")
-    assert recipe.open_image(tmp_path / "deep.png").getpixel((0, 0)) == (100, 100, 100, 255)
+    assert open_image(tmp_path / "deep.png").getpixel((0, 0)) == (100, 100, 100, 255)
     Image.new("RGBA", (2, 2), (0, 0, 0, 0)).save(tmp_path / "clear.png")
-    assert recipe.open_image(tmp_path / "clear.png").getpixel((0, 0)) == (255, 255, 255, 255)
+    assert open_image(tmp_path / "clear.png").getpixel((0, 0)) == (255, 255, 255, 255)
 
     white_on_the_left, exif = np.zeros((8, 16), np.uint8), Image.Exif()
     white_on_the_left[:, :8], exif[ExifTags.Base.Orientation] = 255, 6
     Image.fromarray(white_on_the_left).save(tmp_path / "turned.jpg", exif=exif)
-    upright = np.asarray(recipe.open_image(tmp_path / "turned.jpg"))[..., 0]
+    upright = np.asarray(open_image(tmp_path / "turned.jpg"))[..., 0]
     assert np.array_equal(upright > 127, white_on_the_left.T > 127)
 
 

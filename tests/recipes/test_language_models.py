@@ -1,5 +1,6 @@
 """The Lightning recipe and the chat recipe."""
 
+import gzip
 import json
 import shutil
 
@@ -10,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from recipes import finetune_lm
 from tests.folders import CHAT_TEMPLATE, offline, tokenizer  # noqa: F401
-from tests.recipes.runs import assert_ran_on_triton, assert_same_losses, run, write_lines
+from tests.recipes.runs import assert_ran_on_triton, assert_same_losses, run, source, write_lines
 from tests.support import ON_CPU, python
 
 WORDS = ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
@@ -155,12 +156,12 @@ def test_lora_on_two_ranks(small, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("saved", "given"), [("utf-8", ()), ("utf-8-sig", ()), ("utf-16", ("utf-16",))]
+    ("saved", "given"), [("utf-8", ()), ("utf-8-sig", ()), ("utf-16", ("--encoding", "utf-16"))]
 )
 def test_json_lines_as_people_save_them(saved, given, tmp_path):
     content = '{"text": "é\u2028a"}\r\n\r\n{"text": "b"}'.encode(saved)
     (path := tmp_path / "data.jsonl").write_bytes(content)
-    assert finetune_lm.read_documents(path, "text", *given) == ["é\u2028a", "b"]
+    assert finetune_lm.read_documents(source(path, *given, field="text")) == ["é\u2028a", "b"]
 
 
 @pytest.mark.parametrize(
@@ -170,58 +171,24 @@ def test_json_lines_as_people_save_them(saved, given, tmp_path):
         ("latin.txt", b"caf\xe9", "position 3.*--encoding"),
         ("wide.txt", "cafe".encode("utf-16-le"), "null bytes.*--encoding"),
         ("data.jsonl", b'{"text": "a"}\n{"body": "b"}', 'line 2: expected .* "text"'),
-        ("data.jsonl", b'{"text": "a"}\n{"text": ', "line 2: not one JSON object"),
+        ("data.jsonl", b'{"text": "a"}\n{"text": ', "line 2: .*one JSON object a line"),
+        ("data.csv", b"id,body\n1,a", "no header with a column 'text'; it starts with 'id,body'"),
+        ("data.csv", b"id,text\n1,a\nb", 'line 3: expected a string "text"'),
     ],
 )
 def test_a_bad_text_file_is_named(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(SystemExit, match=message):
-        finetune_lm.read_documents(tmp_path / name, "text")
+        finetune_lm.read_documents(source(tmp_path / name, field="text"))
 
 
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ('{"messages": [', "not one JSON object"),
-        ('{"text": "a"}', 'expected .* "messages"'),
-        ('{"messages": [{"from": "human", "value": "a"}]}', 'message 1 needs a "role"'),
-        (json.dumps({"messages": chat("a", None)}), 'message 2 needs a string as its "content"'),
-        (json.dumps({"messages": chat("a")}), "a conversation needs an assistant's turn"),
-    ],
-)
-def test_a_malformed_chat_line_is_named(line, message, finetune_chat, tmp_path):
-    (path := tmp_path / "chats.jsonl").write_text(json.dumps({"messages": chat("a", "b")}))
-    path.write_text(f"{path.read_text()}\n\n{line}")
-    with pytest.raises(SystemExit, match=f"line 3: {message}"):
-        finetune_chat.read_chats(path)
+def test_only_the_chosen_column_of_a_csv_file_is_learned(tmp_path):
+    (path := tmp_path / "data.csv").write_text('id,Body\n1,"a, ""b""\nc"\n2,  d\n')
+    assert finetune_lm.read_documents(source(path, field="Body")) == ['a, "b"\nc', "  d"]
 
 
-def test_a_chat_that_the_template_refuses_is_named(finetune_chat):
-    strict = tokenizer(chat_template="{{ raise_exception('roles must alternate') }}")
-    with pytest.raises(SystemExit, match=r"line 7: .*roles must alternate"):
-        finetune_chat.to_datasets({"line 7": chat("a", "b")}, strict, 16)
-
-
-def learned(finetune_chat, tokenizer):
-    rows = finetune_chat.tokenize(chat("hi", "hello", "more", "no"), tokenizer)
-    return [tokenizer.decode([label for label in row["labels"] if label >= 0]) for row in rows]
-
-
-def test_only_the_assistants_turns_are_learned(finetune_chat):
-    assert learned(finetune_chat, tokenizer(chat_template=CHAT_TEMPLATE)) == ["hello</s>no</s>"]
-    rewriting = CHAT_TEMPLATE.replace(
-        "</s>", "{{ '!' if loop.last and message.role == 'assistant' }}</s>"
-    )
-    assert learned(finetune_chat, tokenizer(chat_template=rewriting)) == ["hello!</s>", "no!</s>"]
-
-
-@pytest.mark.hub
-def test_the_default_models_turns_are_found(finetune_chat):
-    default = transformers.AutoTokenizer.from_pretrained(finetune_chat.parse_options([]).model)
-    assert learned(finetune_chat, default) == ["hello<|im_end|>\nno<|im_end|>\n"]
-
-
-def test_the_synthetic_chats_are_well_formed(finetune_chat):
-    chats = list(finetune_chat.synthetic_chats().values())
-    assert len(chats) > 100
-    assert [finetune_chat.to_chat({"messages": each}) for each in chats] == chats
+@pytest.mark.parametrize("name", ["notes.txt", "notes.md", "notes", "notes.txt.gz"])
+def test_a_text_file_is_one_document(name, tmp_path):
+    with (gzip.open if name.endswith(".gz") else open)(tmp_path / name, "wt") as file:
+        file.write("[a]\n\ntext,b\n")
+    assert finetune_lm.read_documents(source(tmp_path / name, field="text")) == ["[a]\n\ntext,b\n"]

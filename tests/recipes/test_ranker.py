@@ -1,9 +1,15 @@
 import re
 
+import pandas as pd
 import pytest
 import torch
 
 from recipes import train_ranker
+from tests.recipes.runs import source
+
+
+def read(path, *arguments):
+    return train_ranker.read_table(source(path, *arguments, label="clicked"))
 
 
 def test_the_ranker_learns_alike_on_both_paths(tmp_path, capsys):
@@ -47,10 +53,22 @@ def saved(separator=",", newline="\n", encoding="utf-8", prefix="", decimal=".")
 )
 def test_a_csv_as_people_save_it(content, tmp_path):
     (path := tmp_path / "clicks.csv").write_bytes(content)
-    features, clicks = train_ranker.encode(train_ranker.read_csv(path, "clicked"), "clicked")
+    features, clicks = train_ranker.encode(read(path), "clicked")
     assert clicks.tolist() == [0, 1] * 10
     assert torch.equal(features[:, 0], torch.arange(20) % 3)
     assert features[:, 1].unique_consecutive().tolist() == list(range(16))
+
+
+@pytest.mark.parametrize("name", ["clicks.parquet", "clicks.json", "clicks.csv.gz"])
+def test_other_formats_give_what_a_csv_does(name, tmp_path):
+    pytest.importorskip("datasets")
+    table = pd.DataFrame(ROWS[1:], columns=ROWS[0]).astype({"price": float, "Clicked": int})
+    table.loc[3, "price"] = None
+    table.to_csv(tmp_path / "clicks.csv", index=False)
+    table.to_csv(tmp_path / "clicks.csv.gz", index=False)
+    table.to_parquet(tmp_path / "clicks.parquet")
+    table.to_json(tmp_path / "clicks.json", orient="records")
+    assert read(tmp_path / name).to_dict("list") == read(tmp_path / "clicks.csv").to_dict("list")
 
 
 @pytest.mark.parametrize(
@@ -67,27 +85,27 @@ def test_a_csv_as_people_save_it(content, tmp_path):
 def test_a_bad_csv_is_named(content, message, tmp_path):
     (path := tmp_path / "clicks.csv").write_bytes(content)
     with pytest.raises(SystemExit, match=message):
-        train_ranker.encode(train_ranker.read_csv(path, "clicked"), "clicked")
+        train_ranker.encode(read(path), "clicked")
 
 
 def test_numbers_that_cannot_be_read_are_pointed_out(tmp_path, capsys):
     (path := tmp_path / "clicks.csv").write_bytes(saved(";").replace(b"19.5", b"$19.5"))
-    train_ranker.encode(train_ranker.read_csv(path, "clicked"), "clicked")
-    assert "price is read as categories; line 21 has '$19.5'" in capsys.readouterr().out
+    train_ranker.encode(read(path), "clicked")
+    assert f"price is read as categories; {path}, line 21 has '$19.5'" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
 def test_another_encoding_must_be_given(encoding, tmp_path):
     (path := tmp_path / "clicks.csv").write_bytes(saved(encoding=encoding))
     with pytest.raises(SystemExit, match="--encoding"):
-        train_ranker.read_csv(path, "clicked")
-    assert train_ranker.read_csv(path, "clicked", encoding)["city"][2] == "zürich 0"
+        read(path)
+    assert read(path, "--encoding", encoding)["city"].iloc[0] == "zürich 0"
 
 
 def prices(tmp_path, separator, cells, decimal=None):
     lines = [f"price{separator}clicked", *[f'"{cell}"{separator}1' for cell in cells]]
     (path := tmp_path / "clicks.csv").write_text("\n".join(lines))
-    table = train_ranker.read_csv(path, "clicked")
+    table = read(path)
     return train_ranker.read_numbers(table, "price", decimal).tolist()
 
 

@@ -1,0 +1,1 @@
+"""What the recipes share. Copy this folder along with a recipe."""

@@ -1,0 +1,186 @@
+"""Conversations in the common formats, as tokens with labels on the assistant's turns."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+import trl
+from trl.data_utils import common_prefix_length
+
+Message = dict[str, Any]
+
+COLUMNS = ("messages", "conversations", "instruction", "prompt")
+"""OpenAI's, ShareGPT's, Alpaca's and TRL's. The first that a row has tells its format."""
+ROLES = {
+    **dict.fromkeys(["system", "developer"], "system"),
+    **dict.fromkeys(["user", "human"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "function_call"], "assistant"),
+    **dict.fromkeys(["tool", "observation", "function"], "tool"),
+}
+TEXT_PARTS = ("text", "input_text", "output_text")
+IGNORED = -100
+
+
+@dataclass
+class Chat:
+    messages: list[Message]
+    learned: list[int]
+    """The indices of the assistant's turns, but for those of weight 0."""
+    settings: dict[str, Any]
+    """The template's other arguments, such as the tools."""
+    unused: list[str]
+    """What the row has beside the conversation."""
+
+
+def to_chat(row: dict[str, Any]) -> Chat:
+    """Raises a `ValueError` that says what is wrong with the row."""
+    row = {key: value for key, value in row.items() if value is not None}
+    turns = take_turns(row)
+    trl.maybe_convert_to_chatml({"messages": turns})
+    messages, learned = [], []
+    for number, turn in enumerate(turns, 1):
+        try:
+            message = to_message(turn)
+        except ValueError as error:
+            raise ValueError(f"message {number} {error}") from None
+        if not messages and message["role"] != "system" and row.get("system"):
+            messages.append({"role": "system", "content": take_text(row, "system")})
+        if message["role"] == "assistant" and message.pop("weight", 1):
+            learned.append(len(messages))
+        messages.append(message)
+    if not learned or messages[0]["role"] == "assistant":
+        raise ValueError(
+            "a conversation needs an assistant's turn of weight 1, and must not start with one"
+        )
+    settings = dict(decoded(row.pop("chat_template_kwargs", ""), dict, '"chat_template_kwargs"'))
+    if tools := decoded(row.pop("tools", "") or row.pop("functions", ""), list, '"tools"'):
+        settings["tools"] = [as_function(tool, 'each of the "tools"') for tool in tools]
+    unused = [f'the column "{key}"' for key, value in row.items() if value != ""]
+    if learned[-1] < len(messages) - 1:
+        unused.append("what follows the last turn to learn")
+    return Chat(messages[: learned[-1] + 1], learned, settings, unused)
+
+
+def take_turns(row: dict[str, Any]) -> list[Any]:
+    """Removes the columns that hold the turns from `row`."""
+    column = next((name for name in COLUMNS if name in row), None)
+    if column in ("messages", "conversations"):
+        return decoded(row.pop(column), list, f'"{column}"')
+    if column == "instruction":
+        history = decoded(row.pop("history", ""), list, '"history"')
+        if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            raise ValueError('"history" must hold pairs of a question and an answer')
+        parts = [take_text(row, "instruction"), take_text(row, "input") if "input" in row else ""]
+        last = ["\n\n".join(filter(str.strip, parts)), take_text(row, "output")]
+        return [
+            {"role": role, "content": text}
+            for pair in (*history, last)
+            for role, text in zip(("user", "assistant"), pair, strict=True)
+        ]
+    if column == "prompt":
+        prompt, completion = (
+            row.pop(name)
+            if isinstance(row.get(name), list)
+            else [{"role": role, "content": take_text(row, name)}]
+            for name, role in (("prompt", "user"), ("completion", "assistant"))
+        )
+        return [{**m, "weight": 0} if isinstance(m, dict) else m for m in prompt] + completion
+    raise ValueError(
+        'expected "messages", "conversations", "instruction" and "output", or "prompt" and '
+        f'"completion"; it has {json.dumps(list(row))}'
+    )
+
+
+def take_text(row: dict[str, Any], column: str) -> str:
+    if not isinstance(row.get(column), str):
+        raise ValueError(f'expected a string "{column}"')
+    return row.pop(column)
+
+
+def decoded(value: Any, kind: type, what: str) -> Any:
+    """OpenAI, ShareGPT and CSV files hold some lists and objects as JSON in a string."""
+    try:
+        value = (json.loads(value) if value else kind()) if isinstance(value, str) else value
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{what} must be JSON ({error.msg})") from None
+    if not isinstance(value, kind):
+        raise ValueError(f"{what} must be {'a list' if kind is list else 'an object'}")
+    return value
+
+
+def as_function(item: Any, what: str) -> dict[str, Any]:
+    """A tool or a call as templates expect it, inside {"type": "function", "function": ...}."""
+    item = decoded(item, dict, what)
+    item = item if "function" in item else {"function": item}
+    if not isinstance(item["function"], dict) or not isinstance(item["function"].get("name"), str):
+        raise ValueError(f'{what} must be a function with a "name"')
+    return item if "type" in item else {"type": "function", **item}
+
+
+def to_message(turn: Any) -> Message:
+    if not isinstance(turn, dict) or str(turn.get("role")) not in ROLES:
+        raise ValueError(f'needs a "role", one of {", ".join(ROLES)}')
+    message = {key: value for key, value in turn.items() if value is not None}
+    if message["role"] == "function_call":
+        message["function_call"] = message.pop("content", "")
+    message["role"] = ROLES[message["role"]]
+    if message["role"] != "assistant":
+        message.pop("weight", None)
+    elif message.get("weight", 1) not in (0, 1):
+        raise ValueError(f'has the "weight" {message["weight"]!r}, which must be 0 or 1')
+
+    if calls := message.pop("tool_calls", None) or message.pop("function_call", None):
+        calls = decoded(calls, list | dict, "has tool calls that")
+        message["tool_calls"] = [
+            to_call(c) for c in (calls if isinstance(calls, list) else [calls])
+        ]
+        message.setdefault("content", "")
+    if isinstance(parts := message.get("content"), list):
+        for part in parts:
+            kind = part.get("type", "text") if isinstance(part, dict) else type(part).__name__
+            if kind not in TEXT_PARTS or not isinstance(part.get("text"), str):
+                raise ValueError(f"has a part of type {kind!r}, and this recipe trains on text")
+        message["content"] = "".join(part["text"] for part in parts)
+    if not isinstance(message.get("content"), str):
+        raise ValueError('needs a string or a list of parts as its "content", or "tool_calls"')
+    return message
+
+
+def to_call(item: Any) -> dict[str, Any]:
+    """Templates write the arguments as JSON themselves, and would quote a string again."""
+    call = as_function(item, "has a tool call that")
+    arguments = decoded(call["function"].get("arguments", {}), dict, 'has "arguments" that')
+    return {**call, "function": {**call["function"], "arguments": arguments}}
+
+
+def render(tokenizer: Any, messages: list[Message], **settings: Any) -> Any:
+    try:
+        return tokenizer.apply_chat_template(messages, return_dict=False, **settings)
+    except (jinja2.TemplateError, TypeError) as error:
+        raise ValueError(f"the model's chat template refuses it: {error}") from None
+
+
+def tokenize(chat: Chat, tokenizer: Any) -> list[dict[str, list[int]]]:
+    """Sequences with labels on the turns to learn, whether or not the template marks them.
+
+    A turn is what the template adds after its prompt. A conversation is one sequence, unless the
+    template rewrites earlier turns, as Qwen3's does; then each turn gets the context it would have.
+    TRL's `assistant_only_loss` knows no weights, and only templates with generation markers.
+    """
+    rows: list[dict[str, list[int]]] = []
+    for turn in chat.learned:
+        prompt = render(
+            tokenizer, chat.messages[:turn], add_generation_prompt=True, **chat.settings
+        )
+        ids = render(tokenizer, chat.messages[: turn + 1], **chat.settings)
+        # Tokens may merge where the prompt ends.
+        start = common_prefix_length(prompt, ids)
+        labels = [IGNORED] * start + ids[start:]
+        if rows and ids[: len(rows[-1]["input_ids"])] == rows[-1]["input_ids"]:
+            earlier = rows.pop()["labels"]
+            labels[: len(earlier)] = earlier
+        rows.append({"input_ids": ids, "labels": labels})
+    return rows
