@@ -3,7 +3,7 @@
     python recipes/train_ranker.py --data clicks.csv --label clicked
 
 Every column but the label is a feature: numbers with many values are cut into quantiles, and the
-rest are categories. Without a file, the data is synthetic.
+rest are categories. Without --data, the data is synthetic.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ def read_table(options: argparse.Namespace) -> pd.DataFrame:
     path, label, separator = options.data, options.label, None
     if data.format_of(options, "csv") == "csv":
         text = unicodedata.normalize("NFKC", data.read_text(options))
-        rows, separator = data.parse_csv(text, path, [label], skipinitialspace=True)
+        rows, separator = data.parse_csv(text, path, [label], padded=True)
         for place, row in rows.items():
             if any("\n" in cell and separator in cell for cell in row.values()):
                 sys.exit(

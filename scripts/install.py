@@ -101,7 +101,7 @@ def main(extra: str, *chosen: str) -> None:
         # Unlike --system-site-packages, this also reaches a torch in another virtual environment.
         folder = ask(sys.executable, "m.distribution('torch').locate_file('')")
         print(f"Using torch {outside} from {folder}", flush=True)
-        link.write_text(folder)
+        link.write_text(f"import site; site.addsitedir({folder!a})")
     # With its version named, pip stops before it would replace this torch.
     torch = "torch==" + ask(ours, "m.version('torch')")
     print(f"Installing normswap[{extra}]", flush=True)

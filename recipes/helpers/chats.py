@@ -48,7 +48,7 @@ def to_chat(row: dict[str, Any]) -> Chat:
             raise ValueError(f"message {number} {error}") from None
         if not messages and message["role"] != "system" and row.get("system"):
             messages.append({"role": "system", "content": take_text(row, "system")})
-        if message["role"] == "assistant" and message.pop("weight", 1):
+        if message["role"] == "assistant" and int(message.pop("weight", 1)):
             learned.append(len(messages))
         messages.append(message)
     if not learned or messages[0]["role"] == "assistant":
@@ -129,7 +129,7 @@ def to_message(turn: Any) -> Message:
     message["role"] = ROLES[message["role"]]
     if message["role"] != "assistant":
         message.pop("weight", None)
-    elif message.get("weight", 1) not in (0, 1):
+    elif message.get("weight", 1) not in (0, 1, "0", "1"):
         raise ValueError(f'has the "weight" {message["weight"]!r}, which must be 0 or 1')
 
     if calls := message.pop("tool_calls", None) or message.pop("function_call", None):

@@ -67,7 +67,8 @@ def read_rows(options: argparse.Namespace, columns: Sequence[str], default: str)
         ):
             table = read_table(options, kind == "hub")
         return {f"{path}, row {number}": row for number, row in enumerate(table, 1)}
-    text = read_text(options)
+    if "\0" in (text := read_text(options)):
+        sys.exit(f"error: {path} has null bytes; save it as UTF-8 text, or give its --encoding")
     if kind == "csv":
         return parse_csv(text, path, columns)[0]
     return parse_json(text, path) if kind == "json" else {str(path): {columns[0]: text}}
@@ -88,10 +89,7 @@ def naming_errors(source: object) -> Iterator[None]:
 def read_text(options: argparse.Namespace) -> str:
     path, opener = options.data, COMPRESSED.get(options.data.suffix.lower(), open)
     with naming_errors(path), opener(path, "rt", encoding=options.encoding) as file:
-        text = file.read()
-    if "\0" in text:
-        sys.exit(f"error: {path} has null bytes; save it as UTF-8 text, or give its --encoding")
-    return text
+        return file.read()
 
 
 def parse_json(text: str, path: Path) -> Rows:
@@ -132,12 +130,15 @@ def find_header(lines: list[str], path: Path, columns: Sequence[str]) -> tuple[i
     )
 
 
-def parse_csv(text: str, path: Path, columns: Sequence[str], **dialect: Any) -> tuple[Rows, str]:
-    """Rows of strings, and the separator."""
+def parse_csv(
+    text: str, path: Path, columns: Sequence[str], padded: bool = False
+) -> tuple[Rows, str]:
+    """Rows of strings, and the separator. If `padded`, spaces before a cell are no part of it."""
     lines = io.StringIO(text).readlines()
     start, separator = find_header(lines, path, columns)
     csv.field_size_limit(2**31 - 1)
-    reader = csv.reader(lines[start:], delimiter=separator, strict=True, **dialect)
+    padded = padded or f"{separator} " in lines[start]
+    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=padded, strict=True)
     table, line = {}, start + 1
     try:
         for cells in reader:
@@ -146,7 +147,7 @@ def parse_csv(text: str, path: Path, columns: Sequence[str], **dialect: Any) -> 
         sys.exit(f"error: {path}, line {line}: {error}; look there for a stray quote")
     header = [cell.strip() for cell in table[f"{path}, line {start + 1}"]]
     spelling = {column.lower(): column for column in columns}
-    names = [spelling.get(name, name) for name in (cell.strip('"').lower() for cell in header)]
+    names = [spelling.get(name, name) for name in map(str.lower, header)]
     if len(set(names) - {""}) < sum(map(bool, names)):
         sys.exit(f"error: {path}, line {start + 1}: expected the columns' names each once")
     rows = {}

@@ -23,7 +23,7 @@ print([name for name in ("triton", "transformers", "lightning") if name in sys.m
     assert python("-c", code).stdout == "[] False\n"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
 def test_it_installs_and_runs_outside_the_checkout(source, tmp_path):
     project, site = tmp_path / "project", tmp_path / "site"
     shutil.copytree(

@@ -128,6 +128,7 @@ def test_tools_and_calls_are_learned_from_each_format(learn, tmp_path):
     "row",
     [
         {"messages": [HI, message("assistant", "wrong", weight=0), HI, {**HELLO, "weight": 1}]},
+        {"messages": [HI, message("assistant", "wrong", weight="0"), HI, HELLO]},
         {"prompt": [HI, message("assistant", "wrong"), HI], "completion": [HELLO]},
     ],
 )
@@ -154,8 +155,8 @@ def test_a_rows_arguments_reach_the_template(learn):
 @pytest.mark.parametrize(
     ("template", "row", "cause"),
     [
-        ("smollm2", WITH_TOOLS, "drops the tool 'weather'"),
-        ("smollm2", {"messages": [HI, CALLING]}, "drops the call of 'weather' in message 2"),
+        ("llama3", WITH_TOOLS, "drops the tool 'weather'"),
+        ("llama3", {"messages": [HI, CALLING]}, "drops the call of 'weather' in message 2"),
         ("llama3_1", {"messages": [HI, {**CALLING, "content": "Wait."}]}, "drops the text of message 2"),
         ("gptoss", {"messages": [HI, {**CALLING, "tool_calls": [CALL, {"name": "b"}]}]}, "drops the call of 'b'"),
         ("phi3", {"messages": [HI, HELLO, message("tool", "rain"), HELLO]}, "drops the text of message 3"),
@@ -204,6 +205,8 @@ def test_the_default_models_turns_are_found(tmp_path):
     default = transformers.AutoTokenizer.from_pretrained(finetune_chat.parse_options([]).model)
     path = write_lines(tmp_path / "chats.jsonl", [{"messages": [HI, HELLO] * 2}] * 2)
     assert learned(path, default)[0][1] == "42<|im_end|>\n" * 2
+    with pytest.raises(SystemExit, match="line 2: the model's chat template drops the call"):
+        learned(write_lines(path, [{"messages": [HI, m]} for m in (HELLO, CALLING)]), default)
 
 
 def test_the_synthetic_chats_are_well_formed():

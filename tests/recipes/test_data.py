@@ -94,6 +94,13 @@ def test_a_hub_name_takes_a_subset_and_a_split(tmp_path, monkeypatch):
         read("owner/name")
 
 
+def test_spaces_after_separators_go_only_if_the_header_has_them(tmp_path):
+    (path := tmp_path / "a.csv").write_text('id, "text"\n1, "a, b"\n')
+    assert read(path) == [{"id": "1", "text": "a, b"}]
+    path.write_text("id,text\n1, a\n")
+    assert read(path) == [{"id": "1", "text": " a"}]
+
+
 def test_what_stands_above_a_header_is_pointed_out(tmp_path, capsys):
     (path := tmp_path / "a.csv").write_text("Reviews of May\n\nid;Text\n1;a,b\n")
     assert read(path) == [{"id": "1", "text": "a,b"}]

@@ -58,6 +58,7 @@ def test_the_default_images_are_the_ten_digits():
 
 
 @pytest.mark.usefixtures("on_triton")
+@pytest.mark.exhaustive
 def test_diffusion_trains_as_stock_does_and_its_adapters_load(finetune_diffusion, tmp_path, capsys):
     model = save_pipeline(tmp_path / "pipeline")
     arguments = ["--model", model, "--steps", 2, "--batch-size", 1, "--learning-rate", 0.01]

@@ -89,6 +89,7 @@ def test_a_killed_run_resumes_from_its_last_whole_checkpoint(recipe, small, tmp_
     assert_same_losses(resumed, expected)
 
 
+@pytest.mark.exhaustive
 def test_a_finished_run_goes_on_only_with_more_steps(recipe, small, tmp_path):
     arguments = [*small, "--save-every", 2, "--steps"]
     first = run(recipe, *arguments, 2, output=tmp_path)["losses"]
@@ -145,6 +146,7 @@ def test_warm_up_and_clipping_reach_the_optimizer(small, tmp_path):
     assert norms == pytest.approx([0.01] * 4, rel=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_lora_on_two_ranks(small, tmp_path):
     pytest.importorskip("peft")
     options = ["--steps", 3, "--lora", "--devices", 2, "--strategy", "ddp", "--output", tmp_path]

@@ -12,6 +12,7 @@ def read(path, *arguments):
     return train_ranker.read_table(source(path, *arguments, label="clicked"))
 
 
+@pytest.mark.exhaustive
 def test_the_ranker_learns_alike_on_both_paths(tmp_path, capsys):
     rows = [f"{n % 4},{n % 2}" for n in range(30)]
     (path := tmp_path / "clicks.csv").write_text("\n".join(["slot,clicked", *rows]))
