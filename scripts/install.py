@@ -12,7 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 VENV = Path(".venv")
-PYTHONS = {"finetune": ((3, 10), (3, 15)), "dev": ((3, 11), (3, 15))}
+PYTHONS = {"finetune": ((3, 10), (3, 15)), "dev": ((3, 11), (3, 14))}
 """The oldest and the newest Python for which each extra's dependencies are published."""
 
 

@@ -175,7 +175,7 @@ def test_the_torch_in_the_environment_stays_until_another_is_chosen(installed):
 
 
 @pytest.mark.parametrize(
-    ("python", "extra"), [("3.9", "finetune"), ("3.10", "dev"), ("3.16", "dev")]
+    ("python", "extra"), [("3.9", "finetune"), ("3.10", "dev"), ("3.15", "dev")]
 )
 def test_an_unsuitable_python_is_named(python, extra, installed):
     with pytest.raises(SystemExit, match=f"need Python .* and this is {python};"):
