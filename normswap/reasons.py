@@ -16,7 +16,7 @@ class Reason(enum.Enum):
     NOT_CUDA = "the input is on {}, not on a CUDA device"
     NO_TRITON = "Triton 3.6 or newer could not be imported ({})"
     INTERPRETER = "TRITON_INTERPRET is set, and the interpreter is slow"
-    BUILD_FAILED = "Triton could not build its kernel ({})"
+    CANNOT_BUILD = "{}"
     TOO_SMALL = "PyTorch's own kernel is faster on an input this small"
     COMPILED = "torch.compile traces the plain formula and fuses it with its neighbours"
     TRANSFORMED = "a tracer or a torch.func transform needs the plain formula"

@@ -3,6 +3,7 @@
 Where Triton is not installed, as on a Mac, a test that fails for want of it is skipped.
 """
 
+import collections
 import importlib.util
 import os
 import re
@@ -33,6 +34,16 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = collections.Counter()
+    for item in items:
+        if sampled := item.get_closest_marker("sampled"):
+            if seen[item.function] % sampled.args[0]:
+                item.add_marker("exhaustive")
+            seen[item.function] += 1
 
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None

@@ -267,6 +267,7 @@ def stock_model(name):
     return randomize(MODELS[name][0]()).to(DEVICE).eval()
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("mixed", [False, True], ids=["fp32", "autocast"])
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("how", USES)

@@ -71,6 +71,7 @@ OPERATORS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", OPERATORS)
 def test_operators(name, database):
     samples = list(database[name, ""].sample_inputs(DEVICE, torch.float32, requires_grad=True))
@@ -137,6 +138,7 @@ def test_what_pytorch_refuses_we_refuse(key, ours, database):
             ours(sample.input, *sample.args, **sample.kwargs)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("how", ["patched", "built"])
 @pytest.mark.parametrize("stock_class", [nn.LayerNorm, nn.RMSNorm, nn.GroupNorm])
 def test_modules(stock_class, how, database):

@@ -42,6 +42,7 @@ def test_fused_layer_norm(dtype, kernel):
     torch.testing.assert_close(variance, h.double().var(-1, correction=0).flatten().float())
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("width", [48, 40_000])
 def test_every_input_has_a_gradient(width):
     def eager(x, weight, norm_bias, bias, residual):

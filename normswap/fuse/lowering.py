@@ -94,7 +94,7 @@ class Lowering:
             raise Unsupported(Reason.SUM_NARROWED)
         value, prologue = self.value, tuple(self._stages)
         given = {n: self.operands[n] for n in ("weight", "bias", *own) if n in self.operands}
-        spec, _, saved = formula.solve_call(callee, {"x": value, **given})
+        spec, saved = formula.solve_call(callee, {"x": value, **given})
         self.safe |= saved - {"x"}
         if "x" in saved:
             self._saves_value()

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from normswap import reference
-from normswap.layout import TensorMeta
+from normswap.layout import TensorMeta, TensorMetas
 from normswap.reasons import Outcome
 from normswap.recognize import fit, formulas
 from normswap.recognize.guard import ROOT
-from normswap.recognize.record import ACTIVATION, Refusal
+from normswap.recognize.record import ACTIVATION, Program, Refusal
 from normswap.recognize.sandbox import Sandbox
 from normswap.runtime.backend import PLANNING
 from normswap.runtime.modes import autocast_dtype
@@ -51,15 +51,19 @@ class ActivationFormula(formulas.Formula):
         if x.dtype not in FLOAT_DTYPES:
             raise Refusal("its input is not a floating-point tensor")
         small = x._replace(shape=(*[2] * (len(x.shape) - 1), 64)).dense()
+        trained = formulas.all_trained({"x": small})
 
         def code(box: Sandbox, tensors: dict[str, Tensor]) -> Any:
             if isinstance(callee, nn.Module):
                 return box.forward(callee, f"{ROOT}[0]", tensors["x"])
             return box.admit(callee, f"{ROOT}[0]")(tensors["x"])
 
-        def solve() -> SolvedActivation:
+        def record(inputs: TensorMetas) -> Program:
+            return self.record((callee,), code, inputs, ACTIVATION)
+
+        def solve() -> tuple[Activate, torch.dtype]:
             with torch.enable_grad():
-                program = self.record((callee,), code, {"x": small}, ACTIVATION)
+                program = record(trained)
             if program.reads_sizes:
                 raise Refusal("it looks at its input's size")
             with fit.replaying():
@@ -70,12 +74,11 @@ class ActivationFormula(formulas.Formula):
                 for stage in fit.activations(program):
                     formula = reference.ACTIVATIONS[stage.function]
                     if all(fit.is_close(y, formula(x)) for x, y in samples):
-                        return SolvedActivation(
-                            stage, program.outputs[0].dtype, bool(program.saved)
-                        )
+                        return stage, program.outputs[0].dtype
             raise Refusal("it is none of SiLU, GELU, sigmoid and ReLU")
 
-        return self.solved((small, autocast_dtype(x.device.type)), solve)
+        stage, dtype = self.solved((trained["x"], autocast_dtype(x.device.type)), solve)
+        return SolvedActivation(stage, dtype, bool(self.saved({"x": small}, record)))
 
 
 _formulas: list[ActivationFormula] = []

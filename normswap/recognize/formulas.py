@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from normswap.layout import TensorMetas
@@ -12,6 +13,7 @@ from normswap.recognize.guard import Guard
 from normswap.recognize.record import Grammar, Program, Refusal, record
 from normswap.recognize.sandbox import Sandbox
 from normswap.runtime.cache import remember
+from normswap.runtime.modes import autocast_dtype
 
 T = TypeVar("T")
 Code = Callable[[Sandbox, dict[str, Tensor]], Any]
@@ -72,6 +74,21 @@ class Formula:
         if isinstance(found, str):
             raise Refusal(found)
         return found
+
+    def saved(
+        self, inputs: TensorMetas, record: Callable[[TensorMetas], Program]
+    ) -> frozenset[str]:
+        """The inputs that the code keeps for its backward, which hangs on what needs a gradient."""
+        if not any(meta.requires_grad for meta in inputs.values()):
+            return frozenset()
+        key = ("saved", *inputs.items(), autocast_dtype(next(iter(inputs.values())).device.type))
+        with torch.enable_grad():
+            return self.solved(key, lambda: record(inputs).saved)
+
+
+def all_trained(inputs: TensorMetas) -> TensorMetas:
+    """A formula is solved once, whichever of its inputs need a gradient."""
+    return {name: meta._replace(requires_grad=True) for name, meta in inputs.items()}
 
 
 F = TypeVar("F", bound=Formula)

@@ -52,7 +52,6 @@ class Solved(NamedTuple):
     """`saved` names the operands that the original keeps for its backward."""
 
     spec: Spec
-    program: Program
     saved: frozenset[str]
 
 
@@ -121,16 +120,18 @@ class NormFormula(formulas.Formula):
             for name, view in inputs.items()
         }
 
-        def solve_small() -> Solved:
-            program = self._record(subject, small)
+        trained = formulas.all_trained(small)
+
+        def solve_small() -> tuple[Spec, Program]:
+            program = self._record(subject, trained)
             spec, *found = solve(program)
             if tuple(found) != roles or not set(spec.parameter_axes) <= set(whole):
                 raise Refusal("it normalises other axes at this rank")
-            return Solved(spec, program, frozenset(n for n in names if names[n] in program.saved))
+            return spec, program
 
         with torch.enable_grad():
-            spec, program, saved = self.solved(
-                (*small.items(), autocast_dtype(x.device.type)), solve_small
+            spec, program = self.solved(
+                (*trained.items(), autocast_dtype(x.device.type)), solve_small
             )
         if spec.per_channel and spec.width(x.shape) == 1:
             raise Refusal("each group has one element")
@@ -142,7 +143,8 @@ class NormFormula(formulas.Formula):
             if full.outline() != program.outline():
                 raise Refusal("it computes something else at this size")
             spec = dataclasses.replace(spec, layout=full.outputs[0].layout)
-        return Solved(spec, program, saved)
+        saved = self.saved(small, lambda given: self._record(subject, given))
+        return Solved(spec, frozenset(name for name in operands if names[name] in saved))
 
     def _record(
         self, subject: NormCallee, inputs: TensorMetas, training: bool | None = None

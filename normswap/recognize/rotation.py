@@ -27,10 +27,10 @@ _CPU = torch.device("cpu")
 
 
 class Rotation(NamedTuple):
-    """A spec for each rotated tensor."""
+    """A spec for each rotated tensor, and the inputs that the original keeps for its backward."""
 
     specs: list[Spec]
-    program: Program
+    saved: frozenset[str]
 
 
 class RotationFormula(formulas.Formula):
@@ -70,17 +70,18 @@ class RotationFormula(formulas.Formula):
             )
 
         with torch.enable_grad():
-            key = (*small.values(), autocast_dtype(x.device.type))
-            rotation = self.solved(key, lambda: _solve(record(small, primes)))
-        if rotation.program.reads_sizes:
+            trained = formulas.all_trained(small)
+            key = (*trained.values(), autocast_dtype(x.device.type))
+            specs, program = self.solved(key, lambda: _solve(record(trained, primes)))
+        if program.reads_sizes:
             # Only a run at this size shows what the original does with it.
             with torch.no_grad():
-                if record(inputs, (2**61 - 1,)).outline() != rotation.program.outline():
+                if record(inputs, (2**61 - 1,)).outline() != program.outline():
                     raise Refusal("it computes something else at this size")
-        return rotation
+        return Rotation(specs, self.saved(small, lambda given: record(given, primes)))
 
 
-def _solve(program: Program) -> Rotation:
+def _solve(program: Program) -> tuple[list[Spec], Program]:
     specs = []
     with fit.replaying():
         inputs = fit.random_inputs(program, torch.Generator().manual_seed(0))
@@ -95,7 +96,7 @@ def _solve(program: Program) -> Rotation:
             if stage.head // stage.run > _MOST_PIECES:
                 raise Refusal(f"a head of {stage.head} cannot be cut into even pieces")
             specs.append(dataclasses.replace(spec, out_dtype=output.dtype, layout=output.layout))
-    return Rotation(specs, program)
+    return specs, program
 
 
 def _candidates(shape: Sequence[int], table: Sequence[int]) -> Iterator[Rotate]:

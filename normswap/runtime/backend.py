@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
+from normswap import machine
 from normswap.launch.memory import bandwidth
 from normswap.reasons import Fallback, Outcome, Reason, Unsupported
 from normswap.spec import Kernel
@@ -90,9 +91,11 @@ def build(kernel: Kernel, device: torch.device, make: Callable[[DeviceProperties
     """`make(card)`, or `Unsupported`. Triton needs a C compiler and a card that it supports."""
     from normswap.launch.compile import device_properties
 
+    if machine.compiler_failure:
+        raise Unsupported(give_up(kernel, Reason.CANNOT_BUILD(machine.compiler_failure)))
     try:
         with PLANNING:
             return make(device_properties(device))
     except Exception as error:
-        cause = (str(error).strip() or type(error).__name__).splitlines()[-1].rstrip(".")
-        raise Unsupported(give_up(kernel, Reason.BUILD_FAILED(cause))) from None
+        reason = Reason.CANNOT_BUILD(machine.explain_build_error(error))
+        raise Unsupported(give_up(kernel, reason)) from None

@@ -203,7 +203,7 @@ def _rebase(cls: type, old: type, new: type) -> Any:
         return new
     bases = (*cls.__bases__[:-1], _rebase(cls.__bases__[-1], old, new))
     # A `forward` here came from the old core's `__init_subclass__`, and the new one makes its own.
-    stale = ("__dict__", "__weakref__", "forward")
+    stale = ("__dict__", "__weakref__", "__abstractmethods__", "_abc_impl", "forward")
     members = {name: value for name, value in vars(cls).items() if name not in stale}
     before = members.pop("_normswap_before", None)
     if (

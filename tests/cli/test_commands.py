@@ -21,7 +21,7 @@ def folder(tmp_path):
 
 def test_inspect_needs_only_a_config(folder, capsys):
     assert main(["inspect", folder]) == 0
-    assert "9 norms swapped, 0 skipped, 2 take over" in capsys.readouterr().out
+    assert "norms: 9 taken, 0 left; residual adds: 2 taken" in capsys.readouterr().out
 
 
 def test_inspect_lists_the_sites(folder, capsys):
@@ -99,7 +99,7 @@ class Model(transformers.PreTrainedModel):
     )
     assert "--trust-remote-code" in python(*command, env=env, succeeds=False).stderr
     assert not (tmp_path / "ran").exists()
-    assert "1 norms swapped" in python(*command, "--trust-remote-code", env=env).stdout
+    assert "norms: 1 taken" in python(*command, "--trust-remote-code", env=env).stdout
 
 
 @pytest.mark.parametrize(

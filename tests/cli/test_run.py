@@ -202,9 +202,10 @@ def test_every_kind_of_trainer_runs_on_triton_and_matches_stock(tmp_path):
     assert len(results) == 5
     for name, result in results.items():
         assert result == {"loss": pytest.approx(stock, rel=1e-4), "backends": ["triton"]}, name
-    assert "normswap: 5 norms swapped, 0 skipped" in done.stderr
+    assert "normswap: norms: 5 taken, 0 left" in done.stderr
 
 
+@pytest.mark.exhaustive
 def test_trls_command_line_and_its_reference_model(tmp_path):
     """`trl dpo` trains in a child process."""
     pytest.importorskip("trl")
@@ -222,7 +223,7 @@ def test_trls_command_line_and_its_reference_model(tmp_path):
     arguments = [part for name, value in options.items() for part in (f"--{name}", value)]
     env = {**ON_CPU, "HF_HOME": str(tmp_path / "cache")}
     done = python(*RUN, "--kernel", "triton", "-m", "trl.cli.main", "dpo", *arguments, env=env)
-    summaries = [line for line in done.stderr.splitlines() if "norms swapped" in line]
+    summaries = [line for line in done.stderr.splitlines() if "normswap: norms:" in line]
     assert [line.endswith("; 5 ran on Triton (2 models)") for line in summaries] == [True]
 
 
@@ -242,6 +243,7 @@ assert normswap.report(model).swapped[0].backend == "triton"
 """
 
 
+@pytest.mark.exhaustive
 def test_under_torchrun_every_rank_is_patched_and_one_speaks(tmp_path):
     (script := tmp_path / "ranks.py").write_text(RANKS)
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--standalone"]

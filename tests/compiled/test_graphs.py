@@ -127,6 +127,7 @@ def test_a_compiled_block_in_half_precision(dtype):
     assert [entry.name for entry in normswap.report(ours).fused] == ["second"]
 
 
+@pytest.mark.exhaustive
 def test_like_blocks_share_one_graph_with_inductor():
     model, stock = pair("qwen3", use_cache=False)
     for block in timing.blocks(normswap.patch(model, kernel="triton", recompute=True)):
@@ -139,6 +140,7 @@ def test_like_blocks_share_one_graph_with_inductor():
     assert [entry.backend for entry in normswap.report(model).sites] == ["triton", "pytorch"] * 2
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("family", "calls"), [("gemma3_text", 10), ("llama", 6), ("vit", 4)])
 def test_a_whole_model(family, calls):
     model, stock = pair(family, use_cache=False)
@@ -167,6 +169,7 @@ def test_auto_leaves_small_inputs_to_inductor(rows, calls):
     assert backend.calls == [calls]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_another_eps_takes_effect(dynamic):
     """With dynamic shapes, Dynamo passes floats to the graph as tensors."""
@@ -200,6 +203,7 @@ NEAR_NORMS = {
 }
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("name", NEAR_NORMS)
 def test_a_norm_that_became_something_else_stays_as_traced(name):
     ours, stock = block_pair()
@@ -219,6 +223,7 @@ NEAR_ROTATIONS = {
 }
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("name", NEAR_ROTATIONS)
 def test_a_near_rotation_stays_as_traced(name):
     ours, stock = block_pair()

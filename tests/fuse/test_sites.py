@@ -292,8 +292,11 @@ def test_inline_norms_run_on_triton_and_satisfy_strict():
     ours = normswap.patch(copy.deepcopy(stock), kernel="triton", strict=True)
     assert_same(ours, stock, randn(5, 16))
     report = normswap.report(ours)
-    ran = sorted(entry.name for entry in report.sites if entry.backend == "triton")
+    ran = sorted(
+        e.name for e in report.sites if (e.computes, e.backend) == ("inline norm", "triton")
+    )
     assert ran == ["group_norm", "layer_norm", "own", "plain_norm"]
+    assert report.summary == "normswap: norms: 4 taken, 0 left; residual adds: 1 taken, 0 left"
     assert not report.skipped
 
 
@@ -315,8 +318,9 @@ class DistantAdds(nn.Module):
         total = a + b
         a = self.cast(total.to(torch.float32))
         a = self.helped(self.add(a, b))
-        total = self.finish(a, b) + b
-        b = b.tanh()
+        b = b * 1
+        total = self.finish(a, b) + a
+        b = b.tanh_()
         return self.later(total) * b
 
 

@@ -19,6 +19,7 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("family", ["qwen3", "bert"])
 def test_a_whole_model_compiles_to_one_graph_for_every_length(family):
     counts = []
@@ -77,6 +78,7 @@ class Everything(nn.Module):
         return functional.rms_norm(self.swish(y) + total, axis=1, kernel="triton")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_layers_and_functions_compile_without_a_break(dynamic):
     module, x = randomize(Everything()).to(DEVICE), randn(3, 5, 16).requires_grad_()

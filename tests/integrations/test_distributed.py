@@ -23,6 +23,7 @@ def test_ddp_fsdp_tensor_and_sequence_parallelism_and_sharded_checkpoints(tmp_pa
     on_two_ranks(tmp_path)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
 def test_deepspeed_zero3():
     # DeepSpeed builds its CPU collectives with the ninja that it installs beside Python.

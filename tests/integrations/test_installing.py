@@ -23,7 +23,7 @@ print([name for name in ("triton", "transformers", "lightning") if name in sys.m
     assert python("-c", code).stdout == "[] False\n"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
 def test_it_installs_and_runs_outside_the_checkout(source, tmp_path):
     project, site = tmp_path / "project", tmp_path / "site"
     shutil.copytree(
@@ -55,7 +55,7 @@ def test_it_installs_and_runs_outside_the_checkout(source, tmp_path):
     code = "import normswap, torch; print(normswap.__file__, normswap.report(normswap.patch(torch.nn.RMSNorm(8))))"
     output = python("-c", code, env={"PYTHONPATH": str(site)}, cwd=tmp_path).stdout
     assert output.startswith(str(site))
-    assert "1 norms swapped" in output
+    assert "norms: 1 taken" in output
     assert (site / "normswap" / "py.typed").exists()
     assert (site / "bin" / "normswap").exists()
 

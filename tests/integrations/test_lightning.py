@@ -33,6 +33,7 @@ def module_class(package):
     return type("Module", (Steps, importlib.import_module(package).LightningModule), {})
 
 
+@pytest.mark.sampled(3)
 @either_name
 @pytest.mark.parametrize("stage", ["fit", "validate", "test", "predict"])
 @pytest.mark.parametrize("lazy", [False, True])
@@ -81,6 +82,7 @@ def test_a_killed_run_resumes_from_its_last_checkpoint(tmp_path):
     torch.testing.assert_close(module.state_dict(), uninterrupted())
 
 
+@pytest.mark.exhaustive
 def test_ddp_spawn_matches_the_unpatched_run():
     assert (
         python("-m", "tests.integrations.lightning_module", "ddp_spawn", env=ON_CPU).returncode == 0

@@ -12,6 +12,7 @@ def mask(shape, p, kernel="triton"):
     return functional.rms_norm(ones, kernel=kernel, residual=0 * ones, dropout=p)[1] != 0
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("shape", [(40, 96), (3, 40_000)])
 @pytest.mark.parametrize("has_residual", [True, False])

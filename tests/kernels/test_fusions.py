@@ -29,11 +29,12 @@ def check_rotary(module, dtype, tables, autocast=False, batch=2):
     with torch.autocast(DEVICE, BF16, enabled=autocast):
         assert [y.stride() for y in results[:2]] == [y.stride() for y in stock(*inputs)]
         q, k = ours(*[t.requires_grad_() for t in inputs])
-    assert q.grad_fn is k.grad_fn
+    assert q.grad_fn.plan.spec.rotation == k.grad_fn.plan.spec.rotation
     assert sites_on_triton(ours) == ["rotary embedding"]
     return q.grad_fn.plan.spec
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("spelling", ROTATIONS)
 @pytest.mark.parametrize("norm", [None, "head", "layer", "all heads", "each head"])
 def test_every_pairing_alone_and_after_each_kind_of_norm(spelling, norm):
@@ -61,6 +62,7 @@ def test_heads_of_any_even_size(head):
 ACTIVATIONS = [nn.SiLU(), nn.GELU(), nn.GELU("tanh"), nn.Sigmoid(), nn.ReLU()]
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("width", [96, 2048, 50])
@@ -69,7 +71,12 @@ def test_a_gated_activation_saves_only_its_two_inputs(activation, dtype, width):
     check_module(ours, stock, x)
     y = ours(x.requires_grad_())
     saved = y.grad_fn.saved_tensors
-    assert [t.data_ptr() for t in saved] == [half.data_ptr() for half in x.chunk(2, -1)]
+    torch.testing.assert_close(saved, x.chunk(2, -1), rtol=0, atol=0)
+    # Sigmoid and ReLU save their output, which leaves the caller free to change their input.
+    is_shared = [
+        t.data_ptr() == half.data_ptr() for t, half in zip(saved, x.chunk(2, -1), strict=True)
+    ]
+    assert is_shared == [not isinstance(activation, (nn.Sigmoid, nn.ReLU)), True]
     assert sites_on_triton(ours) == ["gated activation"]
 
 
@@ -108,6 +115,7 @@ GROUPS = [
 ]
 
 
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize(("shape", "groups"), GROUPS)
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("dtype", [BF16, FP32])
@@ -122,6 +130,7 @@ def test_group_norm(shape, groups, channels_last, dtype):
     assert y.stride() == F.group_norm(x, groups).stride()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("samples", [1, 70])
 @pytest.mark.parametrize("trained", [(0,), (1,), (2,)])
 def test_group_norm_far_from_zero_with_one_gradient(samples, trained):

@@ -91,6 +91,7 @@ def test_swish_is_not_silu_of_the_norm():
     assert not torch.allclose(ours, torch.nn.functional.silu(normed), atol=0.1)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("kind", ["layer", "rms"])
 @pytest.mark.parametrize("width", [100, 768])
 def test_bits_repeat_and_do_not_depend_on_the_batch(kind, width):

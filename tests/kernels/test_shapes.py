@@ -42,16 +42,19 @@ def test_two_axes_that_no_single_stride_covers():
     torch.testing.assert_close(y, formula("rms", x, axes=(1, 2)))
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("kind", ["layer", "rms"])
 @pytest.mark.parametrize("width", [3, 50, 128, 576, 1152, 3584, 5120, 16384, 100_000])
 def test_any_width(kind, width):
     check_norm(kind, randn(7, width, dtype=BF16), *randn(2, width, dtype=BF16))
 
 
+@pytest.mark.exhaustive
 def test_a_wide_fp32_swish_norm():
     check_norm("swish", randn(5, 40_000) + 3, *randn(2, 40_000))
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("shape", [(1, 64), (64,), (9, 1), (70_000, 8)])
 @pytest.mark.parametrize("kind", ["layer", "rms"])
 def test_edge_shapes(kind, shape):
@@ -76,6 +79,7 @@ def test_any_axis_keeps_dtype_and_layout_without_a_copy(axis, memory_format):
     assert not {"aten::clone", "aten::contiguous"} & {event.name for event in profile.events()}
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("shape", [(2, 96, 7, 7), (3, 768, 16), (2, 5000, 24)])
 def test_channels_first_with_parameters(shape):
     check_norm("layer", randn(*shape, dtype=BF16), *randn(2, shape[1], dtype=BF16), axis=1)

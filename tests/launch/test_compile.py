@@ -13,6 +13,7 @@ from normswap.layout import meta_of
 from tests.support import check_norm, needs_gpu, python, randn
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("what", "card"),
     [

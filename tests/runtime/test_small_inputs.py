@@ -158,6 +158,7 @@ def test_wider_rows_and_slower_cards_go_to_triton_sooner(monkeypatch):
     assert smallest(768, *t4) < smallest(768, *h100) / 10
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_checkpointed_batches_on_either_side_of_the_limit(reentrant, autocast, monkeypatch):

@@ -17,6 +17,7 @@ def named_like_norms(model):
     return [name for name, module in model.named_modules() if "Norm" in type(module).__name__]
 
 
+@pytest.mark.sampled(3)
 @every_family
 @pytest.mark.parametrize("fuse", [False, True])
 def test_every_norm_runs_on_triton_and_the_step_matches(family, fuse):
@@ -27,6 +28,7 @@ def test_every_norm_runs_on_triton_and_the_step_matches(family, fuse):
     assert backends(model) == {"triton"}
 
 
+@pytest.mark.sampled(7)
 @every_family
 @pytest.mark.parametrize("precision", ["bf16-true", "bf16-mixed"])
 def test_in_bf16_the_step_is_as_close_to_float64_as_stocks(family, precision):
@@ -56,6 +58,7 @@ def test_the_pytorch_path_is_bit_equal(family):
     assert backends(model) == {"pytorch"}
 
 
+@pytest.mark.sampled(7)
 @every_family
 def test_the_state_dict_is_unchanged_and_unpatch_is_exact(family):
     model = build(family)
@@ -76,6 +79,7 @@ def test_the_state_dict_is_unchanged_and_unpatch_is_exact(family):
     assert not [name for _, names, _ in picture() for name in names if "normswap" in name]
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("family", ["llama", "gemma2", "olmo2", "t5", "cohere", "gpt2"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("weight_dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -153,6 +157,7 @@ def test_a_70b_model_is_patched_on_the_meta_device():
     assert (len(report.swapped), len(report.fused)) == (161, 80)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.hub
 @pytest.mark.parametrize(
     "name",

@@ -105,7 +105,7 @@ def test_a_pickle_is_patched_in_a_new_process(tmp_path):
     output = python(
         "-c", f"{code}; print(normswap.report(m).summary)", tmp_path / "model.pt"
     ).stdout
-    assert "2 norms swapped, 0 skipped, 2 take over" in output
+    assert "norms: 2 taken, 0 left; residual adds: 2 taken" in output
 
 
 def test_save_pretrained_writes_the_stock_files(tmp_path):
@@ -269,11 +269,15 @@ def test_an_instances_own_forward_is_reported():
 def test_the_report_groups_layers_and_says_what_ran(caplog):
     with caplog.at_level(logging.INFO, "normswap"):
         model = normswap.patch(build("llama", device="cpu"))
-    assert caplog.messages == ["normswap: 5 norms swapped, 0 skipped, 2 take over a residual add"]
+    assert caplog.messages == [
+        "normswap: norms: 5 taken, 0 left; residual adds: 2 taken, 0 left; "
+        "rotary embeddings: 2 taken, 0 left; gated activations: 2 taken, 0 left"
+    ]
     assert backends(model) == {None}
     model(torch.ones(1, 3, dtype=torch.long))
     lines = [" ".join(line.split()) for line in str(normswap.report(model)).splitlines()]
     assert len(lines) == 7
+    assert lines[0].startswith("normswap: norms: 0 taken, 5 left; residual adds: 0 taken, 2 left")
     assert lines[3] == (
         "model.layers.*.post_attention_layernorm 2 LlamaRMSNorm add + RMSNorm pytorch "
         "the input is on cpu, not on a CUDA device"

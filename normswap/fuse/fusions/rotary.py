@@ -88,11 +88,11 @@ class _RotarySite(Site):
         cos, sin = operands[0]["cos"], operands[0]["sin"]
         norms = [one.norm and _viewed(one.norm, m) for one, m in zip(inputs, operands, strict=True)]
         given = [norm.output if norm else m["x"] for norm, m in zip(norms, operands, strict=True)]
-        specs, program = formula.solve_call(call, [*given, cos, sin])
+        specs, saved = formula.solve_call(call, [*given, cos, sin])
         if cos.requires_grad or sin.requires_grad:
             raise Unsupported(Reason.TRAINED_TABLES)
         tables = zip(("cos", "sin"), formula.places[-2:], strict=True)
-        safe = {name for name, place in tables if f"{ROOT}[1][{place}]" in program.saved}
+        safe = {name for name, place in tables if f"{ROOT}[1][{place}]" in saved}
         for spec, norm, metas in zip(specs, norms, operands, strict=True):
             exposed = set(metas) - safe - (norm.safe if norm else set())
             whole = join(norm.spec, norm.output, spec, cos) if norm else spec
@@ -161,7 +161,7 @@ def _viewed(call: Deferred, operands: TensorMetas) -> _ViewedNorm:
     assert call.norm is not None
     x = operands["x"]._replace(shape=tuple(call.x.shape), strides=call.x.stride())
     given = {"x": x} | {name: operands[name] for name in ("weight", "bias") if name in operands}
-    spec, _, saved = call.norm.normalizer.formula.solve_call(call.norm.callee, given)
+    spec, saved = call.norm.normalizer.formula.solve_call(call.norm.callee, given)
     normed = x.dense(spec.layout, spec.out_dtype)
     with unobserved():
         whole = normed._replace(device=torch.device("meta")).empty()

@@ -39,12 +39,13 @@ def forward(module, x):
 
 
 def saved_copies(module, x):
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda t: t):
-        forward(module, x)
-    return len(
-        {t.data_ptr() for t in saved if t.dtype == torch.bfloat16 and t.numel() == x.numel()}
-    )
+    """How many distinct casts the linear layers keep for their weights' gradients."""
+    out = forward(module, x)
+    nodes, saved = [out.grad_fn], set()
+    for node in nodes:
+        nodes += [earlier for earlier, _ in node.next_functions if earlier]
+        saved |= {node._saved_mat1.data_ptr()} if node.name() == "AddmmBackward0" else set()
+    return len(saved)
 
 
 @pytest.mark.parametrize("count", [1, 3, 7])
@@ -131,6 +132,7 @@ def test_a_norm_writes_no_copy_unless_a_linear_layer_nearby_has_its_width():
     assert [y.grad_fn.plan.spec.copy_dtype for y in outputs] == [None, torch.bfloat16]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize(("family", "others"), [("llama", 2), ("bert", 4)])
 def test_with_recompute_outputs_are_not_held_and_gradients_are_the_same_bits(
