@@ -40,6 +40,15 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _probability(text: str) -> float:
+    try:
+        if 0 <= float(text) < 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be at least 0 and below 1, got {text!r}")
+
+
 def _parser() -> argparse.ArgumentParser:
     common = argparse.ArgumentParser(add_help=False)
     common.add_argument(
@@ -58,6 +67,9 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--batch-size", type=_positive, default=4)
     bench.add_argument("--length", type=_positive, default=512, help="tokens per sequence")
     bench.add_argument(
+        "--min-length", type=_positive, help="vary the sequences from this length up to --length"
+    )
+    bench.add_argument(
         "--precision",
         choices=["bf16-mixed", "16-mixed", "bf16-true", "32-true"],
         default="bf16-mixed",
@@ -65,6 +77,9 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--rounds", type=_positive, default=10)
     bench.add_argument("--compile", action="store_true", help="also with each block compiled")
     bench.add_argument("--lora", action="store_true", help="train adapters on all linear layers")
+    bench.add_argument(
+        "--lora-dropout", type=_probability, default=0.0, metavar="P", help="the adapters' dropout"
+    )
     bench.add_argument("--checkpointing", action="store_true", help="checkpoint each block")
     bench.add_argument("--recompute", action="store_true", help="as in normswap.patch")
     bench.add_argument("--liger", action="store_true", help="also time all of Liger-Kernel")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import functools
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -14,14 +13,16 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from normswap.cli import folders, hub_kernels, liger, models, peft, timing
+from normswap.cli import checkpointing, folders, hub_kernels, liger, models, peft, timing
 from normswap.cli.advice import NOISE, advise
 from normswap.cli.errors import UsageError, explain
-from normswap.cli.inputs import example_inputs
+from normswap.cli.inputs import VARIED_BATCHES, example_inputs, has_tokens, varied_batches
 from normswap.swap.patching import patch
 from normswap.swap.reporting import report
 
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+_GRAPHS = 256
+"""How many graphs Dynamo may keep for one function. Beyond that, it runs the function eagerly."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,14 @@ class Job:
     checkpointing: bool = False
     recompute: bool = False
     liger: bool = False
+    lora_dropout: float = 0.0
+    min_length: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.lora_dropout and not self.lora:
+            raise UsageError("--lora-dropout is the dropout of LoRA's adapters; add --lora.")
+        if self.min_length and self.min_length > self.length:
+            raise UsageError(f"--min-length is {self.min_length}, above --length {self.length}.")
 
     @classmethod
     def of(cls, options: argparse.Namespace) -> Job:
@@ -77,24 +86,35 @@ class Training:
     """
 
     def __init__(self, model: nn.Module, job: Job) -> None:
-        self.inputs, self.autocast = example_inputs(model, job.batch_size, job.length), job.autocast
+        if job.min_length:
+            self.batches = varied_batches(model, job.batch_size, job.min_length, job.length)
+        else:
+            self.batches = [example_inputs(model, job.batch_size, job.length)]
+        self.autocast = job.autocast
         self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.spare = [parameter.detach().clone() for parameter in self.trained]
         self.optimizer = torch.optim.AdamW(self.spare, fused=True)
         self.device = self.trained[0].device.type
 
-    def loss(self, model: nn.Module) -> Tensor:
+    def loss(self, model: nn.Module, batch: int = 0) -> Tensor:
+        inputs = self.batches[batch]
         with torch.autocast(self.device, self.autocast, enabled=self.autocast is not None):
-            output = model(**self.inputs)
-        return output.loss if "labels" in self.inputs else output[0].float().square().mean()
+            output = model(**inputs)
+        return output.loss if "labels" in inputs else output[0].float().square().mean()
 
-    def step_of(self, variant: Variant) -> timing.Step:
+    def steps_of(self, variant: Variant) -> timing.Step:
+        """One step on each batch, so that every timing covers the same lengths."""
         scaler = torch.amp.GradScaler(self.device, 2.0**10, enabled=self.autocast is torch.float16)
-        return functools.partial(self._step, variant, scaler)
 
-    def _step(self, variant: Variant, scaler: torch.amp.GradScaler) -> None:
+        def steps() -> None:
+            for batch in range(len(self.batches)):
+                self._step(variant, scaler, batch)
+
+        return steps
+
+    def _step(self, variant: Variant, scaler: torch.amp.GradScaler, batch: int) -> None:
         with variant.context():
-            scaler.scale(self.loss(variant.model)).backward()
+            scaler.scale(self.loss(variant.model, batch)).backward()
         for parameter, copy in zip(self.trained, self.spare, strict=True):
             copy.grad, parameter.grad = parameter.grad, None
         # Not `scaler.step`, with which a variant that overflows would skip the optimizer's work.
@@ -105,6 +125,7 @@ class Training:
 
 
 def run(options: argparse.Namespace) -> int:
+    Job.of(options)  # Options that contradict each other are refused before anything is loaded.
     folders.require_transformers_model(options.model)
     models.load_config(options.model, options.trust_remote_code)
     if not torch.cuda.is_available():
@@ -126,19 +147,16 @@ def prepare(model: Any, job: Job) -> nn.Module:
     """Sets `model` up for the job, in place."""
     model.to(job.weights)
     if job.lora:
-        model = peft.add_lora(model, in_fp32=job.autocast is not None)
+        model = peft.add_lora(model, in_fp32=job.autocast is not None, dropout=job.lora_dropout)
     if job.checkpointing:
-        # The first is the newer name.
-        enable = getattr(model, "activation_checkpointing_enable", None)
-        try:
-            (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
-        except ValueError as error:
-            raise explain("cannot use --checkpointing", error) from None
+        checkpointing.turn_on(model)
     return model.train()
 
 
 def build_variants(model: nn.Module, job: Job) -> Variants:
     """With `job.compile`, the first three are compiled, and the eager ones get other names."""
+    if job.compile and not timing.blocks(model):
+        raise UsageError("--compile compiles repeated blocks with norms, and this model has none.")
     compiled = ["stock", "patched", "ceiling"]
     names = compiled + ["stock_eager", "patched_eager"] * job.compile + ["liger"] * job.liger
     variants = {name: Variant(timing.twin(model)) for name in names}
@@ -158,6 +176,12 @@ def build_variants(model: nn.Module, job: Job) -> Variants:
 def measure(model: nn.Module, options: argparse.Namespace) -> dict[str, Any]:
     """Times forward, backward and AdamW, with the model's head."""
     job = Job.of(options)
+    # The variants and their shapes all count against one limit, which is 8 by default.
+    with torch.compiler.config.patch(recompile_limit=_GRAPHS):
+        return _measure(model, job)
+
+
+def _measure(model: nn.Module, job: Job) -> dict[str, Any]:
     model = prepare(model, job)
     training = Training(model, job)
     variants, hub = build_variants(model, job)
@@ -166,7 +190,7 @@ def measure(model: nn.Module, options: argparse.Namespace) -> dict[str, Any]:
         for name, variant in variants.items()
         if name in ("stock", "patched", "liger")
     }
-    steps = {name: training.step_of(variant) for name, variant in variants.items()}
+    steps = {name: training.steps_of(variant) for name, variant in variants.items()}
     with tqdm(total=len(steps) * (1 + job.rounds), disable=None, leave=False) as bar:
         timing.interleaved(steps, 1, repeats=3, tick=bar.update)
         times = timing.interleaved(steps, job.rounds, tick=bar.update)
@@ -176,12 +200,11 @@ def measure(model: nn.Module, options: argparse.Namespace) -> dict[str, Any]:
         for name, step in steps.items()
         if training.device == "cuda"
     }
-    has_tokens = bool({"input_ids", "labels", "decoder_input_ids"} & set(training.inputs))
-    milliseconds = {name: 1e3 * value for name, value in times.items()}
+    milliseconds = {name: 1e3 * value / len(training.batches) for name, value in times.items()}
     advice = advise(milliseconds, peaks)
     return {
         **{name: value for name, value in vars(job).items() if name != "rounds"},
-        "length": job.length if has_tokens else None,
+        "length": job.length if has_tokens(training.batches[0]) else None,
         "environment": timing.environment(),
         "hub_kernels": hub._asdict(),
         "report": report(variants["patched"].model).summary,
@@ -207,8 +230,13 @@ def _first_loss(name: str, variant: Variant, training: Training) -> float:
 def render(result: dict[str, Any]) -> str:
     times, peaks = result["milliseconds"], result["peak_gib"]
     settings = [f"batch {result['batch_size']}"]
-    settings += [f"length {result['length']}"] if result["length"] else []
+    if result["min_length"]:
+        span = f"{result['min_length']} to {result['length']}"
+        settings.append(f"lengths {span} in {VARIED_BATCHES} batches")
+    elif result["length"]:
+        settings.append(f"length {result['length']}")
     settings += [result["precision"], *[f"LoRA of rank {peft.RANK}"] * result["lora"]]
+    settings += [f"dropout {result['lora_dropout']:g}"] if result["lora_dropout"] else []
     settings += [name for name in ("checkpointing", "recompute") if result[name]]
     lines = [
         f"{result['model']}: {', '.join(settings)}, random weights",

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import inspect
+import random
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from normswap.cli.errors import UsageError
+
+VARIED_BATCHES = 8
+_NO_LABEL = -100
+_TOKENS = ("input_ids", "labels", "decoder_input_ids")
 
 
 def example_inputs(model: Any, batch_size: int, length: int) -> dict[str, Tensor]:
@@ -47,4 +52,39 @@ def example_inputs(model: Any, batch_size: int, length: int) -> dict[str, Tensor
         inputs["decoder_input_ids"] = tokens()
     if "use_cache" in accepted:
         inputs["use_cache"] = False  # type: ignore[assignment]
+    return inputs
+
+
+def has_tokens(inputs: dict[str, Tensor]) -> bool:
+    return any(name in inputs for name in _TOKENS)
+
+
+def varied_batches(
+    model: Any, batch_size: int, shortest: int, longest: int
+) -> list[dict[str, Tensor]]:
+    """Batches of sequences of random lengths, each padded on the right to its longest.
+
+    The first holds a sequence of the greatest length, which decides the peak of memory.
+    """
+    draw = random.Random(0)
+    lengths = [
+        [draw.randint(shortest, longest) for _ in range(batch_size)] for _ in range(VARIED_BATCHES)
+    ]
+    lengths[0][0] = longest
+    return [_padded_batch(model, batch) for batch in lengths]
+
+
+def _padded_batch(model: Any, lengths: list[int]) -> dict[str, Tensor]:
+    inputs = example_inputs(model, len(lengths), max(lengths))
+    if not has_tokens(inputs):
+        raise UsageError(
+            f"--min-length varies the number of tokens, but the model's input is "
+            f"`{model.main_input_name}`."
+        )
+    is_token = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    is_token = is_token.to(inputs[model.main_input_name].device)
+    if "input_ids" in inputs and "attention_mask" in inspect.signature(model.forward).parameters:
+        inputs["attention_mask"] = is_token.long()
+    if "labels" in inputs:
+        inputs["labels"] = inputs["labels"].masked_fill(~is_token, _NO_LABEL)
     return inputs

@@ -47,10 +47,12 @@ def load(folder: Path, trust_remote_code: bool) -> nn.Module:
         raise explain(f"cannot add the adapter in {name!r} to {base!r}", error) from None
 
 
-def add_lora(model: nn.Module, in_fp32: bool) -> nn.Module:
+def add_lora(model: nn.Module, in_fp32: bool, dropout: float = 0.0) -> nn.Module:
     """Freezes `model`, and gives each linear layer but the head an adapter."""
     peft = require("peft", "--lora")
-    config = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
+    config = peft.LoraConfig(
+        r=RANK, lora_alpha=2 * RANK, lora_dropout=dropout, target_modules="all-linear"
+    )
     try:
         return peft.get_peft_model(model, config, autocast_adapter_dtype=in_fp32).get_base_model()
     except ValueError as error:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from normswap.cli import checkpointing
 from normswap.recognize.modules import original_class
 from normswap.swap import classes
 from normswap.swap.survey import survey
@@ -85,6 +86,11 @@ def blocks(model: nn.Module) -> list[nn.Module]:
 
 
 def compile_blocks(model: nn.Module) -> nn.Module:
+    """Compiles each block, in place. Turn checkpointing on first, if it is wanted."""
     for block in blocks(model):
-        block.compile()
+        if checkpointed := checkpointing.layers(block):
+            for layer in checkpointed:
+                checkpointing.compile_inside(layer)
+        else:
+            block.compile()
     return model
