@@ -1,4 +1,5 @@
 import argparse
+import functools
 import json
 import sys
 
@@ -11,6 +12,7 @@ import normswap
 from normswap.cli import bench, liger, main, timing
 from normswap.cli.advice import advise
 from normswap.cli.errors import UsageError
+from normswap.cli.inputs import VARIED_BATCHES
 from tests.folders import offline  # noqa: F401
 from tests.models import build
 from tests.support import DEVICE, needs_gpu
@@ -70,7 +72,7 @@ def test_a_checkpointed_step_trains_the_right_weights(precision, lora, frozen, t
     variant.model.model.layers[0].mlp.up_proj.register_forward_hook(
         lambda module, inputs, output: calls.append(output.dtype)
     )
-    training.step_of(variant)()
+    training.steps_of(variant)()
     assert calls == [computed] * 2
     moments = [state["exp_avg"] for state in training.optimizer.state.values()]
     assert len(moments) == len(training.trained)
@@ -82,11 +84,72 @@ def test_a_checkpointed_step_trains_the_right_weights(precision, lora, frozen, t
     assert (found - expected).norm() < 0.1 * expected.norm()
 
 
-def test_recompute_reaches_patch(monkeypatch):
-    given = []
-    monkeypatch.setattr(bench, "patch", lambda model, **keywords: given.append(keywords))
-    variants(recompute=True)
-    assert given == [{"recompute": True}]
+def test_recompute_makes_the_patched_variant_save_less(monkeypatch):
+    # Without a GPU, "auto" would run the original code, which has nothing to recompute.
+    monkeypatch.setattr(bench, "patch", functools.partial(normswap.patch, kernel="triton"))
+
+    def held_bytes(recompute):
+        job = bench.Job.of(options(recompute=recompute, batch_size=1, length=4))
+        model = bench.prepare(build("llama", num_hidden_layers=1), job)
+        patched = bench.build_variants(model, job).by_name["patched"].model
+        with torch.profiler.profile(profile_memory=True) as profile:
+            loss = bench.Training(model, job).loss(patched)
+        assert loss.requires_grad
+        kind = "cpu" if DEVICE == "cpu" else "device"
+        return sum(getattr(event, f"self_{kind}_memory_usage") for event in profile.events())
+
+    assert held_bytes(recompute=True) < held_bytes(recompute=False)
+
+
+@pytest.fixture
+def compiled_matmuls(monkeypatch):
+    """Has Dynamo's graphs run as they are, and holds the number of linear layers of each run."""
+    runs = []
+
+    def backend(graph, example_inputs):
+        count = sum(node.target is nn.functional.linear for node in graph.graph.nodes)
+
+        def run(*arguments):
+            runs.append(count)
+            return graph(*arguments)
+
+        return run
+
+    compile_ = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda code, **_: compile_(code, backend=backend))
+    torch.compiler.reset()
+    yield runs
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize(
+    ("name", "checkpointing"), [("stock", False), ("stock", True), ("patched", True)]
+)
+def test_compile_runs_each_block_as_one_graph(name, checkpointing, compiled_matmuls):
+    job = bench.Job.of(options(compile=True, checkpointing=checkpointing))
+    model = bench.prepare(build("llama"), job)
+    training, by_name = bench.Training(model, job), bench.build_variants(model, job).by_name
+
+    def gradients(name):
+        return torch.autograd.grad(training.loss(by_name[name].model), training.trained)
+
+    expected = gradients(f"{name}_eager")
+    assert compiled_matmuls == []
+    torch.testing.assert_close(gradients(name), expected, rtol=1e-4, atol=1e-5)
+    # Two blocks of seven linear layers. A checkpoint runs each again in the backward.
+    assert compiled_matmuls == [7] * (4 if checkpointing else 2)
+
+
+@pytest.mark.exhaustive
+def test_compile_covers_lora_with_dropout_at_every_length(compiled_matmuls):
+    pytest.importorskip("peft")
+    job = {"lora": True, "lora_dropout": 0.1, "checkpointing": True, "min_length": 3, "length": 16}
+    # A limit that the variants together exceed, which `measure` must lift.
+    with torch.compiler.config.patch(recompile_limit=1):
+        result = bench.measure(build("qwen3"), options(compile=True, **job))
+    assert result["loss_difference"] < 1e-4
+    first_losses, steps = 2, 3 * (3 + 1 + (DEVICE != "cpu")) * VARIED_BATCHES
+    assert compiled_matmuls == [3 * 7] * (2 * first_losses + 4 * steps)
 
 
 def test_compile_keeps_the_keys_and_adds_the_eager_pair(monkeypatch):
@@ -99,6 +162,76 @@ def test_compile_keeps_the_keys_and_adds_the_eager_pair(monkeypatch):
     ]
     assert [bool(normswap.report(model).swapped) for model in compiled] == [False, True, False]
     assert "patched, compiled" in bench.render(result)
+
+
+def test_compile_refuses_a_model_without_blocks():
+    job = bench.Job.of(options(compile=True))
+    with pytest.raises(UsageError, match="this model has none"):
+        bench.build_variants(build("llama", num_hidden_layers=0), job)
+
+
+def test_lora_dropout_reaches_every_adapter():
+    pytest.importorskip("peft")
+    job = bench.Job.of(options(lora=True, lora_dropout=0.25))
+    model = bench.prepare(build("qwen3"), job)
+    dropouts = [module for module in model.modules() if isinstance(module, nn.Dropout)]
+    assert [(dropout.p, dropout.training) for dropout in dropouts] == [(0.25, True)] * 14
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_varied_batches_differ_in_length_and_ignore_their_padding(family):
+    job = bench.Job.of(options(min_length=3, length=16))
+    training = bench.Training(model := build(family), job)
+    lengths = torch.stack([batch["attention_mask"].sum(1) for batch in training.batches])
+    assert (lengths.min() >= 3, lengths.max()) == (True, 16)
+
+    shapes = []
+    model.register_forward_pre_hook(
+        lambda _, args, inputs: shapes.append(inputs["input_ids"].shape[1]), with_kwargs=True
+    )
+    training.steps_of(bench.Variant(model))()
+    assert shapes == lengths.amax(1).tolist()
+    assert len(set(shapes)) > 2
+
+    before, first = training.loss(model), training.batches[0]
+    padding = first["attention_mask"] == 0
+    assert padding.any()
+    first["input_ids"] = first["input_ids"].masked_fill(padding, 1)
+    torch.testing.assert_close(training.loss(model), before)
+
+
+def test_varied_batches_are_reported_by_the_step(monkeypatch):
+    pytest.importorskip("peft")
+    monkeypatch.setattr(timing, "seconds", lambda step, repeats: 0.002 * VARIED_BATCHES)
+    result = bench.measure(build("llama"), options(min_length=3, lora=True, lora_dropout=0.05))
+    assert result["milliseconds"]["stock"] == pytest.approx(2)
+    assert result["loss_difference"] < 1e-4
+    settings = "lengths 3 to 8 in 8 batches, 32-true, LoRA of rank 16, dropout 0.05"
+    assert settings in bench.render(result)
+
+
+def test_images_cannot_vary_in_length():
+    with pytest.raises(UsageError, match="the model's input is `pixel_values`"):
+        bench.measure(build("vit"), options(min_length=4))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--lora-dropout", "0.1"], "add --lora"),
+        (["--min-length", "600"], "--min-length is 600, above --length 512"),
+    ],
+)
+def test_options_that_contradict_each_other_are_named(arguments, words, capsys):
+    assert main(["bench", "any", *arguments]) == 2
+    assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("dropout", ["1", "-0.1", "nan", "some"])
+def test_a_dropout_must_be_a_probability(dropout, capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "any", "--lora", "--lora-dropout", dropout])
+    assert "must be at least 0 and below 1" in capsys.readouterr().err
 
 
 def test_a_model_without_checkpointing_says_so():
