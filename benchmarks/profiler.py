@@ -12,14 +12,13 @@ import torch
 Steps = Mapping[str, Callable[[], Any]]
 
 
-def kernel_microseconds(steps: Steps, rounds: int) -> dict[str, list[Counter[str]]]:
-    """For each step and each of some interleaved rounds, its time by kernel."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        # The profiler may miss its first kernels.
-        for step in [next(iter(steps.values())), *[*steps.values()] * rounds]:
-            step()
-            torch.cuda._sleep(1)  # This kernel marks the end of a step in the trace.
-        torch.cuda.synchronize()
+def mark() -> None:
+    """Launches a kernel that marks the end of a step in the trace."""
+    torch.cuda._sleep(1)
+
+
+def between_marks(profile: torch.profiler.profile) -> list[Counter[str]]:
+    """Microseconds by kernel: up to the first mark, up to each further one, and after the last."""
     sums: list[Counter[str]] = [Counter()]
     for event in sorted(profile.profiler.kineto_results.events(), key=lambda e: e.start_ns()):
         if event.device_type() == torch.autograd.DeviceType.CUDA and not event.is_user_annotation():
@@ -27,7 +26,18 @@ def kernel_microseconds(steps: Steps, rounds: int) -> dict[str, list[Counter[str
                 sums.append(Counter())
             else:
                 sums[-1][event.name()] += event.duration_ns() / 1e3
-    timed = sums[-1 - rounds * len(steps) : -1]
+    return sums
+
+
+def kernel_microseconds(steps: Steps, rounds: int) -> dict[str, list[Counter[str]]]:
+    """For each step and each of some interleaved rounds, its time by kernel."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        # The profiler may miss its first kernels.
+        for step in [next(iter(steps.values())), *[*steps.values()] * rounds]:
+            step()
+            mark()
+        torch.cuda.synchronize()
+    timed = between_marks(profile)[-1 - rounds * len(steps) : -1]
     return {name: timed[i :: len(steps)] for i, name in enumerate(steps)}
 
 

@@ -1,4 +1,4 @@
-"""Redraws the chart, and the tables of the manual and of results/README.md, from the results."""
+"""Redraws the chart, and the tables of the manual and of both READMEs, from the results."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 
 from benchmarks import cases, fusions, store
+from benchmarks.job import tables as job_tables
 from benchmarks.models import DIFFUSION, ROWS
 
 DOCS = store.RESULTS.parent.parent / "docs"
@@ -71,6 +72,18 @@ def step_memory() -> str:
 
     rows = [row for family in ("language", "diffusion", "other") for row in steps(family)]
     return step_table(rows, ["stock", "Liger", "compiled", "ours", "recompute"], cell)
+
+
+def jobs() -> dict[str, str]:
+    """The tables of whole jobs, if those have been measured."""
+    if not (store.RESULTS / "job.json").exists():
+        return {}
+    rows = store.load("job")["rows"]
+    notes = "\n".join(f"- {note}" for note in job_tables.notes(rows, NAMES))
+    return {
+        "jobs": f"{table('job', *job_tables.times(rows))}\n\n{notes}",
+        "job_memory": table("job", *job_tables.memory(rows)),
+    }
 
 
 def percents(name: str, wanted: Sequence[Any]) -> dict[Any, dict[str, float]]:
@@ -171,6 +184,7 @@ def tables() -> dict[str, str]:
         for n, us in scaled["microseconds"].items()
     }
     return {
+        **jobs(),
         "language": step_times(
             "language", ["stock", "Liger", "compiled", "ours", "recompute", "both"]
         ),
@@ -214,7 +228,7 @@ def draw_chart() -> None:
 
 def main() -> None:
     made, marked = tables(), re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-    for page in (DOCS / "performance.md", store.RESULTS / "README.md"):
+    for page in (DOCS.parent / "README.md", DOCS / "performance.md", store.RESULTS / "README.md"):
         page.write_text(marked.sub(lambda m: f"{m[1]}{made[m[2]]}\n{m[3]}", page.read_text()))
     draw_chart()
 

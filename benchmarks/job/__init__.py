@@ -1,0 +1,1 @@
+"""Whole finetuning jobs through TRL's `SFTTrainer`, beside the peers."""
