@@ -60,17 +60,20 @@ def test_the_peers_train_to_the_losses_of_stock(run, job, peers):
 
 
 @pytest.mark.exhaustive
-def test_a_job_without_autocast_is_refused(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("peer", "bf16", "words"), [("stock", False, "without autocast"), ("compiled", True, "eagerly")]
+)
+def test_a_peer_that_is_not_what_it_says_is_never_timed(peer, bf16, words, tmp_path, monkeypatch):
     pytest.importorskip("trl")
     from benchmarks.job import measure, trainers
 
-    monkeypatch.setitem(trainers._TRL_DEFAULTS, "bf16", False)
-    # `measure` raises this for its process.
-    monkeypatch.setattr(torch.compiler.config, "recompile_limit", 8)
+    monkeypatch.setitem(trainers._TRL_DEFAULTS, "bf16", bf16)
+    monkeypatch.setattr(trainers.timing, "compile_blocks", lambda model: model)
     told = []
     link = SimpleNamespace(tell=lambda stage, **figures: told.append(stage), wait=lambda: None)
-    with pytest.raises(RuntimeError, match="without autocast"):
-        measure.measure(LORA.tiny(), "stock", link, tmp_path)
+    # `measure` raises the limit for its whole process; leaving the patch puts it back.
+    with torch.compiler.config.patch(recompile_limit=8), pytest.raises(RuntimeError, match=words):
+        measure.measure(LORA.tiny(), peer, link, tmp_path)
     assert told == [Stage.REHEARSED]
 
 

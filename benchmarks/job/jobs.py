@@ -63,7 +63,7 @@ class Job(NamedTuple):
         """Small enough for a CPU."""
         sizes = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 32}
         heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
-        changes = self.shallow().changes | sizes | heads
+        changes = self.changes | sizes | heads | {"num_hidden_layers": 3, "vocab_size": 1536}
         return self._replace(changes=changes, gib=1, steps=1, shortest=4, median=12, longest=32)
 
 

@@ -79,6 +79,13 @@ class _Meter(transformers.TrainerCallback):
         self.autocast: set[bool] = set()
         # The embedding is inside the model, and outside all that a peer fuses or compiles.
         trainer.model.get_input_embeddings().register_forward_pre_hook(self._note_autocast)
+        self.ran_eagerly = False
+        if peer == "compiled":
+            trainer.model.get_decoder().layers[-1].mlp.register_forward_pre_hook(self._note_eager)
+
+    def _note_eager(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self.ran_eagerly = True
 
     def _note_autocast(self, *_: Any) -> None:
         self.autocast.add(torch.is_autocast_enabled(DEVICE))
@@ -106,8 +113,8 @@ class _Meter(transformers.TrainerCallback):
         # Unsloth decides on autocast itself. Its row says what it chose.
         if self.autocast != {True} and self.peer != "Unsloth":
             raise RuntimeError("the model ran without autocast")
-        if self.peer == "compiled" and not _graphs():
-            raise RuntimeError("torch.compile compiled no graph")
+        if self.ran_eagerly:
+            raise RuntimeError("a block that should be compiled ran eagerly")
 
     def _start_timing(self) -> None:
         self._check_setup()

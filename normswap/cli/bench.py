@@ -177,7 +177,7 @@ def measure(model: nn.Module, options: argparse.Namespace) -> dict[str, Any]:
     """Times forward, backward and AdamW, with the model's head."""
     job = Job.of(options)
     # The variants and their shapes all count against one limit, which is 8 by default.
-    with torch.compiler.config.patch(recompile_limit=_GRAPHS):
+    with torch.compiler.config.patch(recompile_limit=_GRAPHS):  # type: ignore[attr-defined]
         return _measure(model, job)
 
 
