@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from normswap.layout import describe
-from normswap.reasons import Fallback, Unsupported
+from normswap.reasons import Unsupported
 from normswap.runtime import backend
 from normswap.runtime.autograd import draw_seed
 from normswap.runtime.cache import LayoutCache
@@ -148,6 +148,10 @@ def _uses_triton(kernel: Kernel, tensors: Sequence[Tensor | None]) -> bool:
     return not backend.why_not_triton(kernel, out.device) and has_data and not is_small
 
 
+def _in_pytorch(tensors: object) -> None:
+    """Stands in the cache for a launch that Triton could not build."""
+
+
 def _launch(
     kernel: Kernel,
     out: Tensor,
@@ -169,10 +173,10 @@ def _launch(
                 out.device,
                 lambda card: pointwise.launch(named, context[1], card).bind(card, places),
             )
-        except Unsupported as error:
-            built = error.fallback
+        except Unsupported:
+            built = _in_pytorch
         run = _launches.put(tensors, views, context, built)
-    if isinstance(run, Fallback):
+    if run is _in_pytorch:
         return False
     with torch.cuda.device(out.device.index if out.is_cuda else -1):
         run(tensors)

@@ -6,6 +6,7 @@ whose members turn what they are given into today's settings.
 
 from __future__ import annotations
 
+import importlib
 import sys
 from types import ModuleType
 from typing import Any
@@ -15,9 +16,8 @@ _KEYS = {f"_normswap_{name}": name for name in _ATTRIBUTES}
 
 
 def _restore(*arguments: Any) -> Any:
-    from normswap.swap.pickles import restore
-
-    return restore(*arguments)
+    # `import normswap` loads this file, and must not load PyTorch.
+    return importlib.import_module("normswap.swap.pickles").restore(*arguments)
 
 
 class _Binding:
@@ -57,7 +57,7 @@ def _scope(tables: Any, readers: list[_Readers]) -> Any:
 
 
 def take_settings(attributes: dict[str, Any]) -> tuple[str, dict[str, Any]] | None:
-    """Removes what an old pickle left among a module's attributes. Returns `restore`'s arguments."""
+    """Removes what an old pickle left among a module's attributes, for `restore`."""
     is_norm = type(attributes.get("_normswap")) is _Binding
     if not is_norm and _KEYS.keys().isdisjoint(attributes):
         return None

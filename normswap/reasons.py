@@ -1,4 +1,4 @@
-"""Why something runs its original code. The code passes these around, and the report prints them."""
+"""Why something runs its original code. Only the report turns these into text."""
 
 from __future__ import annotations
 

@@ -95,7 +95,7 @@ def verify_gated(activation: Callable[[Tensor], Tensor], dtype: torch.dtype) -> 
 def verify_rotation(
     function: Callable[..., Any], arguments: Arguments, dtype: torch.dtype
 ) -> Check:
-    """`function`, called with the constants among `arguments`, in the first layout that is fused."""
+    """`function`, called with the literal `arguments`, in the first layout that is fused."""
     noise, declined = Noise(dtype), []
     for example in _rotation_examples(arguments):
         inputs = [noise(example.shape) for _ in example.positions[2:]]

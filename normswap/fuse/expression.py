@@ -12,7 +12,7 @@ from normswap.spec import Kernel, Operands
 
 
 class Step(NamedTuple):
-    """`places` are the report's entries that it completes, each with the kind of op due before it."""
+    """`places` are the report's entries that it completes, each with the op due before it."""
 
     op: Op
     operands: Indices
@@ -28,7 +28,7 @@ class Chain:
     Attributes:
         places: the report's entries that one kernel for the whole chain would take.
         own, missed: those of the last expression that it takes, and those that it does not.
-        views: the steps at its end that only make views.
+        views: for each step at its end that makes a view, the method and its arguments.
         operands: picks the `Operands` from the values, a weight, a bias and a `None`.
     """
 
@@ -41,7 +41,7 @@ class Chain:
         self.size: int = start + expression.size
         self.source: int = before.source if before else expression.source
         self.checks = [(s.op.check, s.operands) for s in steps if type(s.op).check is not Op.check]
-        self.views = [step for step in self.steps if isinstance(step.op, View)]
+        self.views = [(s.op.method, s.operands[0]) for s in self.steps if isinstance(s.op, View)]
         self.starts = any(step.starts for step in self.steps)
 
         ops = [None, *[type(step.op) for step in self.steps]]

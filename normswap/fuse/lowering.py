@@ -69,7 +69,7 @@ class Lowering:
     def combine(
         self, stage: Add | Multiply, is_first: bool = False, least: torch.dtype | None = None
     ) -> None:
-        """`is_first`: the value is the left operand. `least`: the other is widened to this first."""
+        """`is_first`: the value is the left operand. The other is first widened to `least`."""
         operand, value = self.operands[stage.operand], self.value
         _check_operand(operand, value, is_first)
         if isinstance(stage, Multiply):

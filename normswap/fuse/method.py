@@ -233,7 +233,7 @@ class Method:
         if self.flow.is_inside(load, ast.Try, ast.With):
             refusal = Reason.IN_HANDLER
         elif before is None or any(
-            # `x + f(norm(x))` can do its own add afterwards. Any other early reader needs the value.
+            # `x + f(norm(x))` adds afterwards. Any other early reader needs the value at once.
             mentions(part, window.reads[load].held) and not self.is_operand(part)
             for part in before
         ):
@@ -273,7 +273,7 @@ class Method:
         first: Callable[[ast.expr], Mark],
         last: Callable[[], Mark],
     ) -> bool:
-        """Joins a fusion's `first` step to its `last` along each path that allows it, if any does."""
+        """Joins a fusion's `first` step to its `last`, on the paths that allow it, if any."""
         taken = [path for path in paths if not path.refusal]
         for path in taken:
             self.join(path, mark := first(path.steps[0]))

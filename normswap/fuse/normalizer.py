@@ -97,7 +97,7 @@ class Normalizer(Producer):
 
     def parameters(self, callee: NormCallee) -> Parameters | None:
         """The weight and the bias, if `formula` holds or another that we can run does."""
-        if (found := self.formula and self.formula.check(callee)) is None:
+        if (found := self.formula.check(callee) if self.formula else None) is None:
             with backend.PLANNING:
                 self.adopt(recognize(callee))
             # A value that differs from itself, or from read to read, fails even a new guard.

@@ -8,7 +8,7 @@ takes those settings in the same order.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +48,7 @@ class Op:
         return None
 
     def lower(self, lowering: Lowering, call: Deferred, operands: Indices) -> None:
-        raise NotImplementedError
+        """Adds the step's stages, if the kernel has a part in it."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Cast(Op):
         return self.method == "to"
 
     def check(self, call: Deferred, operands: Indices) -> Outcome:
-        dtype = call.values[operands[0]] if operands else torch.float32
+        dtype: Any = call.values[operands[0]] if operands else torch.float32
         if self.method == "type_as":
             is_alike = isinstance(dtype, (Tensor, type(call))) and dtype.device == call.x.device
             dtype = is_alike and dtype.dtype
@@ -149,7 +149,7 @@ def why_no_activation(callee: object, place: object = None) -> Outcome:
 
 @dataclass(frozen=True)
 class Norm(Op):
-    """`module(value)`, or with `keywords`, `function(value, ...)` whose last arguments they name."""
+    """`module(value)`, or `function(value, ...)` with `keywords` for its last arguments."""
 
     keywords: tuple[str, ...] | None = None
 

@@ -100,7 +100,7 @@ class _Rewriter(ast.NodeTransformer):
         results = [result for value in values for result in self._results(value)]
         return (n for n in results if n in self.marks and self.marks[n].gap)
 
-    def statement(self, node: ast.AST) -> list[ast.AST]:
+    def statement(self, node: ast.AST) -> list[Any]:
         before, after = [
             [
                 # On a path without the assignment, the variable may have no value.

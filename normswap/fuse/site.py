@@ -227,12 +227,11 @@ class Site(Producer):
         call, casts = subject
         lowering = Lowering(operands[0], call.settings, call.is_private)
         for step in call.chain.steps:
-            if step not in call.chain.views:
-                step.op.lower(lowering, call, step.operands)
+            step.op.lower(lowering, call, step.operands)
         return Route(self.build(lowering.spec(self.kernel, casts), operands[0], lowering.exposed))
 
 
 def apply_views(call: Deferred, tensor: Tensor) -> Tensor:
-    for op, (arguments,), *_ in call.chain.views:
-        tensor = getattr(tensor, op.method)(*call.values[arguments])
+    for method, arguments in call.chain.views:
+        tensor = getattr(tensor, method)(*call.values[arguments])
     return tensor

@@ -54,7 +54,7 @@ def core_of(cls: Any) -> type[nn.Module]:
     return cls
 
 
-def original_class(module: nn.Module) -> type[nn.Module]:
+def original_class(module: nn.Module) -> Any:
     cls = core_class(module)
     return vars(cls).get("_normswap_base", cls)
 

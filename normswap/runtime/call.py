@@ -51,7 +51,7 @@ class Caller:
         return None
 
     def route(self, subject: object, operands: Tensors, variant: Hashable = None) -> Route:
-        """`operands` holds one `Operands` or several, and `variant` all else that decides a plan."""
+        """`operands` holds one `Operands` or several, and `variant` all else that a plan needs."""
         if reason := blocking_mode():
             return Route(None, reason)
         x = operands[0]

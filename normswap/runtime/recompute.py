@@ -1,4 +1,4 @@
-"""`recompute=True`: a linear layer keeps no input, and our kernel makes it again in the backward."""
+"""`recompute=True`: a linear layer keeps no input, which is made again in the backward."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ Layout = tuple[Sequence[int], Sequence[int], int]
 
 
 class Recomputation:
-    """Makes an output again, once for all its consumers, from what its own backward keeps anyway."""
+    """Makes an output again, once for all its consumers, from what its own backward keeps."""
 
     def __init__(
         self, plan: Plan, operands: Operands, results: Results, on_use: Callable[[], None]

@@ -79,7 +79,7 @@ class NormState(Normalizer, State):
 
     def run_small(self, module: Any, x: Tensor) -> Tensor | None:
         """A small input to one of PyTorch's own norms skips their Python, which pays for ours."""
-        operator, cls = self.formula.operator, type(module)
+        operator, cls = self.formula.operator, module.__class__
         if not (operator and backend.is_small(x, self.small_width)) or has_hooks(module):
             return None
         found = cls.forward is cls._normswap_forward and self.formula.check(module)

@@ -78,7 +78,8 @@ class Report:
         kinds += [(_NORM if e.computes in _NORM_SITES else e.computes, e) for e in self.sites]
         counts = Counter((kind, bool(entry.reason)) for kind, entry in kinds)
         parts = [
-            f"{_PLURALS.get(kind, kind + 's')}: {counts[kind, False]} taken, {counts[kind, True]} left"
+            f"{_PLURALS.get(kind, kind + 's')}: "
+            f"{counts[kind, False]} taken, {counts[kind, True]} left"
             for kind in dict.fromkeys([_NORM, *[kind for kind, _ in kinds]])
         ]
         return f"normswap: {'; '.join(parts)}"

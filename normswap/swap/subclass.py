@@ -76,7 +76,7 @@ def _transparent(metaclass: Any) -> type:
     is_abstract = issubclass(metaclass, abc.ABCMeta)
     bases: Any = [metaclass] if is_abstract else dict.fromkeys([abc.ABCMeta, metaclass])
 
-    class Transparent(*bases):
+    class Transparent(*bases):  # type: ignore[misc]
         def __eq__(cls, other: object) -> bool:
             return _stock(cls) is _stock(other)
 
@@ -92,9 +92,11 @@ def _transparent(metaclass: Any) -> type:
         def __setattr__(cls, name: str, value: Any) -> None:
             # `type(self).count += 1` is meant for the base, once this class is complete.
             if "_normswap_forward" not in vars(cls) or name.startswith("__"):
-                return super().__setattr__(name, value)
-            is_put_back = value is vars(cls).get(name, cls)
-            return setattr(_stock(cls), name, value._normswap_original if is_put_back else value)
+                super().__setattr__(name, value)
+            elif value is vars(cls).get(name, cls):
+                setattr(_stock(cls), name, getattr(value, "_normswap_original", value))
+            else:
+                setattr(_stock(cls), name, value)
 
         def __delattr__(cls, name: str) -> None:
             return delattr(_stock(cls), name) if is_generated(cls) else super().__delattr__(name)

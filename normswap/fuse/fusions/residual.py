@@ -174,7 +174,7 @@ def _is_gated_branch(method: Method, node: ast.expr) -> bool:
 
 
 def _conditions(method: Method, node: ast.AST, norm: ast.Call) -> dict[str, bool]:
-    """What `if self.flag:` requires of each flag for the add to run, unless the norm is inside too."""
+    """What each `if self.flag:` around the add, but not around the norm, requires of its flag."""
     flow, found = method.flow, {}
     while (parent := flow.parents.get(node)) and norm not in ast.walk(parent):
         if isinstance(parent, ast.If) and (flag := flow.attribute(parent.test)):
@@ -206,7 +206,9 @@ def _distant_sum(method: Method, node: ast.expr, line: int, is_viewed: bool = Fa
                         return Reason.ADD_IN_PLACE
                 if name in bound_by(statement):
                     value = dict(assignments(statement)).get(name)
-                    return value and _distant_sum(method, value, statement.lineno, is_viewed)
+                    return (
+                        _distant_sum(method, value, statement.lineno, is_viewed) if value else None
+                    )
     return None
 
 

@@ -1,4 +1,4 @@
-"""`q, k = rotate(q, k, cos, sin)`: a kernel for each rotated tensor, with its norm if that waits."""
+"""`q, k = rotate(q, k, cos, sin)`: a kernel for each rotated tensor, with the norm before it."""
 
 from __future__ import annotations
 
@@ -128,7 +128,7 @@ def _with_norm(value: Any, cos: Tensor, sin: Tensor) -> _Input:
     if type(value) is Deferred and value.is_open and (norm := value.norm):
         chain, x = value.chain, value.x
         if type(chain.steps[0].op) is Norm and type(x) is Tensor:
-            views = [value.values[step.operands[0]] for step in chain.views]
+            views = [value.values[arguments] for _, arguments in chain.views]
             variant = (chain, value.settings, value.is_private, x.shape, x.stride(), *views)
             try:
                 hash(variant)
@@ -206,7 +206,7 @@ def join(spec: Spec, normed: TensorMeta, rotated: Spec, table: TensorMeta) -> Sp
 
 
 class Arguments(NamedTuple):
-    """A call's arguments where they are literals, and `...` for the others. `keywords` name the last."""
+    """A call's literal arguments, and `...` for the others. `keywords` name the last of them."""
 
     values: tuple[object, ...]
     keywords: tuple[str, ...] = ()
