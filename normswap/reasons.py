@@ -79,13 +79,20 @@ class Reason(enum.Enum):
     OTHER_LIBRARY = "{} computes it"
     EXPERTS = "transformers runs them with its `{}` back end, which normswap does not fuse"
 
-    # LoRA's cast.
-    ADAPTERS = "several adapters, or a variant of LoRA, read the wider input"
-    NOT_WIDENED = "the adapter needs no wider input"
-    NO_AUTOCAST = "autocast is off, or computes in another dtype"
-    LORA_DROPOUT = "dropout would draw another mask in half precision"
-    ADAPTER_NOT_LINEAR = "the adapter is not a plain linear layer"
-    ADAPTER_HOOKED = "a hook sees the adapter's input"
+    # LoRA.
+    OTHER_LORA_LAYER = "it runs the forward of {}, and only PEFT's linear layers are fused"
+    LORA_NOT_PATCHED = "it was added after `patch`, or `fuse` is off"
+    LORA_ARGUMENTS = "the call passes more than its input, as a batch of mixed adapters does"
+    ADAPTERS = "{} of its adapters are active, not one"
+    ADAPTERS_DISABLED = "its adapters are disabled"
+    ADAPTERS_MERGED = "its adapters are merged"
+    LORA_VARIANT = "the adapter is a variant of LoRA, {}"
+    LORA_DROPOUT = "its dropout is not a plain one, works in place or drops everything"
+    ADAPTER_NOT_LINEAR = "the adapter is not two plain linear layers and a number"
+    ADAPTER_BIAS = "the adapter has a bias of its own"
+    ADAPTER_HOOKED = "a part of the adapter has hooks or a `forward` of its own"
+    ADAPTER_NOT_PLAIN = "the adapter's weights are not plain tensors on the input's device"
+    ADAPTER_DTYPES = "the adapter's weights and its input differ in dtype"
 
     # Recompute.
     NOT_SAVED = "no linear layer saved this output itself, so there was nothing to drop"

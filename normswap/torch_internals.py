@@ -71,6 +71,7 @@ children_of = attrgetter("_modules")
 pre_hooks_of = attrgetter("_forward_pre_hooks")
 hooks_of = attrgetter("_forward_hooks")
 version_of = attrgetter("_version")
+saved_tensor_handles = attrgetter("_raw_saved_tensors")
 
 _OPERATOR_HOMES = [
     _find(f"_C.{name}", None) for name in ("_VariableFunctions", "_nn", "_linalg", "_special")

@@ -2,24 +2,111 @@
 
 from __future__ import annotations
 
+import functools
+import importlib.util
 import sys
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from normswap.reasons import Outcome, Reason
-from normswap.torch_internals import children_of, has_foreign_hooks
+from normswap.reasons import Fallback, Reason
+from normswap.torch_internals import children_of
 
-CAST = "_cast_input_dtype"
-"""The layer's method that widens the input."""
+_PLAIN, _BITSANDBYTES = "peft.tuners.lora.layer", "peft.tuners.lora.bnb"
+_KNOWN_FORWARDS = {
+    (_PLAIN, "Linear.forward"),
+    (_BITSANDBYTES, "Linear4bit.forward"),
+    (_BITSANDBYTES, "Linear8bitLt.forward"),
+}
+"""Those that `Adapter` describes."""
+
+
+@functools.cache
+def is_installed() -> bool:
+    return "peft" in sys.modules or importlib.util.find_spec("peft") is not None
 
 
 def is_lora_layer(module: nn.Module) -> bool:
-    lora = sys.modules.get("peft.tuners.lora.layer")
-    if lora is None or not isinstance(module, lora.LoraLayer):
-        return False
-    return any(isinstance(adapter, nn.Linear) for adapter in module.lora_A.values())
+    lora = sys.modules.get(_PLAIN)
+    return lora is not None and isinstance(module, lora.LoraLayer)
+
+
+def is_adaptable(module: object) -> bool:
+    """Whether PEFT could put a linear LoRA layer around it."""
+    conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", nn.Linear)
+    return isinstance(module, nn.Linear | conv1d)
+
+
+def base_of(layer: nn.Module) -> nn.Module:
+    return children_of(layer)["base_layer"]
+
+
+def has_known_forward(cls: Any) -> bool:
+    """A wrapper may copy a function's names, but not its globals."""
+    home = getattr(cls.forward, "__globals__", {}).get("__name__")
+    return (home, getattr(cls.forward, "__qualname__", "")) in _KNOWN_FORWARDS
+
+
+class Adapter(NamedTuple):
+    """What a layer computes now: `base(x) + dropout(x, p) @ a.T @ b.T * scale`.
+
+    Attributes:
+        parts: the modules of `a`, of `b` and of the dropout.
+        casts_input: PEFT converts the input to the dtype of `a` before the dropout.
+        casts_result: it converts the sum to the dtype of the base layer's result.
+    """
+
+    base: nn.Module
+    a: Tensor
+    b: Tensor
+    scale: float
+    p: float
+    parts: tuple[nn.Module, nn.Module, nn.Module]
+    is_disabled: bool
+    casts_input: bool
+    casts_result: bool
+
+    def input_dtype(self, x: Tensor) -> torch.dtype:
+        return self.a.dtype if self.casts_input else x.dtype
+
+    def result_dtype(self, base: torch.dtype, own: torch.dtype) -> torch.dtype:
+        return base if self.casts_result else torch.promote_types(base, own)
+
+
+def active_adapter(layer: Any) -> Adapter | Fallback:
+    """The one plain adapter of a layer with a known forward, or why there is none."""
+    children = children_of(layer)
+    downs = children_of(children["lora_A"])
+    names = [name for name in layer.active_adapters if name in downs]
+    if layer.merged:
+        return Reason.ADAPTERS_MERGED
+    if len(names) != 1:
+        return Reason.ADAPTERS(len(names))
+    if (name := names[0]) in layer.lora_variant:
+        return Reason.LORA_VARIANT(type(layer.lora_variant[name]).__name__)
+    a, b, scale = downs[name], children_of(children["lora_B"])[name], layer.scaling[name]
+    if type(a) is not nn.Linear or type(b) is not nn.Linear or not isinstance(scale, int | float):
+        return Reason.ADAPTER_NOT_LINEAR
+    if a.bias is not None or b.bias is not None:
+        return Reason.ADAPTER_BIAS
+    dropout, p = children_of(children["lora_dropout"])[name], 0.0
+    if type(dropout) is nn.Dropout and not dropout.inplace and 0 <= dropout.p < 1:
+        p = dropout.p if dropout.training else 0.0
+    elif type(dropout) is not nn.Identity:
+        return Reason.LORA_DROPOUT
+    # The layers for bitsandbytes leave their casts to CUDA's autocast, if that is on.
+    casts = type(layer).forward.__module__ != _BITSANDBYTES or not torch.is_autocast_enabled()
+    casts_input = casts and getattr(layer, "cast_input_dtype_enabled", True)
+    base, parts, is_disabled = children["base_layer"], (a, b, dropout), layer.disable_adapters
+    return Adapter(base, a.weight, b.weight, scale, p, parts, is_disabled, casts_input, casts)
+
+
+def add_adapter(adapter: Adapter, x: Tensor, result: Tensor) -> Tensor:
+    """The rest of PEFT's forward, once the base layer has given its `result`."""
+    a, b, dropout = adapter.parts
+    total = result + b(a(dropout(x.to(adapter.input_dtype(x))))) * adapter.scale
+    return total.to(result.dtype) if adapter.casts_result else total
 
 
 class Parts(NamedTuple):
@@ -51,26 +138,3 @@ def saved_copies(module: nn.Module) -> list[nn.Module]:
     )
     active = [copies[name] for name in names[:1] if name in copies]
     return list(dict.fromkeys([*active, module.original_module, *copies.values()]))
-
-
-def why_cast_matters(
-    layer: Any, x: Tensor, dtype: torch.dtype, autocast: torch.dtype | None
-) -> Outcome:
-    """`None` if nothing but one linear layer would read `x.to(dtype)`, and would cast it back."""
-    active, children = layer.active_adapters, children_of(layer)
-    if len(active) != 1 or layer.lora_variant:
-        return Reason.ADAPTERS
-    if dtype is not torch.float32 or x.dtype is dtype:
-        return Reason.NOT_WIDENED
-    if autocast is not x.dtype:
-        return Reason.NO_AUTOCAST
-    dropout, adapter = [
-        children_of(children[name]).get(active[0]) for name in ("lora_dropout", "lora_A")
-    ]
-    is_off = type(dropout) is nn.Dropout and not (dropout.training and dropout.p)
-    if not is_off and type(dropout) is not nn.Identity:
-        return Reason.LORA_DROPOUT
-    if type(adapter) is not nn.Linear:
-        return Reason.ADAPTER_NOT_LINEAR
-    is_watched = any("forward" in vars(m) or has_foreign_hooks(m) for m in (dropout, adapter))
-    return Reason.ADAPTER_HOOKED if is_watched else None

@@ -26,7 +26,7 @@ from normswap.launch import driver, memory
 from normswap.layout import picker
 from normswap.torch_internals import current_stream
 
-Run = Callable[[Sequence[Tensor | None]], None]
+Run = Callable[..., None]
 
 TRITON_DTYPES = {
     torch.float16: tl.float16,
@@ -35,6 +35,7 @@ TRITON_DTYPES = {
     torch.float64: tl.float64,
     torch.float8_e4m3fn: tl.float8e4nv,
     torch.int8: tl.int8,
+    torch.uint8: tl.uint8,
     torch.int64: tl.int64,
 }
 _EXTRAS = ("global_scratch_size", "profile_scratch_size", "instrumentation_mode")
@@ -101,7 +102,8 @@ class Launch:
     """One kernel launch, but for the tensors' addresses.
 
     `arguments[0]` is a tuple of `Pointer` or `None`. The others nest `Integer`s and floats,
-    which are passed at run time, and anything else, which is compiled in.
+    which are passed at run time, and anything else, which is compiled in. The first `per_call`
+    of them are `Integer`s whose values each call passes after its tensors, and are not negative.
     """
 
     kernel: Any
@@ -109,6 +111,7 @@ class Launch:
     arguments: tuple[Any, ...]
     warps: int = 4
     options: tuple[tuple[str, Any], ...] = ()
+    per_call: int = 0
 
     def compile(self, card: DeviceProperties) -> Any:
         """Triton's compiled kernel. This needs no GPU."""
@@ -131,17 +134,17 @@ class Launch:
             return _like(pointers, [pointer and next(present) for pointer in pointers])
 
         if card.target is None:
-            return lambda given: self._interpret(tensors_of(given))
+            return lambda given, *numbers: self._interpret(tensors_of(given), numbers)
         compiled = self.compile(card)
         if compiled.metadata.shared > card.shared_memory:
             raise NotImplementedError("the kernel needs more shared memory than this card has")
 
         def through_triton() -> Run:
-            values = _values(self.arguments[1:], lambda value: value)
+            values = _values(self.arguments[1 + self.per_call :], lambda value: value)
             with torch.cuda.device(card.index):
                 launch = compiled[(*self.grid, 1)]
-            return lambda given: launch(
-                tensors_of(given), *values, stream=current_stream(card.index)
+            return lambda given, *numbers: launch(
+                tensors_of(given), *numbers, *values, stream=current_stream(card.index)
             )
 
         scalars, shared = self.scalars(compiled), compiled.metadata.shared
@@ -149,7 +152,7 @@ class Launch:
             return through_triton()
         threads = compiled.metadata.num_warps * card.target.warp_size
         kernel = driver.Function(load(compiled, card.index).handle, card.index, threads, shared)
-        return driver.bind(kernel, self.grid, used, scalars, through_triton)
+        return driver.bind(kernel, self.grid, used, scalars, through_triton, self.per_call)
 
     def scalars(self, compiled: Any) -> list[driver.Scalar] | None:
         """What the kernel takes after its tensors, if its PTX confirms that nothing else is due."""
@@ -163,14 +166,14 @@ class Launch:
         bits = [64] * pointers + [8 * struct.calcsize(code) for code, _ in scalars]
         return scalars if bits == declared else None
 
-    def _interpret(self, tensors: Sequence[Tensor | None]) -> None:
+    def _interpret(self, tensors: Sequence[Tensor | None], numbers: Sequence[int]) -> None:
         import numpy
 
         io = _like(self.arguments[0], [t if t is None else t.detach() for t in tensors])
         # As constants, integers can bound a loop in every version of the interpreter.
-        values = _values(self.arguments[1:], tl.constexpr)
+        values = _values(self.arguments[1 + self.per_call :], tl.constexpr)
         with numpy.errstate(all="ignore"):
-            self.kernel[self.grid](io, *values)
+            self.kernel[self.grid](io, *map(tl.constexpr, numbers), *values)
 
 
 def _like(template: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:

@@ -20,7 +20,7 @@ from torch import Tensor
 from normswap.layout import picker
 from normswap.torch_internals import current_stream
 
-Run = Callable[[Sequence[Any]], None]
+Run = Callable[..., None]
 Scalar = tuple[str, Any]
 """A `struct` format character, and a value."""
 
@@ -84,8 +84,11 @@ def bind(
     slots: Sequence[int],
     scalars: Sequence[Scalar],
     make_fallback: Callable[[], Run],
+    per_call: int = 0,
 ) -> Run:
     """Launches `function` on the addresses of the tensors in these `slots`, and on `scalars`.
+
+    A call passes the first `per_call` scalars anew, after the tensors.
 
     A newer card or driver may want more than we pack. If it refuses a launch, the result of
     `make_fallback` takes that one and all later ones.
@@ -94,18 +97,18 @@ def bind(
     config = _CONFIG.pack(*grid, 1, threads, 1, 1, shared_memory)
     words = [struct.pack(*scalar).ljust(_WORD, b"\0") for scalar in scalars]
     contents = b"".join([config.ljust(_START + _WORD * len(slots), b"\0"), *words])
-    block = _Block(handle, contents, len(slots))
+    block = _Block(handle, contents, len(slots) + per_call)
     launch, address, pick = library().cuLaunchKernelEx, Tensor.data_ptr, picker(*slots)
     fallback: Run | None = None
 
-    def run(tensors: Sequence[Any]) -> None:
+    def run(tensors: Sequence[Any], *numbers: int) -> None:
         nonlocal fallback
         if fallback:
-            return fallback(tensors)
+            return fallback(tensors, *numbers)
         write, arguments = block.write_and_arguments
-        write(current_stream(device), *map(address, pick(tensors)))
+        write(current_stream(device), *map(address, pick(tensors)), *numbers)
         if (error := launch(*arguments)) and (error := _retry(error, device, arguments)):
-            fallback = _fall_back(error, make_fallback, tensors)
+            fallback = _fall_back(error, make_fallback, tensors, *numbers)
 
     return run
 
@@ -122,14 +125,14 @@ def _retry(error: int, device: int, arguments: tuple[Any, ...]) -> int:
     )
 
 
-def _fall_back(error: int, make_fallback: Callable[[], Run], tensors: Sequence[Any]) -> Run:
+def _fall_back(error: int, make_fallback: Callable[[], Run], *given: Any) -> Run:
     """Repeats a refused launch, which has written nothing, and returns the launcher that did it."""
     text = ctypes.c_char_p()
     library().cuGetErrorString(error, byref(text))
     problem = f"CUDA error {error} in a launch: {(text.value or b'').decode()}."
     try:
         fallback = make_fallback()
-        fallback(tensors)
+        fallback(*given)
     except Exception as second:
         raise RuntimeError(f"{problem} Triton's own launcher failed too.") from second
     message = f"normswap uses Triton's slower launcher for a kernel, after {problem}"

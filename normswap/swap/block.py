@@ -29,7 +29,8 @@ from normswap.reasons import Fallback, Outcome, Reason, Unsupported
 from normswap.recognize import lookalike
 from normswap.recognize.modules import original_class
 from normswap.swap import forwards
-from normswap.swap.state import Norms, Row, State
+from normswap.swap.lora import ParentState
+from normswap.swap.state import Norms, Row
 from normswap.swap.subclass import Method, Swapped, call_stock, override, subclass
 from normswap.swap.survey import norms_among
 from normswap.torch_internals import children_of, compiler_allows_side_effects
@@ -44,7 +45,7 @@ class Block:
     expressions: list[Expression] = field(default_factory=list)
 
 
-class BlockState(State):
+class BlockState(ParentState):
     """`bypass` says why the latest call ran the original method, or is a compiled call's token."""
 
     kind = "block"

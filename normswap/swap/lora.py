@@ -1,46 +1,93 @@
-"""A LoRA layer that does not widen its input when autocast would narrow it again."""
+"""PEFT's LoRA layers, and the modules into which PEFT may put one after `patch`."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.compiler import is_compiling
 
 from normswap.fuse.normalizer import STATE
 from normswap.integrations import peft
-from normswap.reasons import Outcome, Reason
+from normswap.lora.layer import FusedLora
+from normswap.reasons import Reason, Unsupported
 from normswap.recognize.modules import original_class
-from normswap.runtime.modes import as_at_first, autocast_dtype, device_type
-from normswap.swap.state import Norms, Row, State
-from normswap.swap.subclass import subclass
+from normswap.swap import forwards
+from normswap.swap.state import Norms, Row, State, state_of
+from normswap.swap.subclass import Swapped, call_stock, override, set_class, subclass
+from normswap.torch_internals import children_of, compiler_allows_side_effects
+
+LORA = "LoRA layer"
 
 
-class LoraState(State):
+class LoraState(State, FusedLora):
     kind = "lora"
-    outcome: Outcome = Reason.NOT_RUN
 
     def attach(self, module: nn.Module, norms: Norms) -> type[nn.Module] | None:
-        return _lora_class(original_class(module)) if peft.is_lora_layer(module) else None
+        base = original_class(module)
+        return _lora_class(base, base.forward) if peft.has_known_forward(base) else None
 
     def rows(self, module: nn.Module) -> Iterator[Row]:
-        has_run = self.outcome is not Reason.NOT_RUN
-        yield Row(
-            "", "LoRA without its cast", self.outcome if has_run else None, has_run, "pytorch"
-        )
+        reason = forwards.why_hidden(module, is_norm=False)
+        if not peft.has_known_forward(base := original_class(module)):
+            reason = Reason.OTHER_LORA_LAYER(f"{base.forward.__module__}.{base.__name__}")
+        has_run = not reason and self.outcome is not Reason.NOT_RUN
+        backend = "triton" if self.has_drawn else "pytorch"
+        yield Row("", LORA, self.outcome if has_run else reason, has_run, backend)
 
 
 @functools.cache
-def _lora_class(base: Any) -> type[nn.Module]:
-    def cast(self: nn.Module, x: Any, dtype: torch.dtype) -> Tensor:
-        if not is_compiling() and x is not None and (state := self.__dict__.get(STATE)):
-            reason = peft.why_cast_matters(self, x, dtype, autocast_dtype(device_type(x)))
-            state.outcome = reason = as_at_first(id(self), reason)
-            if not reason:
-                return x
-        return getattr(base, peft.CAST)(self, x, dtype)
+def _lora_class(base: Any, original: Any) -> type[nn.Module]:
+    def forward(self: Any, *args: object, **kwargs: object) -> Any:
+        if is_compiling():
+            if hasattr(self, STATE) and compiler_allows_side_effects():
+                self._normswap.outcome = Reason.COMPILED
+            return super(Swapped, self).forward(*args, **kwargs)  # type: ignore[misc]
+        if type(state := self.__dict__.get(STATE)) is LoraState:
+            if base.forward is not original:
+                state.outcome = Reason.REPLACED("forward")
+            elif kwargs or len(args) != 1:
+                state.outcome = Reason.LORA_ARGUMENTS
+            elif (result := state.run(self, args[0])) is not None:
+                return result
+        return call_stock(self, "forward", original, *args, **kwargs)
 
-    return subclass(base, **{peft.CAST: cast})
+    return subclass(base, forward=override(original, forward))
+
+
+class ParentState(State):
+    """On a module with linear layers. Its class changes only so that `receive` is called."""
+
+    kind = "parent"
+
+    def attach(self, module: nn.Module, norms: Norms) -> type[nn.Module] | None:
+        return _parent_class(original_class(module))
+
+    def receive(self, child: nn.Module) -> None:
+        """Swaps a LoRA layer that has taken the place of a linear one."""
+        if not peft.is_lora_layer(child) or state_of(child):
+            return
+        state, inner = LoraState(self.kernel, self.recompute), state_of(peft.base_of(child))
+        with contextlib.suppress(Unsupported):
+            if inner and inner.excluded:
+                vars(child)[STATE] = left = State(self.kernel, self.recompute)
+                left.excluded = inner.excluded
+            else:
+                set_class(child, state.attach(child, {}) or original_class(child))
+                vars(child)[STATE] = state
+
+
+@functools.cache
+def _parent_class(base: Any) -> type[nn.Module]:
+    return subclass(base)
+
+
+def may_get_lora(module: nn.Module) -> bool:
+    """A whole model keeps its class, by which its library finds its source and saves it."""
+    if not peft.is_installed() or hasattr(type(module), "save_pretrained"):
+        return False
+    children = children_of(module).values()
+    return any(map(peft.is_adaptable, children)) and not isinstance(module, nn.ModuleDict)

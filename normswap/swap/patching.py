@@ -27,7 +27,7 @@ from normswap.swap import consumers, forwards, targets
 from normswap.swap import exclude as exclusions
 from normswap.swap.block import BlockState
 from normswap.swap.exclude import Rule
-from normswap.swap.lora import LoraState
+from normswap.swap.lora import LoraState, ParentState, may_get_lora
 from normswap.swap.norm import NormState, kind_of
 from normswap.swap.pickles import RESTORERS
 from normswap.swap.reporting import report
@@ -173,6 +173,7 @@ class _Plan:
                             p.fusion.calls is Role.INLINE_NORM and not p.refusal for p in places
                         ):
                             inline.add(module)
+        self._parents()
         self._consumers()
         return inline
 
@@ -188,7 +189,15 @@ class _Plan:
         cls = state.attach(module, norms)
         has_places = isinstance(state, BlockState) and state.block and state.block.places
         has_rows = has_places or experts.backend_of(module, original_class(module).forward)
-        return _Change(cls, state if cls or has_rows else None)
+        return _Change(cls, state if cls or has_rows or kind is LoraState else None)
+
+    def _parents(self) -> None:
+        """A module whose class is ours already sees a new LoRA layer as it is."""
+        for module, change in self.changes.items():
+            if not change.state and module not in self.excluded and may_get_lora(module):
+                with contextlib.suppress(Unsupported):
+                    state = ParentState(self.kernel, self.recompute)
+                    self.changes[module] = _Change(state.attach(module, {}), state)
 
     def _consumers(self) -> None:
         """A norm's consumers are the linear layers beneath its parent's parent."""

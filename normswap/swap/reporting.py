@@ -15,6 +15,7 @@ from normswap.reasons import Outcome, Reason
 from normswap.recognize.modules import original_class
 from normswap.spec import Activate, Gate, Multiply, Spec
 from normswap.swap import forwards, targets
+from normswap.swap.lora import LORA, LoraState
 from normswap.swap.norm import NormState, kind_of
 from normswap.swap.state import Row, state_of
 from normswap.swap.subclass import is_swapped
@@ -25,7 +26,6 @@ _NORM, _ADD = "norm", "residual add"
 _NORM_SITES = ("inline norm", "GroupNorm")
 _PLURALS = {
     "activation after a norm": "activations after a norm",
-    "LoRA without its cast": "LoRA casts",
     "experts": "modules of experts",
     "recompute": "outputs to recompute",
 }
@@ -123,6 +123,9 @@ def report(model: object) -> Report:
     adds: dict[nn.Module, Row] = {}
     for name, module in root.named_modules():
         state, cls = state_of(module), original_class(module).__name__
+        if peft.is_lora_layer(module) and not isinstance(state, LoraState):
+            why = Reason.EXCLUDED(state.excluded) if state and state.excluded else None
+            result.sites.append(Entry(name, cls, LORA, None, str(why or Reason.LORA_NOT_PATCHED)))
         for row in state.rows(module) if state and module not in idle else ():
             child = children_of(module).get(row.name)
             if row.is_part_of_norm and child is not None:

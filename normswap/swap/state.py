@@ -63,6 +63,9 @@ class State:
         """The class that `module` is to have. This changes nothing but the state itself."""
         return None
 
+    def receive(self, child: nn.Module) -> None:
+        """Called when a module with a class of ours has been given a new child."""
+
     def rows(self, module: nn.Module) -> Iterator[Row]:
         return iter(())
 

@@ -23,6 +23,7 @@ from normswap.reasons import Reason, Unsupported
 from normswap.recognize.modules import core_class, core_of, is_generated
 from normswap.swap import forwards
 from normswap.swap.pickles import restore
+from normswap.swap.state import state_of
 
 Method = Callable[..., Any]
 
@@ -46,6 +47,8 @@ class Swapped:
         ):
             value = _rebase(value, core_of(value), core_of(type(self)))
         super().__setattr__(name, value)
+        if isinstance(value, nn.Module) and (state := state_of(self)):  # type: ignore[arg-type]
+            state.receive(value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         reduced = super().__reduce_ex__(max(protocol, 2))

@@ -23,8 +23,8 @@ def assert_same_losses(ours, expected):
 
 
 def assert_ran_on_triton(printed):
-    # LoRA's casts have no kernel.
-    table = re.sub(r".*LoRA without its cast.*", "", printed[printed.rindex("normswap: norms:") :])
+    # Without dropout, a fused LoRA layer needs no kernel of ours.
+    table = re.sub(r".*LoRA layer.*", "", printed[printed.rindex("normswap: norms:") :])
     assert set(re.findall(r"  (triton|pytorch|skipped|not run yet)\b", table)) == {"triton"}, table
 
 

@@ -1,0 +1,67 @@
+"""LoRA's dropout, with the mask that PEFT's code would draw."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from normswap.lora import kernels, philox
+from normswap.spec import Kernel
+
+_LARGEST_RANK = 128
+"""That `masked_product` holds in one tile."""
+
+
+class Mask(NamedTuple):
+    """`data` is ATen's tensor of booleans, or our kernel's int8 with a bit for each element."""
+
+    data: Tensor
+    scale: float
+    kernel: Kernel
+
+    @property
+    def is_packed(self) -> bool:
+        return self.data.dtype is torch.int8
+
+    def apply(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        """The dropped `rows` in `dtype`, without a gradient."""
+        if self.is_packed and kernels.can_read(rows) and kernels.is_aligned(self.data):
+            settings = (rows.numel(), rows.dtype, dtype, self.scale)
+            if run := kernels.bind("apply", self.kernel, rows.device, *settings):
+                out = torch.empty_like(rows, dtype=dtype)
+                run((rows, self.data, out))
+                return out
+        return self.apply_in_pytorch(rows.to(torch.promote_types(rows.dtype, dtype))).to(dtype)
+
+    def apply_in_pytorch(self, rows: Tensor) -> Tensor:
+        is_kept = self.data
+        if self.is_packed:
+            bits = torch.arange(8, dtype=torch.int8, device=is_kept.device)
+            is_kept = ((is_kept[:, None] >> bits) & 1).bool()
+        return torch.ops.aten.native_dropout_backward(rows, is_kept.view(rows.shape), self.scale)
+
+    def masked_product(self, low: Tensor, a: Tensor) -> Tensor:
+        """`apply(low @ a)`, for a fresh `low`."""
+        (rows, rank), width = low.shape, a.shape[1]
+        out, data = low.new_empty((rows, width)), self.data
+        fits = low.dtype in kernels.HALF and rank <= _LARGEST_RANK and kernels.can_read(out)
+        if fits and kernels.is_aligned(a) and kernels.is_aligned(data):
+            data = data if self.is_packed else data.view(torch.uint8)
+            settings = (rows, rank, width, low.dtype, data.dtype, self.scale)
+            if run := kernels.bind("product", self.kernel, low.device, *settings):
+                run((low, data, out, a))
+                return out
+        return self.apply(torch.mm(low, a, out=out), low.dtype)
+
+
+def drop(
+    x: Tensor, p: float, drawn_in: torch.dtype, dtype: torch.dtype, kernel: Kernel
+) -> tuple[Tensor, Mask]:
+    """`dropout(x.to(drawn_in), p).to(dtype)`. On a GPU, its dtype and layout decide the mask."""
+    scale = 1 / (1 - p) if drawn_in is torch.float64 else philox.scale_of(p)
+    if found := philox.drop(x, p, drawn_in, dtype, kernel):
+        return found[0], Mask(found[1], scale, kernel)
+    dropped, is_kept = torch.native_dropout(x.to(drawn_in), p, True)
+    return dropped.to(dtype), Mask(is_kept.contiguous(), scale, kernel)
