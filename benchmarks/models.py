@@ -166,12 +166,10 @@ ROWS = [
     Row("Flux, 3 + 6 blocks", (1, 4096, 64), peers=_COMPILED),
     *[Row("SD VAE", (count, 3, 256, 256)) for count in (8, 1)],
     *[Row("SD 1.5 UNet", (count, 4, 64, 64)) for count in (16, 1)],
-    *[
-        Row(n, MODELS[n].batch, "bf16-mixed", ("before",))
-        for n in ("BERT-base", "ViT-B", "T5-base encoder")
-    ],
-    Row("BERT-base", (64, 512), "bf16-mixed", ("before",), checkpointing=True),
-    Row("BERT-base", (16, 128), "bf16-mixed", ("before",)),
+    *[Row(n, MODELS[n].batch, "bf16-mixed") for n in ("BERT-base", "ViT-B", "T5-base encoder")],
+    Row("BERT-base", (64, 512), "bf16-mixed", checkpointing=True),
+    Row("BERT-base", (16, 128), "bf16-mixed"),
+    Row("ViT-B", (8, 3, 224, 224), "bf16-mixed"),
     Row("ViT-B", MODELS["ViT-B"].batch, peers=_COMPILED),
 ]
 

@@ -73,7 +73,7 @@ def build_steps(
 
 
 def prepare(row: Row, options: argparse.Namespace) -> Callable[[], dict[str, Any]]:
-    variants = ["stock", "ours", *row.peers]
+    variants = ["stock", "ours", *row.peers, "before"]
     variants = [
         v
         for v in variants

@@ -23,7 +23,7 @@ from normswap.torch_internals import assert_async
 _SMALL = 2**22
 """Below this many elements the launch is most of the time, and ATen's is cheaper."""
 
-_launches: LayoutCache[Callable[..., None] | str] = LayoutCache()
+_launches: LayoutCache[Callable[..., None]] = LayoutCache()
 
 
 def normal(

@@ -67,7 +67,8 @@ HOOK_KEY: Any = "normswap"
 
 parameters_of = attrgetter("_parameters")
 buffers_of = attrgetter("_buffers")
-children_of = attrgetter("_modules")
+CHILDREN = "_modules"
+children_of = attrgetter(CHILDREN)
 pre_hooks_of = attrgetter("_forward_pre_hooks")
 hooks_of = attrgetter("_forward_hooks")
 version_of = attrgetter("_version")
@@ -158,8 +159,8 @@ def unobserved() -> Iterator[None]:
 def has_hooks(module: nn.Module, own_pre_hooks: int = 0, own_hooks: int = 0) -> bool:
     """Whether calling `module` does more than run its `forward`."""
     return bool(
-        len(module._forward_pre_hooks) > own_pre_hooks
-        or len(module._forward_hooks) > own_hooks
+        (module._forward_pre_hooks and len(module._forward_pre_hooks) > own_pre_hooks)
+        or (module._forward_hooks and len(module._forward_hooks) > own_hooks)
         or module._backward_hooks
         or module._backward_pre_hooks
         or (_COMPILES_IN_PLACE and module._compiled_call_impl)

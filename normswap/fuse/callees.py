@@ -15,7 +15,7 @@ from normswap.fuse.harmless import is_property
 from normswap.fuse.method import Fusion, Role
 from normswap.fuse.ops import why_no_activation
 from normswap.integrations import hub_kernels, peft
-from normswap.recognize import lookalike
+from normswap.recognize import activation, lookalike
 from normswap.recognize.modules import is_leaf_like, original_class, own_tensors
 from normswap.recognize.trust import is_plain
 from normswap.torch_internals import children_of
@@ -78,19 +78,22 @@ def _function_role(callee: object, owner: type | None) -> Role | Fusion | None:
 
 
 def _attribute_role(value: object, norms: Mapping[nn.Module, Role]) -> Role | None:
-    if not isinstance(value, nn.Module):
-        if isinstance(value, Tensor) or is_plain(value):
-            return None
-        return Role.ACTIVATION if callable(value) and not why_no_activation(value) else Role.OBJECT
-    if value in norms:
-        return norms[value]
-    if any(copy in norms for copy in peft.saved_copies(value)):
-        return Role.WRAPPED_NORM
+    if isinstance(value, Tensor) or is_plain(value):
+        return None
+    if isinstance(value, nn.Module):
+        if value in norms:
+            return norms[value]
+        if any(copy in norms for copy in peft.saved_copies(value)):
+            return Role.WRAPPED_NORM
+        if not is_leaf_like(value) or own_tensors(value):
+            return Role.OBJECT
+    if callable(value) and not why_no_activation(value):
+        return (
+            Role.LONG_ACTIVATION if activation.recognize(value).operators > 1 else Role.ACTIVATION
+        )
     # An activation that no kernel has counts too, so that the report can say so.
-    if is_leaf_like(value) and not own_tensors(value):
-        if lookalike.names_an_activation(original_class(value)) or not why_no_activation(value):
-            return Role.ACTIVATION
-    return Role.OBJECT
+    is_named = isinstance(value, nn.Module) and lookalike.names_an_activation(original_class(value))
+    return Role.ACTIVATION if is_named else Role.OBJECT
 
 
 def callee_of(module: nn.Module, name: str) -> Any:

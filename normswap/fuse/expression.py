@@ -66,7 +66,7 @@ class Expression:
         crosses: the attributes of `self` whose calls it waits across; `None` if it never waits.
         needed: the other leaves that may be waiting, and must be computed first.
         maker: the child that makes the source, or "" for arithmetic, if no other code can reach it.
-        norm: the child that is the norm in it, or the norm that it waits for.
+        norm: the child that is the norm in its chain.
         leaves_small: whether a small input to that norm stays with ATen.
         routes: shared by all instances, as are `chains`.
     """

@@ -25,7 +25,7 @@ from normswap.integrations import accelerate, bitsandbytes, hub_kernels, peft
 from normswap.reasons import Unsupported
 from normswap.recognize.modules import is_plain_call, original_class, signature_of
 from normswap.recognize.trust import home_of
-from normswap.torch_internals import children_of, has_foreign_hooks, is_operator
+from normswap.torch_internals import children_of, has_foreign_hooks, has_hooks, is_operator
 
 _LINEAR = nn.Linear.forward
 _METADATA = {"shape", "dtype", "device", "ndim", "is_cuda", "requires_grad"}
@@ -211,10 +211,12 @@ def _callees_of(function: FunctionType, code: object, owner: type | None) -> fro
 
 def is_harmless(callee: object) -> bool:
     """Whether a call of it is. `False` passes too, as the value of an `inplace` flag."""
+    if type(callee) is nn.Linear:
+        return is_linear(callee)
     if not isinstance(callee, nn.Module):
         return callee is False or _is_harmless_function(callee)
     if normalizer := normalizer_of(callee):
-        return normalizer.admits(callee) and normalizer.why_unknown(callee) is None
+        return normalizer.admits(callee) and normalizer.parameters(callee) is not None
     if is_linear(callee):
         return True
     forward = original_class(callee).forward
@@ -228,11 +230,11 @@ def is_harmless(callee: object) -> bool:
 
 def is_linear(module: object) -> bool:
     """Whether it is a harmless linear layer, which shows its fresh result to its caller alone."""
-    if not isinstance(module, nn.Module) or has_foreign_hooks(module):
+    if not isinstance(module, nn.Module) or (has_hooks(module) and has_foreign_hooks(module)):
         return False
     if "forward" in module.__dict__ and not accelerate.only_moves_tensors(module):
         return False
-    if type(module).forward is _LINEAR or bitsandbytes.is_linear(module):
+    if module.__class__.forward is _LINEAR or bitsandbytes.is_linear(module):
         return "parametrizations" not in children_of(module)
     parts = peft.parts_of(module)
     return bool(

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from normswap.fuse.flow import Flow, assignments, mentions, own_nodes
 from normswap.fuse.harmless import SOME_CODE, Effects, Gap
-from normswap.fuse.ops import CASTS, VIEWS, Cast, Norm, Op, View
+from normswap.fuse.ops import CASTS, VIEWS, Activation, Cast, Norm, Op, View
 from normswap.fuse.window import Window
 from normswap.reasons import Outcome, Reason
 
@@ -27,6 +27,7 @@ class Role(enum.Enum):
     OWN_LAYER = enum.auto()
     WRAPPED_NORM = enum.auto()
     ACTIVATION = enum.auto()
+    LONG_ACTIVATION = enum.auto()
     OBJECT = enum.auto()
     PROPERTY = enum.auto()
 
@@ -172,6 +173,13 @@ class Method:
         op = Norm(tuple(str(k.arg) for k in call.keywords) if is_inline else None)
         others = [*call.args[1:], *[keyword.value for keyword in call.keywords]]
         return self.mark(call, op, call.args[0], call.func, *others)
+
+    def is_activation(self, node: ast.AST) -> bool:
+        return self.role(node) in (Role.ACTIVATION, Role.LONG_ACTIVATION)
+
+    def mark_activation(self, call: ast.expr) -> Mark:
+        assert isinstance(call, ast.Call)
+        return self.mark(call, Activation(), call.args[0], call.func)
 
     def mark_method_call(self, call: ast.expr) -> Mark:
         """`call` is one that `receiver_of` accepts."""

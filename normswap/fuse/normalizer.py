@@ -125,8 +125,9 @@ class Normalizer(Producer):
 
     def run(self, callee: NormCallee, x: Tensor, gate: Tensor | None = None) -> Tensor | None:
         """`None` if the original code must take the call."""
-        self.outcome = Reason.TOO_SMALL if self.is_small(x) else self.why_not_on(x)
-        if self.outcome:
+        is_small = self.small_width and self.is_small(x)
+        if reason := Reason.TOO_SMALL if is_small else self.why_not_on(x):
+            self.outcome = reason
             return None
         if (parameters := self.parameters(callee)) is None:
             self.outcome = self.why_unknown(callee)
@@ -159,5 +160,5 @@ class NormCall(NamedTuple):
 
 def normalizer_of(callee: object) -> Normalizer | None:
     """Not by `getattr`, which wrappers pass on to the module inside them."""
-    state = callee.__dict__.get(STATE) if isinstance(callee, nn.Module) else None
+    state = getattr(callee, "__dict__", {}).get(STATE)
     return state if isinstance(state, Normalizer) else None

@@ -169,7 +169,7 @@ class Norm(Op):
             )
         if (parameters := normalizer.parameters(callee)) is None:
             return normalizer.why_unknown(callee)
-        if site.expression.leaves_small and normalizer.is_small(call.x):
+        if normalizer.small_width and site.expression.leaves_small and normalizer.is_small(call.x):
             return Reason.TOO_SMALL
         call.norm = NormCall(normalizer, callee, parameters)
         call.settings += (normalizer.formula,)

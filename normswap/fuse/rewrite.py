@@ -17,15 +17,18 @@ from collections.abc import Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
+from torch import nn
+
 from normswap.fuse.expression import Expression, Step
-from normswap.fuse.flow import mentions
+from normswap.fuse.flow import mentions, opens_scope
 from normswap.fuse.fusions import FUSIONS
 from normswap.fuse.method import Mark, Method, Place, Roles
 from normswap.fuse.normalizer import STATE
 from normswap.fuse.ops import Add, Cast, Keep, Norm, Op, View
 from normswap.reasons import Outcome, Reason
+from normswap.torch_internals import CHILDREN
 
-_SITES = "_normswap_sites"
+_SITES, _CHILDREN, _OWN = "_normswap_sites", "_normswap_children", "_normswap_own"
 _REFLECTION = {"locals", "vars", "eval", "exec"}
 
 
@@ -48,8 +51,11 @@ def rewrite(
         for place in method.places.values():
             place.refusal = refusal
     elif method.marks:
-        start = _statement(f"{_SITES} = {method.flow.owner}.{STATE}.sites", definition.body[0])
-        rewriter = _Rewriter(method, function, places, expressions)
+        source = (
+            f"{_SITES}, {_CHILDREN}, {_OWN} = self.{STATE}.sites, self.{CHILDREN}, self.__dict__"
+        )
+        start = _statement(source.replace("self.", f"{method.flow.owner}."), definition.body[0])
+        rewriter = _Rewriter(method, function, owner, places, expressions)
         definition.body = [start, *[n for s in definition.body for n in rewriter.statement(s)]]
         ast.fix_missing_locations(definition)
 
@@ -59,11 +65,14 @@ class _Rewriter(ast.NodeTransformer):
         self,
         method: Method,
         function: FunctionType,
+        owner: type,
         places: Sequence[Place],
         expressions: list[Expression],
     ) -> None:
         self.method, self.code, self.marks = method, function.__code__, method.marks
         self.places, self.expressions = places, expressions
+        is_usual = getattr(owner, "__getattr__", None) is nn.Module.__getattr__
+        self.children = {n for n in method.effects.objects if is_usual and not hasattr(owner, n)}
         windows = [window for window in method.windows if window.joined]
         self.closings = [closing for window in windows for closing in window.closings()]
         self.joined = {read for window in windows for read in window.joined}
@@ -81,12 +90,13 @@ class _Rewriter(ast.NodeTransformer):
             method.mark(arithmetic, Op(), arithmetic.left, arithmetic.right)
         # These are found before anything is replaced.
         self.makers = {node: method.maker_of(mark.source) for node, mark in self.marks.items()}
-        self.consumers = {
-            result: node
+        self.links = [
+            (result, node)
             for node, mark in self.marks.items()
             for source in (mark.source, *mark.operands)
             for result in self._sources(source)
-        }
+        ]
+        self.norms = {node: self._norm_of(node) for node in self.marks}
 
     def _results(self, node: ast.expr) -> Iterator[ast.expr]:
         if isinstance(node, ast.IfExp):
@@ -111,15 +121,25 @@ class _Rewriter(ast.NodeTransformer):
             ]
             for side in (False, True)
         ]
-        return [*before, self.generic_visit(node), *after]
+        return [*before, node if opens_scope(node) else self.generic_visit(node), *after]
 
     def visit(self, node: Any) -> Any:
         if isinstance(node, ast.stmt):
             return self.statement(node)
+        if opens_scope(node):
+            return node
         if node in self.marks:
             return self._site(node)
         if node in self.others:
             return _call(node, "force", node)
+        if (name := self.method.flow.attribute(node)) in self.children and type(
+            node.ctx
+        ) is ast.Load:
+            # `Module.__getattr__` takes a microsecond, which pays for much of a site's guard.
+            is_child = f"{name!r} in {_CHILDREN} and {name!r} not in {_OWN}"
+            return _statement(
+                f"{_CHILDREN}[{name!r}] if {is_child} else {ast.unparse(node)}", node
+            ).value
         return self.generic_visit(node)
 
     def _site(self, root: ast.expr) -> ast.expr:
@@ -142,7 +162,7 @@ class _Rewriter(ast.NodeTransformer):
         dtypes = {n for mark in marks if mark.op == Cast("type_as") for n in mark.operands}
         needed = [i for i, leaf in enumerate(leaves) if leaf in self.others and leaf not in dtypes]
         source = leaves.index(marks[0].source)
-        norm, leaves_small = self._norm_ahead(nodes[0])
+        norm, leaves_small = self.norms[root]
         crosses = last.gap and sorted(last.gap.callees)
         # An add saves neither of its terms.
         maker = None if isinstance(marks[0].op, Add) else self.makers[nodes[0]]
@@ -166,14 +186,14 @@ class _Rewriter(ast.NodeTransformer):
         places = tuple((self.places.index(place), op) for place, op in mark.places.items())
         return Step(mark.op, tuple(map(leaves.index, mark.operands)), places, mark.starts)
 
-    def _norm_ahead(self, first: ast.expr) -> tuple[str, bool]:
-        """The child that is the norm in this step or a later one, and `Op.leaves_small`."""
-        marks, node = [self.marks[first]], first
-        while node in self.consumers:
-            marks.append(self.marks[node := self.consumers[node]])
+    def _norm_of(self, node: ast.expr) -> tuple[str, bool]:
+        """The child that is the norm in this step's chain, and `Op.leaves_small` for the chain."""
+        chain = [node]
+        for step in chain:
+            chain += [n for pair in self.links if step in pair for n in pair if n not in chain]
+        marks = [self.marks[step] for step in chain]
         names = [self.method.flow.attribute(m.operands[0]) for m in marks if m.op == Norm()]
-        is_sized = names and not marks[0].op.stands_alone
-        return names[0] if is_sized else "", all(mark.op.leaves_small for mark in marks)
+        return min(names, default=""), all(mark.op.leaves_small for mark in marks)
 
 
 class _Template(ast.NodeTransformer):

@@ -109,6 +109,9 @@ class Site(Producer):
         self.expression, self.outcomes, self.alone = expression, outcomes, expression.after(None)
         self.routes = LayoutCache(expression.routes.setdefault(kernel, {}))
         self.inline: Normalizer | None = None
+        # The first operand of a step that stands alone may be a small factor of a large tensor.
+        is_sized = expression.leaves_small and not expression.steps[0].op.stands_alone
+        self._may_be_small = bool(expression.norm) and is_sized
 
     def run(self, owner: nn.Module, *leaves: Any) -> Any:
         """The expression's value."""
@@ -119,8 +122,7 @@ class Site(Producer):
         """The expression for the next step to take in, or else already computed."""
         call = self._start(owner, leaves)
         if call.is_open:
-            reason = blocking_mode() or as_at_first(self, self._why_not_wait(owner))
-            if reason:
+            if reason := self.expression.crosses and as_at_first(self, self._why_not_wait(owner)):
                 call.close(self.finish(call))
                 call.reason = reason
             elif call.inner:
@@ -174,11 +176,16 @@ class Site(Producer):
     def _why_not_start(self, owner: nn.Module, x: Any) -> Outcome:
         if not (type(x) in PLAIN_TYPES or dtensor.is_dtensor(x)) or x.is_nested:
             return Reason.NOT_PLAIN
-        if (name := self.expression.norm) and self.expression.leaves_small:
-            normalizer = normalizer_of(children_of(owner).get(name))
-            if normalizer and normalizer.is_small(x):
+        if self._may_be_small and (
+            norm := normalizer_of(children_of(owner).get(self.expression.norm))
+        ):
+            if norm.is_small(x):
                 return Reason.TOO_SMALL
-        return self.why_not_on(x) if x.is_floating_point() else Reason.NOT_FLOAT
+            self._may_be_small = norm.small_width > 0 or norm.formula is None
+        # No mode changes while a step waits, so this check serves the whole chain.
+        return (
+            (self.why_not_on(x) or blocking_mode()) if x.is_floating_point() else Reason.NOT_FLOAT
+        )
 
     def _is_private(self, owner: nn.Module, maker: str) -> bool:
         is_private = not maker or is_linear(children_of(owner).get(maker))
@@ -203,7 +210,7 @@ class Site(Producer):
                 x, residual = as_addend(operands.x), as_addend(operands.residual)
                 operands = _new(Operands, (x, *operands[1:3], residual, *operands[4:]))
         variant = (chain, call.settings, call.is_private, casts)
-        plan, reason, _ = self.route((call, casts), operands, variant)
+        plan, reason, _ = self.find_route((call, casts), operands, variant)
         # A checkpoint ends its recomputation by raising, so the outcome is noted first.
         for place in chain.own if reason else chain.places:
             self.outcomes[place] = reason

@@ -32,6 +32,9 @@ class SolvedActivation(NamedTuple):
 class ActivationFormula(formulas.Formula):
     """Its root is the callee in a tuple. A module's own hooks are for the caller to look at."""
 
+    operators = 0
+    """How many the original runs."""
+
     def __init__(self) -> None:
         super().__init__()
         self._outcomes: dict[torch.dtype, Outcome] = {}
@@ -64,6 +67,7 @@ class ActivationFormula(formulas.Formula):
         def solve() -> tuple[Activate, torch.dtype]:
             with torch.enable_grad():
                 program = record(trained)
+            self.operators = len(program.computing_steps)
             if program.reads_sizes:
                 raise Refusal("it looks at its input's size")
             with fit.replaying():

@@ -12,7 +12,7 @@ from normswap.layout import TensorMeta, TensorMetas, describe, picker
 from normswap.reasons import Unsupported
 from normswap.runtime import backend, fallback, flops
 from normswap.runtime.cache import LayoutCache, Tensors
-from normswap.spec import DIFFERENTIABLE, Dropout, Kernel, Operands, Results, Spec
+from normswap.spec import DIFFERENTIABLE, PER, Dropout, Kernel, Operands, Per, Results, Spec
 from normswap.torch_internals import (
     direct_apply,
     dispatch_mode_count,
@@ -68,8 +68,12 @@ class Plan:
         self._present = picker(*map(Operands._fields.index, operands))
         self._snapshots: list[tuple[int, Callable[[Tensor], Tensor]]] = []
         self.operands = operands = dict(operands)
+        parameters = []
         for i, (name, meta) in enumerate(operands.items()):
             if name in exposed and name in spec.saved and needs_backward(operands):
+                if PER[name] is Per.COLUMN:
+                    parameters.append(name)
+                    continue
                 operands[name] = dense = meta.dense(meta.order)
                 is_dense = dense.strides == meta.strides
                 self._snapshots.append((i, Tensor.clone if is_dense else dense.copy_of))
@@ -86,6 +90,7 @@ class Plan:
         self.records = len(constant) < len(outputs)
 
         self.pick_saved = picker(*[places[name] for name in self.saved])
+        self.cloned = [self.saved.index(name) for name in parameters]
         self.pick_outputs = picker(*[places[name] for name in outputs])
         self.pick_constant = picker(*[places[name] for name in constant]) if constant else None
         self.only_output = places[outputs[0]] if len(outputs) == 1 else None
@@ -178,7 +183,13 @@ class _Node(torch.autograd.Function):
     def forward(ctx: Any, plan: Plan, *inputs: Tensor) -> Any:
         ctx.plan = plan
         tensors = plan.launch.run(inputs)
-        ctx.save_for_backward(*plan.pick_saved(tensors))
+        saved = plan.pick_saved(tensors)
+        if plan.cloned:
+            # Here a parameter's snapshot costs no autograd node of its own.
+            ctx.parameters, saved = [saved[i] for i in plan.cloned], list(saved)
+            for i in plan.cloned:
+                saved[i] = saved[i].clone()
+        ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         if plan.only_output is not None:
             return tensors[plan.only_output]
@@ -194,6 +205,13 @@ class _Node(torch.autograd.Function):
             launch, pick = plan.backwards.get(given) or plan.plan_backward(given)
             if launch is not None:
                 return pick(launch.run(given))
+        elif plan.cloned:
+            # A second derivative must reach the parameters, through their snapshots' values.
+            given = list(given)
+            for i, parameter in zip(plan.cloned, ctx.parameters, strict=True):
+                given[len(gradients) + i] = given[len(gradients) + i] + (
+                    parameter - parameter.detach()
+                )
         return None, *plan.backward_in_pytorch(given)
 
 

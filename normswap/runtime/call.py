@@ -52,8 +52,11 @@ class Caller:
 
     def route(self, subject: object, operands: Tensors, variant: Hashable = None) -> Route:
         """`operands` holds one `Operands` or several, and `variant` all else that a plan needs."""
-        if reason := blocking_mode():
-            return Route(None, reason)
+        reason = blocking_mode()
+        return Route(None, reason) if reason else self.find_route(subject, operands, variant)
+
+    def find_route(self, subject: object, operands: Tensors, variant: Hashable) -> Route:
+        """`route`, for a caller that has checked `blocking_mode`."""
         x = operands[0]
         autocast = autocast_dtype(device_type(x)) if any_autocast() and x is not None else None
         context = (autocast, is_grad_enabled(), is_inference_mode_enabled(), variant)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from normswap.compiled.marks import begin, end
@@ -30,9 +31,18 @@ from normswap.recognize import lookalike
 from normswap.recognize.modules import original_class
 from normswap.swap import forwards
 from normswap.swap.state import Norms, Row, State
-from normswap.swap.subclass import Method, Swapped, call_stock, override, subclass
+from normswap.swap.subclass import (
+    Method,
+    Swapped,
+    call_stock,
+    override,
+    subclass,
+    without_subclass_wrapper,
+)
 from normswap.swap.survey import norms_among
 from normswap.torch_internals import children_of, compiler_allows_side_effects
+
+_TOO_SMALL = Reason.TOO_SMALL
 
 
 @dataclass(eq=False)
@@ -134,7 +144,9 @@ def _analyze(
             rewrite(definition.node, function, base, roles, block.places, block.expressions)
             if len(block.expressions) > count:
                 fused = with_code(method, definition.compile())
-                members[name] = _switch(base, name, fused, block, block.places[first:])
+                members[name] = _switch(
+                    base, name, fused, block, block.places[first:], block.expressions[count:]
+                )
         except Unsupported as error:
             block.places[first:] = block.places[first:] or _guessed_places(name, roles)
             _refuse(block.places[first:], error.fallback)
@@ -160,33 +172,58 @@ def _guessed_places(method: str, roles: Roles) -> list[Place]:
     ]
 
 
-def _switch(base: Any, name: str, fused: FunctionType, block: Block, places: list[Place]) -> Method:
+def _switch(
+    base: Any,
+    name: str,
+    fused: FunctionType,
+    block: Block,
+    places: list[Place],
+    expressions: list[Expression],
+) -> Method:
     """The method that runs `fused`, or the stock class's where that is due."""
-    original = getattr(base, name)
+    original, stock = getattr(base, name), operator.attrgetter(name)
+    fused, plain = [without_subclass_wrapper(base, name, method) for method in (fused, original)]
     # A notebook that reloads a file gives its old functions the new code.
     function = inspect.unwrap(original)
     code, outer_code = function.__code__, original.__code__
-    is_marked = any(place.fusion.compiles and not place.refusal for place in places)
-    role: Any = "rotating block" if is_marked else "block"
+    taken = [place.fusion for place in places if not place.refusal]
+    role: Any = "rotating block" if any(fusion.compiles for fusion in taken) else "block"
+    # If each site hangs on a norm that leaves small inputs to ATen, such an input skips them all.
+    norm = min(e.norm if e.leaves_small else "" for e in expressions)
 
-    def method(self: Any, *args: object, **kwargs: object) -> Any:
+    def traced(self: Any, *args: object, **kwargs: object) -> Any:
+        token = begin(role, self._normswap.kernel) if hasattr(self, STATE) else ""
+        if token and compiler_allows_side_effects():
+            self._normswap.bypass = token
+        # Dynamo cannot look into a class that a library has marked, but follows `super`.
+        result = getattr(super(Swapped, self), name)(*args, **kwargs)
+        end(token)
+        return result
+
+    def replaced(self: Any, *args: object, **kwargs: object) -> Any:
+        self._normswap.bypass = Reason.REPLACED(name)
+        return call_stock(self, name, original, *args, **kwargs)
+
+    def choose(self: Any, args: tuple[Any, ...]) -> Method:
         if is_compiling():
-            token = begin(role, self._normswap.kernel) if hasattr(self, STATE) else ""
-            if token and compiler_allows_side_effects():
-                self._normswap.bypass = token
-            # Dynamo cannot look into a class that a library has marked, but follows `super`.
-            result = getattr(super(Swapped, self), name)(*args, **kwargs)
-            end(token)
-            return result
+            return traced
         if type(state := self.__dict__.get(STATE)) is not BlockState:
-            return original(self, *args, **kwargs)
+            return original
         if state.block is None:
             state.adopt(block)
         is_same = function.__code__ is code and original.__code__ is outer_code
-        if is_same and state.block is block and getattr(base, name) is original:
-            state.bypass = None
-            return fused(self, *args, **kwargs)
-        state.bypass = Reason.REPLACED(name)
-        return call_stock(self, name, original, *args, **kwargs)
+        if not (is_same and state.block is block and stock(base) is original):
+            return replaced
+        if norm and args and type(x := args[0]) is Tensor and x.ndim > 2:
+            if (normalizer := normalizer_of(children_of(self).get(norm))) and normalizer.is_small(
+                x
+            ):
+                state.bypass = _TOO_SMALL
+                return plain
+        state.bypass = None
+        return fused
 
-    return override(original, method)
+    traced.__code__ = traced.__code__.replace()
+    return override(
+        original, lambda self, *args, **kwargs: choose(self, args)(self, *args, **kwargs)
+    )

@@ -74,19 +74,22 @@ class NormState(Normalizer, State):
     def admits(self, module: Any) -> bool:
         if "forward" in module.__dict__:
             self.reclaim(module)
+            if not is_plain_call(module):
+                return False
         cls = type(module)
-        return cls.forward is getattr(cls, "_normswap_forward", None) and is_plain_call(module)
+        return cls.forward is getattr(cls, "_normswap_forward", None) and not has_hooks(module)
 
-    def run_small(self, module: Any, x: Tensor) -> Tensor | None:
-        """A small input to one of PyTorch's own norms skips their Python, which pays for ours."""
-        operator, cls = self.formula.operator, module.__class__
-        if not (operator and backend.is_small(x, self.small_width)) or has_hooks(module):
+    def call(self, module: Any, x: Tensor) -> Tensor | None:
+        """The usual call, without `Module`'s Python around it, which pays for our checks."""
+        if has_hooks(module) or (cls := module.__class__).forward is not cls._normswap_forward:
             return None
-        found = cls.forward is cls._normswap_forward and self.formula.check(module)
+        if not (self.small_width and backend.is_small(x, self.small_width)):
+            return self.run(module, x)
+        found = self.formula.operator and self.formula.check(module)
         if not found or has_torch_function_variadic(x, *found):
             return None
         self.outcome = _TOO_SMALL
-        return operator(module, x, *found)
+        return self.formula.operator(module, x, *found)
 
     def wants_cast(self, x: Tensor) -> bool:
         return self.consumers is not None and self.consumers.want(x)
@@ -152,11 +155,13 @@ def norm_class(base: Any, layer: NormKind) -> type[nn.Module]:
         if not is_compiling() and type(state := self.__dict__.get(STATE)) is NormState:
             if "forward" in self.__dict__:
                 state.reclaim(self)
-            elif state.small_width and len(args) == 1 and not kwargs and type(args[0]) is Tensor:
-                if (y := state.run_small(self, args[0])) is not None:
+            elif len(args) == 1 and not kwargs and type(args[0]) is Tensor:
+                if (y := state.call(self, args[0])) is not None:
                     return y
         return stock_call(self, *args, **kwargs)
 
-    call.__code__ = call.__code__.replace()
-    members = {"forward": override(original, forward), CALL: call}
+    # Dynamo caches per code object and gives up after a few entries, so each gets its own.
+    call.__code__, forward.__code__ = call.__code__.replace(), forward.__code__.replace()
+    method = override(original, lambda self, *args, **kwargs: forward(self, *args, **kwargs))
+    members = {"forward": method, CALL: call}
     return subclass(base, _normswap_layer=_LAYERS[layer], **members)

@@ -99,7 +99,10 @@ def _transparent(metaclass: Any) -> type:
                 setattr(_stock(cls), name, value)
 
         def __delattr__(cls, name: str) -> None:
-            return delattr(_stock(cls), name) if is_generated(cls) else super().__delattr__(name)
+            if is_generated(cls):
+                delattr(_stock(cls), name)
+            else:
+                super().__delattr__(name)
 
     copyreg.pickle(
         Transparent,
@@ -125,18 +128,23 @@ def subclass(base: Any, **members: Any) -> Any:
     return cls
 
 
-def override(original: Any, function: Method) -> Method:
-    """`function` with the signature and the globals of `original`, where FX looks for `math`."""
+def override(original: Any, method: Method) -> Method:
+    """`method` with the signature and the globals of `original`, where FX looks for `math`.
 
-    def method(self: nn.Module, *args: object, **kwargs: object) -> Any:
-        return function(self, *args, **kwargs)
-
+    So `method` must reach all that it needs through its closure.
+    """
     # Dynamo caches per code object and gives up after a few entries, so each gets its own.
-    function.__code__ = function.__code__.replace()
-    namespace = getattr(original, "__globals__", {})
-    result = FunctionType(method.__code__.replace(), namespace, closure=method.__closure__)
+    code, namespace = method.__code__.replace(), getattr(original, "__globals__", {})
+    result = FunctionType(code, namespace, closure=method.__closure__)
     vars(functools.update_wrapper(result, original))["_normswap_original"] = original
     return result
+
+
+def without_subclass_wrapper(base: type[nn.Module], name: str, method: Any) -> Any:
+    """A generated class gets that wrapper anew, around its own `forward`."""
+    return (
+        method.__wrapped__ if name == "forward" and _wraps_forward_of_subclasses(base) else method
+    )
 
 
 class _Replacements(threading.local):

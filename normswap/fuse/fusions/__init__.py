@@ -1,6 +1,14 @@
 """One file for each fusion. Where two patterns want the same expression, the earlier gets it."""
 
-from normswap.fuse.fusions import activated, gated, inline_norm, modulation, residual, rotary
+from normswap.fuse.fusions import (
+    activated,
+    activation,
+    gated,
+    inline_norm,
+    modulation,
+    residual,
+    rotary,
+)
 
 FUSIONS = (
     residual.FUSION,
@@ -9,4 +17,5 @@ FUSIONS = (
     gated.FUSION,
     activated.FUSION,
     modulation.FUSION,
+    activation.FUSION,
 )

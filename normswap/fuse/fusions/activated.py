@@ -5,17 +5,17 @@ from __future__ import annotations
 import ast
 
 from normswap.fuse.method import Fusion, Method, Role
-from normswap.fuse.ops import CASTS, Activation, why_no_activation
+from normswap.fuse.ops import CASTS, why_no_activation
 
 
 def match(method: Method, node: ast.expr) -> None:
-    if isinstance(node, ast.Call) and method.role(node) is Role.ACTIVATION:
+    if isinstance(node, ast.Call) and method.is_activation(node):
         if paths := method.norm_paths(node.args[0], CASTS, Role.GROUP_NORM):
             method.complete(
                 method.place(FUSION, node),
                 paths,
                 first=method.mark_norm_of_cast,
-                last=lambda: method.mark(node, Activation(), node.args[0], node.func),
+                last=lambda: method.mark_activation(node),
             )
 
 

@@ -6,8 +6,8 @@ import ast
 import functools
 
 from normswap.fuse.flow import mentions
-from normswap.fuse.method import Fusion, Mark, Method, Role, is_operator
-from normswap.fuse.ops import Activation, Multiply, why_no_activation
+from normswap.fuse.method import Fusion, Method, Role, is_operator
+from normswap.fuse.ops import Multiply, why_no_activation
 from normswap.reasons import Reason
 
 _GATE = Multiply("gate", broadcasts=False)
@@ -17,7 +17,7 @@ def match(method: Method, node: ast.expr) -> None:
     if not (isinstance(node, ast.BinOp) and is_operator(node, ast.Mult)) or node in method.marks:
         return
     for factor, other in ((node.left, node.right), (node.right, node.left)):
-        paths = method.paths(factor, (), lambda call: method.role(call) is Role.ACTIVATION)
+        paths = method.paths(factor, (), method.is_activation)
         if not paths or isinstance(other, ast.Constant):
             continue
         call = paths[0].steps[0]
@@ -32,15 +32,10 @@ def match(method: Method, node: ast.expr) -> None:
             method.complete(
                 place,
                 method.unshared(paths),
-                first=functools.partial(_mark_activation, method),
+                first=method.mark_activation,
                 last=functools.partial(method.mark, node, _GATE, factor, other),
             )
         return
-
-
-def _mark_activation(method: Method, call: ast.expr) -> Mark:
-    assert isinstance(call, ast.Call)
-    return method.mark(call, Activation(), call.args[0], call.func)
 
 
 FUSION = Fusion("gated activation", match, foresee=why_no_activation, calls=Role.ACTIVATION)

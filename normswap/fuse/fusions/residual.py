@@ -168,7 +168,7 @@ def _mark_sum(method: Method, node: ast.expr) -> Mark:
 def _is_gated_branch(method: Method, node: ast.expr) -> bool:
     """A product that no other fusion would want, and whose factors may both be tensors."""
     return is_operator(node, ast.Mult) and not any(
-        isinstance(factor, (ast.Constant, ast.BinOp)) or method.role(factor) is Role.ACTIVATION
+        isinstance(factor, (ast.Constant, ast.BinOp)) or method.is_activation(factor)
         for factor in ast.iter_child_nodes(node)
     )
 

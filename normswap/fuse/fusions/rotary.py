@@ -80,7 +80,8 @@ class _RotarySite(Site):
     def _route(self, call: FunctionCall, inputs: Sequence[_Input]) -> tuple[Any, Outcome]:
         operands = sum([one.operands for one in inputs], ())
         variant = (self.formula, *[one.variant for one in inputs])
-        return self.route((call, inputs), operands, variant)[:2]
+        route = self.find_route if inputs[0].norm else self.route
+        return route((call, inputs), operands, variant)[:2]
 
     def plan(self, subject: Any, operands: Sequence[TensorMetas]) -> Route:
         (call, inputs), formula, plans = subject, self.formula, []
