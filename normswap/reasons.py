@@ -37,6 +37,7 @@ class Reason(enum.Enum):
     GROUP_NORM = "a GroupNorm takes only an activation along"
     NOT_ROTATION_CALL = "it does not take tensors and then two tables"
     TRAINED_TABLES = "its cos and sin need a gradient"
+    ROTATION_ELSEWHERE = "it is written inline, or in a helper that takes more than cos and sin"
     NOT_HEADS = "the norm's rows are not made of the rotation's heads"
 
     # What a callee turned out to be. The details of the first come from `recognize/`.
@@ -77,7 +78,7 @@ class Reason(enum.Enum):
     EXCLUDED = "excluded by {}"
     NOT_PATCHED = "it has not been patched"
     OTHER_LIBRARY = "{} computes it"
-    EXPERTS = "transformers runs them with its `{}` back end, which normswap does not fuse"
+    EXPERTS = "transformers runs them in its own back end (`{}`), which normswap does not fuse"
 
     # LoRA's cast.
     ADAPTERS = "several adapters, or a variant of LoRA, read the wider input"

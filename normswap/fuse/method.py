@@ -42,6 +42,7 @@ class Fusion:
         finds: whether a function, or a method of this class, is one that the pattern calls.
             `Method.role` then gives this fusion for its calls.
         foresee: why a site's callee will not be taken, as far as that shows before any call.
+        resembles: whether a callee that is not taken is this kind of work at all, and gets a row.
         calls: the role of its callee, unless `finds` finds that. Where the source cannot be read,
             each such callee is reported as left.
         is_part_of_norm: the report lists it with its norm, in `fused` or `unfused`.
@@ -52,6 +53,7 @@ class Fusion:
     match: Callable[[Method, ast.expr], None]
     finds: Callable[[FunctionType, type | None], bool] = lambda function, owner: False
     foresee: Callable[[object, Place], Outcome] = lambda callee, place: None
+    resembles: Callable[[object], bool] = lambda callee: True
     calls: Role | None = None
     is_part_of_norm: bool = False
     compiles: bool = False
@@ -117,7 +119,7 @@ class Method:
     def __init__(
         self, definition: ast.FunctionDef, function: FunctionType, owner: type, roles: Roles
     ) -> None:
-        self.flow, self.roles = Flow(definition), roles
+        self.flow, self.roles, self.code = Flow(definition), roles, function.__code__
         properties = [name for name, role in roles.items() if role is Role.PROPERTY]
         objects = [name[5:] for name in roles if name[:5] == "self."]
         self.effects = Effects(function, self.flow, owner, properties, objects)

@@ -22,54 +22,43 @@ from torch import nn
 from normswap.fuse.expression import Expression, Step
 from normswap.fuse.flow import mentions, opens_scope
 from normswap.fuse.fusions import FUSIONS
-from normswap.fuse.method import Mark, Method, Place, Roles
+from normswap.fuse.method import Mark, Method, Place
 from normswap.fuse.normalizer import STATE
 from normswap.fuse.ops import Add, Cast, Keep, Norm, Op, View
-from normswap.reasons import Outcome, Reason
+from normswap.reasons import Outcome, Reason, Unsupported
 from normswap.torch_internals import CHILDREN
 
 _SITES, _CHILDREN, _OWN = "_normswap_sites", "_normswap_children", "_normswap_own"
 _REFLECTION = {"locals", "vars", "eval", "exec"}
 
 
-def rewrite(
-    definition: ast.FunctionDef,
-    function: FunctionType,
-    owner: type,
-    roles: Roles,
-    places: list[Place],
-    expressions: list[Expression],
-) -> None:
-    """Changes `definition` in place, and appends to the class's `places` and `expressions`."""
-    method = Method(definition, function, owner, roles)
+def rewrite(method: Method, places: list[Place], expressions: list[Expression]) -> None:
+    """Changes the method's tree in place, and appends to the class's `places` and `expressions`."""
     nodes = method.expressions()
     for fusion in FUSIONS:
         for node in nodes:
             fusion.match(method, node)
     places += method.places.values()
     if refusal := _unsupported_syntax(method):
-        for place in method.places.values():
-            place.refusal = refusal
-    elif method.marks:
-        source = (
-            f"{_SITES}, {_CHILDREN}, {_OWN} = self.{STATE}.sites, self.{CHILDREN}, self.__dict__"
-        )
-        start = _statement(source.replace("self.", f"{method.flow.owner}."), definition.body[0])
-        rewriter = _Rewriter(method, function, owner, places, expressions)
-        definition.body = [start, *[n for s in definition.body for n in rewriter.statement(s)]]
-        ast.fix_missing_locations(definition)
+        raise Unsupported(refusal)
+    if method.marks:
+        replace_marked(method, places, expressions)
+
+
+def replace_marked(method: Method, places: Sequence[Place], expressions: list[Expression]) -> None:
+    """Without marks, this only makes the look-ups of children quicker."""
+    definition, rewriter = method.flow.function, _Rewriter(method, places, expressions)
+    source = f"{_SITES}, {_CHILDREN}, {_OWN} = self.{STATE}.sites, self.{CHILDREN}, self.__dict__"
+    start = _statement(source.replace("self.", f"{method.flow.owner}."), definition.body[0])
+    definition.body = [start, *[n for s in definition.body for n in rewriter.statement(s)]]
+    ast.fix_missing_locations(definition)
 
 
 class _Rewriter(ast.NodeTransformer):
     def __init__(
-        self,
-        method: Method,
-        function: FunctionType,
-        owner: type,
-        places: Sequence[Place],
-        expressions: list[Expression],
+        self, method: Method, places: Sequence[Place], expressions: list[Expression]
     ) -> None:
-        self.method, self.code, self.marks = method, function.__code__, method.marks
+        self.method, self.marks, owner = method, method.marks, method.effects.owner
         self.places, self.expressions = places, expressions
         is_usual = getattr(owner, "__getattr__", None) is nn.Module.__getattr__
         self.children = {n for n in method.effects.objects if is_usual and not hasattr(owner, n)}
@@ -154,7 +143,7 @@ class _Rewriter(ast.NodeTransformer):
                 mark.operands = (ast.copy_location(ast.Tuple(node.args, ast.Load()), node),)
                 node.args = [ast.Starred(mark.operands[0], ast.Load())]
         template = _Template({marks[0].source, *[n for mark in marks for n in mark.operands]})
-        original = template.compile(root, self.code.co_filename, self.code.co_name)
+        original = template.compile(root, self.method.code.co_filename, self.method.code.co_name)
         leaves = template.leaves
 
         steps = [self._step(mark, leaves) for mark in marks]

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import nn
 
 
-def backend_of(module: nn.Module, forward: Any) -> str:
+def backend_of(module: nn.Module) -> str:
     """The back end that runs in place of the code in `forward`, if there is one."""
+    forward = getattr(module, "_normswap_base", type(module)).forward
     if "experts_interface" not in getattr(getattr(forward, "__code__", None), "co_freevars", ()):
         return ""
     name = getattr(vars(module).get("config"), "_experts_implementation", None)

@@ -16,6 +16,10 @@ def owns(forward: object) -> bool:
     return (getattr(forward, "__module__", None) or "").startswith("liger_kernel.")
 
 
+def is_rotation(function: object) -> bool:
+    return owns(function) and getattr(function, "__module__", "").endswith("rope")
+
+
 def still_wants(module: nn.Module) -> bool:
     return True
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dis
 import inspect
 import itertools
+import re
 import weakref
 from types import CodeType, FunctionType
 from typing import Any
@@ -34,9 +35,12 @@ _OPERATORS = {
         for i in dis.get_instructions(compile(f"a {symbol} b", "", "eval"))
         if i.opname.startswith("BINARY")
     )
-    for symbol in "+*"
+    for symbol in "+-*"
 }
 """Each one's instruction in this Python's bytecode."""
+_SUMS = (_OPERATORS["+"], _OPERATORS["-"])
+_TABLE = re.compile(r"(?<![a-z])(sin|cos)(?![a-z])")
+_ROTATION = "<rotation>"
 
 _known: weakref.WeakKeyDictionary[Any, dict[Any, frozenset[str]]] = weakref.WeakKeyDictionary()
 
@@ -55,6 +59,11 @@ def names_an_activation(callee: object) -> bool:
     return bool(_vocabulary(callee) & _ACTIVATIONS)
 
 
+def evades_write_watch(cls: object) -> bool:
+    """Whether its `forward` names something that `runtime/latest.py` cannot see or would break."""
+    return any(word == "record_stream" or "_foreach_" in word for word in _vocabulary(cls))
+
+
 def is_norm_helper(function: Any, owner: type | None) -> bool:
     """Whether this is a small function around one of PyTorch's norms."""
     is_small = len(function.__code__.co_names) <= 12 and function.__code__.co_argcount >= 1
@@ -68,6 +77,25 @@ def may_rotate(function: Any, owner: type | None) -> bool:
         "*" in words and words & {"cat", "concat", "stack", "view_as_complex"}
     )
     return function.__code__.co_argcount >= 3 and bool(joins) and not words & _IN_NO_ROTATION
+
+
+def shows_a_rotation(callee: object) -> bool:
+    """Whether it adds up products with a sine or a cosine, or multiplies complex numbers."""
+    if isinstance(callee, type) and not issubclass(callee, nn.Module):
+        return _ROTATION in _words(callee.__call__, callee)
+    return _ROTATION in _vocabulary(getattr(callee, "__func__", callee))
+
+
+def _rotates(code: CodeType) -> bool:
+    if any(_rotates(inner) for inner in code.co_consts if isinstance(inner, CodeType)):
+        return True
+    if not _TABLE.search(" ".join([*code.co_varnames, *code.co_names, *code.co_freevars])):
+        return "view_as_complex" in code.co_names
+    steps = [(str(i.argval), (i.opcode, i.arg or 0)) for i in dis.get_instructions(code)]
+    return "view_as_complex" in code.co_names or any(
+        _TABLE.search(table[0]) and times[1] == _OPERATORS["*"] and plus[1] in _SUMS
+        for table, times, plus in zip(steps, steps[1:], steps[2:], strict=False)
+    )
 
 
 def names_a_norm(cls: Any, is_leaf: bool) -> bool:
@@ -107,6 +135,7 @@ def _collect(start: object, owners: tuple[type, ...]) -> frozenset[str]:
         names = _names(function.__code__)
         words |= names - _own_attributes(function.__code__)
         words |= {"*"} if uses_operator(function, "*") else set()
+        words |= {_ROTATION} if _rotates(function.__code__) else set()
         for name in names:
             pending += [vars(owner).get(name) for owner in owners if owner is not nn.Module]
             target = function.__globals__.get(name)

@@ -24,7 +24,7 @@ PLANNING = threading.RLock()
 """Held while code is recognised or compiled. Formulas are shared between threads, and Triton's
 compiler saves and restores the process's warning filters, which two threads would mix up."""
 
-GROUP_WIDTH = 2**11
+GROUP_WIDTH = 2**11 + 1
 """The width that gives a GroupNorm its `smallest_input`, whatever the image's size."""
 
 
@@ -41,7 +41,9 @@ def smallest_input(width: int) -> int:
 
 def is_small(x: torch.Tensor, width: int) -> bool:
     """Whether `auto` should leave this input to PyTorch, if that needs only one operator."""
-    return x.is_cuda and x.numel() < smallest_input(width)
+    # A network that works on one image waits on the host even at its largest norms.
+    is_one_image = width == GROUP_WIDTH and x.shape[:1] == (1,)
+    return x.is_cuda and x.numel() < smallest_input(width) * (5 if is_one_image else 1)
 
 
 def why_not_triton(kernel: Kernel, device: torch.device) -> Outcome:

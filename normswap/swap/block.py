@@ -6,10 +6,10 @@ import ast
 import functools
 import inspect
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
@@ -20,19 +20,19 @@ from normswap.fuse import callees
 from normswap.fuse.expression import Expression
 from normswap.fuse.fusions import FUSIONS
 from normswap.fuse.harmless import is_harmless
-from normswap.fuse.method import Fusion, Place, Role, Roles
+from normswap.fuse.method import Fusion, Method, Place, Role, Roles
 from normswap.fuse.normalizer import STATE, normalizer_of
-from normswap.fuse.rewrite import rewrite
+from normswap.fuse.rewrite import replace_marked, rewrite
 from normswap.fuse.site import Sites
 from normswap.fuse.source import read_definition, with_code
 from normswap.integrations import experts
 from normswap.reasons import Fallback, Outcome, Reason, Unsupported
 from normswap.recognize import lookalike
 from normswap.recognize.modules import original_class
+from normswap.runtime import backend
 from normswap.swap import forwards
 from normswap.swap.state import Norms, Row, State
 from normswap.swap.subclass import (
-    Method,
     Swapped,
     call_stock,
     override,
@@ -40,9 +40,8 @@ from normswap.swap.subclass import (
     without_subclass_wrapper,
 )
 from normswap.swap.survey import norms_among
+from normswap.swap.uncovered import uncovered
 from normswap.torch_internals import children_of, compiler_allows_side_effects
-
-_TOO_SMALL = Reason.TOO_SMALL
 
 
 @dataclass(eq=False)
@@ -58,7 +57,7 @@ class BlockState(State):
     """`bypass` says why the latest call ran the original method, or is a compiled call's token."""
 
     kind = "block"
-    block: Block | None = None
+    block: Block | None
     bypass: Outcome | str = None
     sites: Sites
 
@@ -74,14 +73,18 @@ class BlockState(State):
     def rows(self, module: nn.Module) -> Iterator[Row]:
         block = self.block or analyze(module, norms_among(module))
         outcomes = self.sites.outcomes if self.block else [Reason.NOT_RUN] * len(block.places)
-        if backend := experts.backend_of(module, original_class(module).forward):
-            yield Row("", "experts", Reason.EXPERTS(backend), has_run=False)
+        listed = []
         for place, outcome in zip(block.places, outcomes, strict=True):
-            if not (backend and place.method == "forward"):
-                fusion, found = place.fusion, self._outcome(module, place, outcome)
-                has_run = found is not Reason.NOT_RUN
-                found = found if has_run else foresee(module, place)
+            fusion, found = place.fusion, self._outcome(module, place, outcome)
+            has_run = found is not Reason.NOT_RUN
+            found = found if has_run else foresee(module, place)
+            is_dead = place.method == "forward" and experts.backend_of(module)
+            if not (
+                is_dead or (found and not fusion.resembles(callees.callee_of(module, place.name)))
+            ):
+                listed.append(place)
                 yield Row(place.name, fusion.name, found, has_run, "triton", fusion.is_part_of_norm)
+        yield from uncovered(module, listed)
         for site in self.sites.at if self.block else ():
             if (outcome := (site.inline or site).recomputed) is not Reason.NOT_RUN:
                 first = [*site.expression.chains.values()][-1].places[0]
@@ -139,16 +142,18 @@ def _analyze(
         if not kinds or (kinds == {Role.ACTIVATION} and not lookalike.uses_operator(method, "*")):
             continue
         first, count = len(block.places), len(block.expressions)
+        read = functools.partial(_Source, base, method, roles)
         try:
-            definition, function = read_definition(method).editable(), inspect.unwrap(method)
-            rewrite(definition.node, function, base, roles, block.places, block.expressions)
-            if len(block.expressions) > count:
-                fused = with_code(method, definition.compile())
-                members[name] = _switch(
-                    base, name, fused, block, block.places[first:], block.expressions[count:]
-                )
+            source = read()
         except Unsupported as error:
-            block.places[first:] = block.places[first:] or _guessed_places(name, roles)
+            block.places += _guessed_places(name, roles, error.fallback)
+            continue
+        try:
+            rewrite(source.method, block.places, block.expressions)
+            if expressions := block.expressions[count:]:
+                found = _Found(block, block.places[first:], expressions)
+                members[name] = _switch(base, name, source.compile(), found, read)
+        except Unsupported as error:
             _refuse(block.places[first:], error.fallback)
     try:
         block.cls = subclass(base, **members) if members else None
@@ -162,34 +167,51 @@ def _refuse(places: list[Place], reason: Fallback) -> None:
         place.refusal = reason
 
 
-def _guessed_places(method: str, roles: Roles) -> list[Place]:
+def _guessed_places(method: str, roles: Roles, reason: Fallback) -> list[Place]:
     """Without the source, whatever a method calls may be a site."""
+    call = ast.Call(ast.Name(""), [], [])
     return [
-        Place(fusion, name.removeprefix("self."), ast.Call(ast.Name(name), [], []), method)
+        Place(fusion, name.removeprefix("self."), call, method, reason)
         for name, role in roles.items()
         for fusion in FUSIONS
         if role is (fusion.calls or fusion)
     ]
 
 
+class _Source:
+    """A fresh copy of a method's tree, to be changed and compiled."""
+
+    def __init__(self, base: type[nn.Module], function: FunctionType, roles: Roles) -> None:
+        self.function, self.definition = function, read_definition(function).editable()
+        self.method = Method(self.definition.node, inspect.unwrap(function), base, roles)
+        self.base = base
+
+    def compile(self) -> FunctionType:
+        rebuilt = with_code(self.function, self.definition.compile())
+        return without_subclass_wrapper(self.base, self.definition.node.name, rebuilt)
+
+
+class _Found(NamedTuple):
+    block: Block
+    places: list[Place]
+    expressions: list[Expression]
+
+
 def _switch(
-    base: Any,
-    name: str,
-    fused: FunctionType,
-    block: Block,
-    places: list[Place],
-    expressions: list[Expression],
-) -> Method:
+    base: Any, name: str, fused: FunctionType, found: _Found, read: Callable[[], _Source]
+) -> Callable[..., Any]:
     """The method that runs `fused`, or the stock class's where that is due."""
-    original, stock = getattr(base, name), operator.attrgetter(name)
-    fused, plain = [without_subclass_wrapper(base, name, method) for method in (fused, original)]
+    block, original, stock = found.block, getattr(base, name), operator.attrgetter(name)
     # A notebook that reloads a file gives its old functions the new code.
     function = inspect.unwrap(original)
     code, outer_code = function.__code__, original.__code__
-    taken = [place.fusion for place in places if not place.refusal]
-    role: Any = "rotating block" if any(fusion.compiles for fusion in taken) else "block"
+    is_marked = any(place.fusion.compiles and not place.refusal for place in found.places)
+    role: Any = "rotating block" if is_marked else "block"
     # If each site hangs on a norm that leaves small inputs to ATen, such an input skips them all.
-    norm = min(e.norm if e.leaves_small else "" for e in expressions)
+    norm, plain = min(e.norm if e.leaves_small else "" for e in found.expressions), fused
+    if norm:
+        replace_marked((source := read()).method, [], [])
+        plain = source.compile()
 
     def traced(self: Any, *args: object, **kwargs: object) -> Any:
         token = begin(role, self._normswap.kernel) if hasattr(self, STATE) else ""
@@ -200,30 +222,37 @@ def _switch(
         end(token)
         return result
 
-    def replaced(self: Any, *args: object, **kwargs: object) -> Any:
-        self._normswap.bypass = Reason.REPLACED(name)
-        return call_stock(self, name, original, *args, **kwargs)
-
-    def choose(self: Any, args: tuple[Any, ...]) -> Method:
-        if is_compiling():
-            return traced
+    def unusual(self: Any, *args: object, **kwargs: object) -> Any:
         if type(state := self.__dict__.get(STATE)) is not BlockState:
-            return original
+            return original(self, *args, **kwargs)
         if state.block is None:
             state.adopt(block)
+            return method(self, *args, **kwargs)
+        state.bypass = Reason.REPLACED(name)
+        return call_stock(self, name, original, *args, **kwargs)
+
+    compiling, is_small, too_small = is_compiling, _is_small, Reason.TOO_SMALL
+
+    def method(self: Any, *args: object, **kwargs: object) -> Any:
+        if compiling():
+            return traced(self, *args, **kwargs)
+        state = self.__dict__.get("_normswap")
         is_same = function.__code__ is code and original.__code__ is outer_code
-        if not (is_same and state.block is block and stock(base) is original):
-            return replaced
-        if norm and args and type(x := args[0]) is Tensor and x.ndim > 2:
-            if (normalizer := normalizer_of(children_of(self).get(norm))) and normalizer.is_small(
-                x
-            ):
-                state.bypass = _TOO_SMALL
-                return plain
+        if not (state and state.block is block and is_same and stock(base) is original):
+            return unusual(self, *args, **kwargs)
+        if norm and args and is_small(self, norm, args[0]):
+            state.bypass = too_small
+            return plain(self, *args, **kwargs)
         state.bypass = None
-        return fused
+        return fused(self, *args, **kwargs)
 
     traced.__code__ = traced.__code__.replace()
-    return override(
-        original, lambda self, *args, **kwargs: choose(self, args)(self, *args, **kwargs)
-    )
+    return override(original, method)
+
+
+def _is_small(block: nn.Module, norm: str, x: object) -> bool:
+    try:
+        width = children_of(block)[norm]._normswap.small_width
+    except (KeyError, AttributeError):
+        return False
+    return width and type(x) is Tensor and x.ndim > 2 and backend.is_small(x, width)

@@ -79,18 +79,6 @@ class NormState(Normalizer, State):
         cls = type(module)
         return cls.forward is getattr(cls, "_normswap_forward", None) and not has_hooks(module)
 
-    def call(self, module: Any, x: Tensor) -> Tensor | None:
-        """The usual call, without `Module`'s Python around it, which pays for our checks."""
-        if has_hooks(module) or (cls := module.__class__).forward is not cls._normswap_forward:
-            return None
-        if not (self.small_width and backend.is_small(x, self.small_width)):
-            return self.run(module, x)
-        found = self.formula.operator and self.formula.check(module)
-        if not found or has_torch_function_variadic(x, *found):
-            return None
-        self.outcome = _TOO_SMALL
-        return self.formula.operator(module, x, *found)
-
     def wants_cast(self, x: Tensor) -> bool:
         return self.consumers is not None and self.consumers.want(x)
 
@@ -151,13 +139,21 @@ def norm_class(base: Any, layer: NormKind) -> type[nn.Module]:
         return call_stock(self, "forward", original, *args, **kwargs)
 
     def call(self: Any, *args: Any, **kwargs: object) -> Any:
-        """Runs before the hooks, and before an instance's own `forward` is looked up."""
-        if not is_compiling() and type(state := self.__dict__.get(STATE)) is NormState:
-            if "forward" in self.__dict__:
-                state.reclaim(self)
-            elif len(args) == 1 and not kwargs and type(args[0]) is Tensor:
-                if (y := state.call(self, args[0])) is not None:
+        """Takes the usual call without `Module`'s Python around it, which pays for our checks."""
+        if is_compiling() or type(state := self.__dict__.get(STATE)) is not NormState:
+            return stock_call(self, *args, **kwargs)
+        if "forward" in self.__dict__:
+            state.reclaim(self)
+        elif len(args) == 1 and not kwargs and type(x := args[0]) is Tensor and not has_hooks(self):
+            if (cls := self.__class__).forward is not cls._normswap_forward:
+                pass
+            elif not (state.small_width and backend.is_small(x, state.small_width)):
+                if (y := state.run(self, x)) is not None:
                     return y
+            elif (operator := state.formula.operator) and (found := state.formula.check(self)):
+                if not has_torch_function_variadic(x, *found):
+                    state.outcome = _TOO_SMALL
+                    return operator(self, x, *found)
         return stock_call(self, *args, **kwargs)
 
     # Dynamo caches per code object and gives up after a few entries, so each gets its own.

@@ -16,11 +16,11 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from normswap.fuse import callees
 from normswap.fuse.method import Role
 from normswap.fuse.normalizer import STATE
-from normswap.integrations import experts, peft
+from normswap.integrations import peft
 from normswap.reasons import Unsupported
+from normswap.recognize import lookalike
 from normswap.recognize.modules import original_class
 from normswap.spec import Kernel, as_kernel
 from normswap.swap import consumers, forwards, targets
@@ -34,6 +34,7 @@ from normswap.swap.reporting import report
 from normswap.swap.state import Norms, State, state_of
 from normswap.swap.subclass import set_class, subclass
 from normswap.swap.survey import Finding, has_code, norms_among, role_of, survey
+from normswap.swap.uncovered import uncovered
 
 Target = TypeVar("Target")
 
@@ -187,15 +188,14 @@ class _Plan:
         vars(state).update(vars(before) if is_same else {})
         cls = state.attach(module, norms)
         has_places = isinstance(state, BlockState) and state.block and state.block.places
-        has_rows = has_places or experts.backend_of(module, original_class(module).forward)
+        has_rows = has_places or any(uncovered(module, ()))
         return _Change(cls, state if cls or has_rows else None)
 
     def _consumers(self) -> None:
         """A norm's consumers are the linear layers beneath its parent's parent."""
-        classes = {original_class(module) for module in self.changes if has_code(module)}
-        methods = [method for cls in classes for method in callees.methods_of(cls).values()]
-        if any("record_stream" in callees.names_in(method) for method in methods):
-            # See `runtime/latest.py`.
+        if any(
+            has_code(m) and lookalike.evades_write_watch(original_class(m)) for m in self.changes
+        ):
             return
         parents = {child: parent for parent in self.changes for child in parent.children()}
         linears = set(consumers.linear_layers(self.model, set(self.excluded)))

@@ -46,12 +46,14 @@ class State:
         rules: the `exclude` that this module was patched with, to cover what is added to it later.
         excluded: the rule that covers this module.
         scope: joins the norms beneath it to the linear layers that read them.
+        block: what was found in its methods, if they are rewritten.
     """
 
     kind: ClassVar[str] = "state"
     rules: tuple[Rule, ...] = ()
     excluded: str = ""
     scope: Scope | None = None
+    block: object = None
 
     def __init__(self, kernel: Kernel, recompute: bool) -> None:
         self.kernel, self.recompute = kernel, recompute

@@ -7,6 +7,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from normswap.fuse.expression import Expression, Step
 from normswap.fuse.method import Fusion, Method, Place
 from normswap.fuse.ops import VIEWS, Norm, Op
 from normswap.fuse.site import Deferred, Site, apply_views, force
-from normswap.integrations import liger
+from normswap.integrations import hub_kernels, liger
 from normswap.layout import TensorMeta, TensorMetas, dense_strides
 from normswap.reasons import Outcome, Reason, Unsupported
 from normswap.recognize import lookalike, rotation
@@ -68,7 +69,8 @@ class _RotarySite(Site):
             if reason and any(one.norm for one in inputs):
                 inputs = [_with_norm(force(value), cos, sin) for value in rotated]
                 plans, reason = self._route(call, inputs)
-        self.outcomes[self.alone.own[0]] = reason
+        is_ligers = reason and liger.is_rotation(leaves[0])
+        self.outcomes[self.alone.own[0]] = Reason.OTHER_LIBRARY(liger.NAME) if is_ligers else reason
         if reason:
             return self.expression.original(*map(force, leaves))
         for one in inputs:
@@ -232,7 +234,7 @@ def site_for(arguments: Arguments, kernel: Kernel) -> Site:
 
 
 def _foresee(callee: object, place: Place) -> Outcome:
-    if liger.owns(callee):
+    if liger.is_rotation(callee):
         return Reason.OTHER_LIBRARY(liger.NAME)
     reasons = []
     for call, places in _example_calls(callee, place.call):
@@ -258,4 +260,13 @@ def _example_calls(callee: object, call: ast.Call) -> Iterator[tuple[FunctionCal
             yield FunctionCall(callee, values, keywords), variables[:count]
 
 
-FUSION = Fusion("rotary embedding", match, lookalike.may_rotate, _foresee, compiles=True)
+def _finds(function: FunctionType, owner: type | None) -> bool:
+    return liger.is_rotation(function) or lookalike.may_rotate(function, owner)
+
+
+def _resembles(callee: object) -> bool:
+    function = hub_kernels.plain_version(callee) or callee
+    return liger.is_rotation(function) or lookalike.shows_a_rotation(function)
+
+
+FUSION = Fusion("rotary embedding", match, _finds, _foresee, _resembles, compiles=True)
