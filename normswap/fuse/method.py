@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from normswap.fuse.flow import Flow, assignments, mentions, own_nodes
 from normswap.fuse.harmless import SOME_CODE, Effects, Gap
-from normswap.fuse.ops import CASTS, VIEWS, Cast, Norm, Op, View
+from normswap.fuse.ops import CASTS, VIEWS, Activation, Cast, Norm, Op, View
 from normswap.fuse.window import Window
 from normswap.reasons import Outcome, Reason
 
@@ -27,6 +27,7 @@ class Role(enum.Enum):
     OWN_LAYER = enum.auto()
     WRAPPED_NORM = enum.auto()
     ACTIVATION = enum.auto()
+    LONG_ACTIVATION = enum.auto()
     OBJECT = enum.auto()
     PROPERTY = enum.auto()
 
@@ -41,6 +42,7 @@ class Fusion:
         finds: whether a function, or a method of this class, is one that the pattern calls.
             `Method.role` then gives this fusion for its calls.
         foresee: why a site's callee will not be taken, as far as that shows before any call.
+        resembles: whether a callee that is not taken is this kind of work at all, and gets a row.
         calls: the role of its callee, unless `finds` finds that. Where the source cannot be read,
             each such callee is reported as left.
         is_part_of_norm: the report lists it with its norm, in `fused` or `unfused`.
@@ -51,6 +53,7 @@ class Fusion:
     match: Callable[[Method, ast.expr], None]
     finds: Callable[[FunctionType, type | None], bool] = lambda function, owner: False
     foresee: Callable[[object, Place], Outcome] = lambda callee, place: None
+    resembles: Callable[[object], bool] = lambda callee: True
     calls: Role | None = None
     is_part_of_norm: bool = False
     compiles: bool = False
@@ -116,7 +119,7 @@ class Method:
     def __init__(
         self, definition: ast.FunctionDef, function: FunctionType, owner: type, roles: Roles
     ) -> None:
-        self.flow, self.roles = Flow(definition), roles
+        self.flow, self.roles, self.code = Flow(definition), roles, function.__code__
         properties = [name for name, role in roles.items() if role is Role.PROPERTY]
         objects = [name[5:] for name in roles if name[:5] == "self."]
         self.effects = Effects(function, self.flow, owner, properties, objects)
@@ -172,6 +175,13 @@ class Method:
         op = Norm(tuple(str(k.arg) for k in call.keywords) if is_inline else None)
         others = [*call.args[1:], *[keyword.value for keyword in call.keywords]]
         return self.mark(call, op, call.args[0], call.func, *others)
+
+    def is_activation(self, node: ast.AST) -> bool:
+        return self.role(node) in (Role.ACTIVATION, Role.LONG_ACTIVATION)
+
+    def mark_activation(self, call: ast.expr) -> Mark:
+        assert isinstance(call, ast.Call)
+        return self.mark(call, Activation(), call.args[0], call.func)
 
     def mark_method_call(self, call: ast.expr) -> Mark:
         """`call` is one that `receiver_of` accepts."""

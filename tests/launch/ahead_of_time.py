@@ -9,7 +9,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from normswap.launch import pointwise
+from normswap.launch import lora, pointwise
 from normswap.launch.compile import DeviceProperties
 from normswap.launch.plan import describe_backward, describe_forward
 from normswap.layout import TensorMeta
@@ -168,6 +168,14 @@ def usual_fusions(card):
     for shape in ((8, 128, 256, 256), (16, 320, 64, 64)):
         yield from group_norm(card, shape)
     yield from group_norm(card, (8, 128, 256, 256), (0, 2, 3, 1))
+
+
+def usual_lora(card):
+    for source, vector in ((BF16, 4), (FP32, 4), (BF16, 8)):
+        yield lora.draw(99 * 4096, source, BF16, 1.1, 2048 * card.processors, vector)
+    yield lora.apply(99 * 4096, BF16, FP32, 1.1)
+    for rank, mask in ((4, torch.int8), (16, torch.int8), (16, torch.uint8), (128, torch.int8)):
+        yield lora.product(99, rank, 4096, BF16, mask, 1.1)
 
 
 def spilled_bytes(compiled):
