@@ -37,7 +37,7 @@ class Reason(enum.Enum):
     GROUP_NORM = "a GroupNorm takes only an activation along"
     NOT_ROTATION_CALL = "it does not take tensors and then two tables"
     TRAINED_TABLES = "its cos and sin need a gradient"
-    ROTATION_ELSEWHERE = "it is written inline, or in a helper that takes more than cos and sin"
+    ROTATION_ELSEWHERE = "it is written inline, or in a helper that no site can take"
     NOT_HEADS = "the norm's rows are not made of the rotation's heads"
 
     # What a callee turned out to be. The details of the first come from `recognize/`.

@@ -21,6 +21,24 @@ class RMS(nn.Module):
         return self.weight * (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
 
 
+class OnePlusRMS(nn.Module):
+    """Gemma's norm, which saves neither its weight nor an input in half precision."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(width))
+
+    def forward(self, x):
+        h = x.float()
+        h = h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)
+        return (h * (1 + self.weight.float())).type_as(x)
+
+
+class TanhGELU(nn.Module):
+    def forward(self, x):
+        return 0.5 * x * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3)))
+
+
 def turn_halves(x):
     first, second = x.chunk(2, -1)
     return torch.cat([-second, first], -1)

@@ -150,7 +150,7 @@ def split_backward(run):
         groups = split.stage_backward_input([run.loss()], None, [run.x], iter(run.parameters))[1]
         split.stage_backward_weight(iter(run.parameters), groups)
     except RuntimeError as error:
-        # One message is ours, for q and k. The other is PyTorch's, for any node written in Python.
+        # One message is ours, for a gated residual. The other is PyTorch's, for any node written in Python.
         is_known = "use torch 2.13" in str(error) or "_input_metadata" in str(error)
         if torch.__version__ >= "2.13" or not is_known:
             raise
@@ -222,8 +222,7 @@ def grad_modes(run):
 
 @use
 def threads(run):
-    # Triton's interpreter keeps the current program in a global.
-    with concurrent.futures.ThreadPoolExecutor(1 if DEVICE == "cpu" else 3) as pool:
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
         return [
             gradient
             for gradients in pool.map(lambda _: run.gradients(), range(3))

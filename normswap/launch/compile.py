@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import re
 import struct
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -39,6 +40,8 @@ TRITON_DTYPES = {
 }
 _EXTRAS = ("global_scratch_size", "profile_scratch_size", "instrumentation_mode")
 """A kernel with one of these in its metadata needs Triton's own launcher."""
+_INTERPRETER = threading.Lock()
+"""Triton's interpreter keeps the current program in a global."""
 
 
 @dataclass(frozen=True)
@@ -169,7 +172,7 @@ class Launch:
         io = _like(self.arguments[0], [t if t is None else t.detach() for t in tensors])
         # As constants, integers can bound a loop in every version of the interpreter.
         values = _values(self.arguments[1:], tl.constexpr)
-        with numpy.errstate(all="ignore"):
+        with _INTERPRETER, numpy.errstate(all="ignore"):
             self.kernel[self.grid](io, *values)
 
 
