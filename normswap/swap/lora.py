@@ -17,7 +17,7 @@ from normswap.reasons import Reason, Unsupported
 from normswap.recognize.modules import original_class
 from normswap.swap import forwards
 from normswap.swap.state import Norms, Row, State, state_of
-from normswap.swap.subclass import Swapped, call_stock, override, set_class, subclass
+from normswap.swap.subclass import call_stock, override, set_class, subclass
 from normswap.torch_internals import children_of, compiler_allows_side_effects
 
 LORA = "LoRA layer"
@@ -45,7 +45,7 @@ def _lora_class(base: Any, original: Any) -> type[nn.Module]:
         if is_compiling():
             if hasattr(self, STATE) and compiler_allows_side_effects():
                 self._normswap.outcome = Reason.COMPILED
-            return super(Swapped, self).forward(*args, **kwargs)  # type: ignore[misc]
+            return base.forward(self, *args, **kwargs)
         if type(state := self.__dict__.get(STATE)) is LoraState:
             if base.forward is not original:
                 state.outcome = Reason.REPLACED("forward")
@@ -55,7 +55,9 @@ def _lora_class(base: Any, original: Any) -> type[nn.Module]:
                 return result
         return call_stock(self, "forward", original, *args, **kwargs)
 
-    return subclass(base, forward=override(original, forward))
+    forward.__code__ = forward.__code__.replace()
+    method = override(original, lambda self, *args, **kwargs: forward(self, *args, **kwargs))
+    return subclass(base, forward=method)
 
 
 class ParentState(State):
