@@ -1,4 +1,4 @@
-"""LoRA's dropout. A mask is a byte for every eight elements, or PyTorch's tensor of booleans."""
+"""LoRA's narrow matmuls and its dropout, whose mask is a byte for each octet of elements."""
 
 import triton
 import triton.language as tl
@@ -7,7 +7,7 @@ from normswap.kernels.jit import INTERPRETED, helper
 from normswap.kernels.numerics import narrow, widen
 
 OCTETS = tl.constexpr(256)
-"""How many runs of eight elements a program of the flat kernels takes."""
+"""How many a program of `apply_kernel` takes."""
 
 
 @helper
@@ -42,76 +42,83 @@ def draw(octet, key, start, threshold, THREADS: tl.constexpr, VECTOR: tl.constex
 @helper
 def masked(value, is_kept, scale, dtype: tl.constexpr):
     """A dropped infinity becomes NaN, as in PyTorch."""
-    return narrow(value * tl.where(is_kept, tl.full((1, 1), scale, tl.float32), 0.0), dtype)
+    return narrow(value * tl.where(is_kept, tl.full((1,), scale, tl.float32), 0.0), dtype)
 
 
 @helper
-def drop(io, octet, byte, octets, scale):
-    bit = tl.arange(0, 8)[None, :]
-    position, inside = octet[:, None] * 8 + bit, octet[:, None] < octets
-    value = widen(tl.load(io.x + position, inside), tl.float32)
-    is_kept = (byte[:, None].to(tl.int32) >> bit) & 1 != 0
-    tl.store(io.out + position, masked(value, is_kept, scale, io.out.dtype.element_ty), inside)
+def dot(left, right, total):
+    if INTERPRETED:
+        # The interpreter would multiply the bits of a bf16 as integers.
+        left, right = widen(left, tl.float32), widen(right, tl.float32)
+    return tl.dot(left, right, total)
 
 
 @triton.jit
-def draw_kernel(
-    io,
-    seed_low,
-    seed_high,
-    offset,
-    threshold,
-    octets,
-    scale,
-    THREADS: tl.constexpr,
-    VECTOR: tl.constexpr,
-):
-    """Draws the mask that ATen's dropout would at this seed and offset, and applies it."""
-    octet = tl.program_id(0) * OCTETS + tl.arange(0, OCTETS)
+def down_kernel(io, seed_low, seed_high, offset, threshold, rows, width, scale, K: tl.constexpr):
+    """`dropout(x) @ a.T` in one read of `x`, with the mask that ATen draws at this seed and offset.
+
+    There is no dropout without `K.threads`, and no product without `a`. `out` gets `dropout(x)`.
+    Each warp takes a part of the columns, since the product is too narrow to share out.
+    """
     key = tl.full((1,), seed_low, tl.uint64) | (tl.full((1,), seed_high, tl.uint64) << 32)
     start, below = tl.full((1,), offset, tl.uint64) >> 2, tl.full((1,), threshold, tl.uint32)
-    byte = draw(octet.to(tl.uint32), key, start, below, THREADS, VECTOR)
-    tl.store(io.mask + octet, byte.to(tl.int8), octet < octets)
-    drop(io, octet, byte, octets, scale)
+    part, rank = tl.arange(0, K.parts)[:, None, None] * K.columns, tl.arange(0, K.padded_rank)
+    own_rows = tl.program_id(0) * K.rows + tl.arange(0, K.rows)
+    row, across = own_rows[None, :, None], tl.arange(0, K.columns)
+    total = tl.full((K.parts, K.rows, K.padded_rank), 0, tl.float32)
+    for first in range(0, width, K.parts * K.columns):
+        column = first + part + across[None, None, :]
+        inside = (row < rows) & (column < width)
+        x = widen(tl.load(io.x + row * width + column, inside, 0.0), tl.float32)
+        if io.a is not None:
+            k, r = first + part + across[None, :, None], rank[None, None, :]
+            a = tl.load(io.a + r * width + k, (k < width) & (r < K.rank), 0.0)
+        if K.threads == 0:
+            dropped = narrow(x, K.dtype)
+        else:
+            octet = (first + part) // 8 + tl.arange(0, K.columns // 8)[None, None, :]
+            place = row * (width // 8) + octet
+            byte = draw(place.to(tl.uint32), key, start, below, K.threads, K.vector)
+            if io.mask is not None:
+                tl.store(io.mask + place, byte.to(tl.int8), (row < rows) & (octet < width // 8))
+            bits = byte[:, :, :, None].to(tl.int32) >> tl.arange(0, 8)[None, None, None, :]
+            is_kept = tl.reshape(bits, (K.parts, K.rows, K.columns)) & 1 != 0
+            dropped = masked(x, is_kept, scale, K.dtype)
+        if io.out is not None:
+            tl.store(io.out + row * width + column, dropped, inside)
+        if io.a is not None:
+            total = dot(dropped, a, total)
+    if io.a is not None:
+        is_low = (own_rows[:, None] < rows) & (rank[None, :] < K.rank)
+        low = narrow(tl.sum(total, 0), K.dtype)
+        tl.store(io.low + own_rows[:, None] * K.rank + rank[None, :], low, is_low)
 
 
 @triton.jit
 def apply_kernel(io, octets, scale):
-    """Applies a mask of bits."""
-    octet = tl.program_id(0) * OCTETS + tl.arange(0, OCTETS)
-    drop(io, octet, tl.load(io.mask + octet, octet < octets), octets, scale)
+    """Applies a mask that was drawn before."""
+    octet, bit = tl.program_id(0) * OCTETS + tl.arange(0, OCTETS), tl.arange(0, 8)[None, :]
+    position, inside = octet[:, None] * 8 + bit, octet[:, None] < octets
+    value = widen(tl.load(io.x + position, inside), tl.float32)
+    is_kept = (tl.load(io.mask + octet, octet < octets)[:, None].to(tl.int32) >> bit) & 1 != 0
+    tl.store(io.out + position, masked(value, is_kept, scale, io.out.dtype.element_ty), inside)
 
 
 @triton.jit
-def product_kernel(
-    io,
-    rows,
-    width,
-    scale,
-    RANK: tl.constexpr,
-    PADDED_RANK: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-):
-    """`dropout(x @ a)` for an `x` of `RANK` columns, which writes the wide result only once."""
-    across = (width + COLUMNS - 1) // COLUMNS
-    row = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)[:, None]
-    first, rank = tl.program_id(0) % across * COLUMNS, tl.arange(0, PADDED_RANK)
-    column = first + tl.arange(0, COLUMNS)[None, :]
-    x = tl.load(io.x + row * RANK + rank[None, :], (row < rows) & (rank[None, :] < RANK), 0.0)
-    a = tl.load(
-        io.a + rank[:, None] * width + column, (rank[:, None] < RANK) & (column < width), 0.0
-    )
+def product_kernel(io, rows, width, scale, K: tl.constexpr):
+    """`dropout(x @ a)` for a narrow `x`, under a mask that may also be ATen's booleans."""
+    across = (width + K.columns - 1) // K.columns
+    row = tl.program_id(0) // across * K.rows + tl.arange(0, K.rows)[:, None]
+    first, rank = tl.program_id(0) % across * K.columns, tl.arange(0, K.padded_rank)
+    column, r = first + tl.arange(0, K.columns)[None, :], rank[:, None]
+    x = tl.load(io.x + row * K.rank + rank[None, :], (row < rows) & (rank[None, :] < K.rank), 0.0)
+    a = tl.load(io.a + r * width + column, (r < K.rank) & (column < width), 0.0)
     position, inside = row * width + column, (row < rows) & (column < width)
     if io.mask.dtype.element_ty == tl.int8:
-        octet = first // 8 + tl.arange(0, COLUMNS // 8)[None, :]
+        octet = first // 8 + tl.arange(0, K.columns // 8)[None, :]
         byte = tl.load(io.mask + row * (width // 8) + octet, (row < rows) & (octet < width // 8))
         bits = byte[:, :, None].to(tl.int32) >> tl.arange(0, 8)[None, None, :]
-        is_kept = tl.reshape(bits, (ROWS, COLUMNS)) & 1 != 0
+        is_kept = tl.reshape(bits, (K.rows, K.columns)) & 1 != 0
     else:
         is_kept = tl.load(io.mask + position, inside) != 0
-    if INTERPRETED:
-        # The interpreter would multiply the bits of a bf16 as integers.
-        x, a = widen(x, tl.float32), widen(a, tl.float32)
-    value = masked(tl.dot(x, a), is_kept, scale, io.out.dtype.element_ty)
-    tl.store(io.out + position, value, inside)
+    tl.store(io.out + position, masked(dot(x, a, None), is_kept, scale, K.dtype), inside)

@@ -1,4 +1,4 @@
-"""Running the kernels of LoRA's dropout, on contiguous tensors that `can_read` accepts."""
+"""Running LoRA's kernels, on contiguous tensors that `can_read` accepts."""
 
 from __future__ import annotations
 
@@ -14,14 +14,19 @@ from normswap.runtime import backend
 from normswap.spec import Kernel
 from normswap.torch_internals import current_device
 
-HALF = (torch.bfloat16, torch.float16)
-_FLOATS = (*HALF, torch.float32)
+_HALF = (torch.bfloat16, torch.float16)
+_FLOATS = (*_HALF, torch.float32)
 
 
 def can_read(x: Tensor) -> bool:
     """The kernels load 16 bytes at a time, and count elements in 32 bits."""
     is_whole = x.shape[-1] % 8 == 0 and x.numel() < 2**31 - 2**24
     return is_whole and x.dtype in _FLOATS and is_aligned(x)
+
+
+def can_multiply(a: Tensor, largest_rank: int) -> bool:
+    """Triton's products of fp32 are either less exact or slower than cuBLAS's."""
+    return a.dtype in _HALF and a.shape[0] <= largest_rank and is_aligned(a)
 
 
 def is_aligned(x: Tensor) -> bool:
@@ -41,7 +46,7 @@ def bind(
     except Unsupported:
         return None
 
-    def on_device(tensors: Sequence[Tensor], *numbers: int) -> None:
+    def on_device(tensors: Sequence[Tensor | None], *numbers: int) -> None:
         if current_device() == device.index:
             return run(tensors, *numbers)
         with torch.cuda.device(device):

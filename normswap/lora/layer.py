@@ -10,8 +10,8 @@ from torch import Tensor, is_grad_enabled, nn
 
 from normswap.integrations import peft
 from normswap.layout import PLAIN_TYPES
-from normswap.lora import dropout, node
-from normswap.lora.dropout import Mask
+from normswap.lora import down, node
+from normswap.lora.mask import Mask
 from normswap.reasons import Outcome, Reason
 from normswap.runtime import backend, latest
 from normswap.runtime.cached_cast import take_cast
@@ -107,23 +107,24 @@ class FusedLora:
         if recomputation and not recomputation.replaces(given):
             recomputation = None
 
-        mask = None
+        a, keeps = adapter.a.to(narrow), _keeps_saved_tensors()
+        needs_rows = keeps and a.requires_grad and not recomputation
         if adapter.p:
-            dropped, mask = dropout.drop(x.detach(), adapter.p, drawn_in, narrow, self.kernel)
-            if output:
-                # Our kernel only reads it, but asking for its address clears the mark.
-                lazy_clone(output.alias)
+            settings = (adapter.p, drawn_in, self.kernel, keeps, needs_rows)
+            first = down.with_dropout(x.detach(), a.detach(), *settings)
         else:
             # Where PEFT saves a cast, the caller is free to write to the input afterwards.
-            is_exposed = given is x and drawn_in is not x.dtype and not recomputation
-            copies = is_exposed and adapter.a.requires_grad and _keeps_saved_tensors()
-            dropped = given.detach().to(narrow, copy=copies)
-        self.has_drawn = bool(mask and mask.is_packed)
+            copies = needs_rows and given is x and drawn_in is not x.dtype
+            first = down.without_dropout(given.detach(), a.detach(), copies, self.kernel)
+        if output:
+            # Our kernel only reads `x`, but asking for its address clears the mark.
+            lazy_clone(output.alias)
+        self.has_drawn = bool(first.mask and first.mask.is_packed)
 
-        operands = node.Operands(given, weight, addend, adapter.a.to(narrow), adapter.b.to(narrow))
-        y = node.run(operands, dropped.reshape(-1, x.shape[-1]), mask, adapter.scale, dtype)
+        operands = node.Operands(given, weight, addend, a, adapter.b.to(narrow))
+        y = node.run(operands, first, adapter.scale, dtype)
         if recomputation and y.grad_fn:
-            _drop_inputs(y, given, recomputation, mask, narrow)
+            _drop_inputs(y, given, recomputation, first.mask, narrow)
         return y
 
 

@@ -13,7 +13,8 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
 from normswap.layout import describe
-from normswap.lora.dropout import Mask
+from normswap.lora.down import Down
+from normswap.lora.mask import Mask
 from normswap.torch_internals import direct_apply, dispatch_mode_count
 
 
@@ -42,14 +43,11 @@ SAVED_INPUTS = (0, 1)
 """Where `dropped` and `x` lie among the node's saved tensors."""
 
 
-def run(
-    operands: Operands, dropped: Tensor, mask: Mask | None, scale: float, dtype: torch.dtype
-) -> Tensor:
-    """The result, in `dtype`. `dropped` has the rows that `a` reads, and no gradient."""
-    x, weight, addend, a, b = operands
-    y = dropped.new_empty((*x.shape[:-1], b.shape[0]), dtype=dtype)
+def run(operands: Operands, down: Down, scale: float, dtype: torch.dtype) -> Tensor:
+    """The result, in `dtype`."""
+    (x, weight, addend, _, b), (dropped, mask, low) = operands, down
+    y = low.new_empty((*x.shape[:-1], b.shape[0]), dtype=dtype)
     out = y.detach().view(-1, b.shape[0])
-    low = torch.mm(dropped, a.detach().t())
     if is_grad_enabled():
         # A checkpoint's second run stops once all is saved. With the node made first, the last
         # layer in a checkpoint never gets to its wide matmul.

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 
 import normswap
-from normswap.lora import dropout, kernels, philox
+from normswap.lora import down, kernels, philox
+from normswap.lora.mask import Mask
 from normswap.spec import Kernel
 from tests.lora.layers import (
     BF16,
@@ -58,7 +59,7 @@ def test_the_draw_is_philox(vector):
     assert philox_words((0, 0), (0, 0, 0, 0)) == (0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8)
     # The counter passes 2³² on the way.
     key, offset, threads, p = (0xDEADBEEF, 0xFEDCBA98), 4 * (2**32 - 2), 64, 0.3
-    x, expected = randn(2104, dtype=BF16), []
+    x, expected = randn(19 * 136, dtype=BF16), []
     for element in range(0, len(x), 4):
         turn, thread = divmod(element // vector, threads)
         high, low = divmod(offset // 4 + turn * vector // 4 + element % vector // 4, 2**32)
@@ -66,10 +67,15 @@ def test_the_draw_is_philox(vector):
             uniform(w) < numpy.float32(1 - p) for w in philox_words(key, (low, high, thread, 0))
         ]
     out, bits = torch.empty_like(x), x.new_empty(len(x) // 8, dtype=torch.int8)
-    launch = kernels.bind("draw", TRITON, x.device, len(x), BF16, BF16, 1.5, threads, vector)
-    launch((x, bits, out), *key, offset, philox.threshold_of(p))
+    a, low = randn(5, 136, dtype=BF16), x.new_empty(19, 5)
+    settings = (19, 136, 5, BF16, BF16, True, True, 1.5, threads, vector)
+    kernels.bind("down", TRITON, x.device, *settings)(
+        (x, bits, out, a, low), *key, offset, philox.threshold_of(p)
+    )
     assert unpacked(bits).tolist() == expected
     assert_same_bits(out, (x.float() * unpacked(bits) * 1.5).to(BF16))
+    rows = out.view(19, 136)
+    assert_accurate(low, rows @ a.t(), rows.double() @ a.double().t())
 
 
 @pytest.mark.parametrize("p", [1e-9, 0.05, 0.1, 0.5, 0.999])
@@ -85,7 +91,7 @@ def test_a_mask_of_bits_is_applied_as_one_of_booleans(source, dtype):
     x[0] = float("inf")
     expected = (x.float() * is_kept * 1.25).to(dtype)
     for data in (is_kept, packed(is_kept)):
-        mask = dropout.Mask(data, 1.25, TRITON)
+        mask = Mask(data, 1.25, TRITON)
         for result in (mask.apply(x, dtype), mask.apply_in_pytorch(x.float()).to(dtype)):
             torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
@@ -95,7 +101,7 @@ def test_a_mask_of_bits_is_applied_as_one_of_booleans(source, dtype):
 def test_the_masked_product(rows, rank, width, dtype):
     low, a = randn(rows, rank, dtype=dtype), randn(rank, width, dtype=dtype)
     is_kept = randn(rows, width) > -0.5
-    masks = [dropout.Mask(data, 1.25, TRITON) for data in (is_kept, packed(is_kept))]
+    masks = [Mask(data, 1.25, TRITON) for data in (is_kept, packed(is_kept))]
     results = [mask.masked_product(low, a) for mask in masks]
     assert_same_bits(*results)
     assert_accurate(
@@ -113,20 +119,28 @@ def test_our_kernel_draws_atens_masks(dtypes):
     source, drawn_in, dtype = dtypes
     shapes = [(1, 8), (33, 1000), (264, 4096), (528, 4096), (793, 4096), (3, 1111, 12288)]
     for seed, shape, p in zip([0, 1, 2**64 - 1, 2**40, 5, 6], shapes, [0.05, 0.5] * 3, strict=True):
-        x = randn(*shape, dtype=source)
+        x, a = randn(*shape, dtype=source), randn(16, shape[-1], dtype=dtype)
         torch.manual_seed(seed)
         expected = [F.dropout(x.to(drawn_in), p).to(dtype) for _ in range(2)], generator_state()
         torch.manual_seed(seed)
-        ours = [dropout.drop(x, p, drawn_in, dtype, TRITON) for _ in range(2)]
-        assert_same_bits(([dropped for dropped, _ in ours], generator_state()), expected)
-        assert all(mask.is_packed for _, mask in ours)
-        assert_same_bits(ours[1][1].apply(x, dtype), expected[0][1])
+        ours = [down.with_dropout(x, a, p, drawn_in, TRITON) for _ in range(2)]
+        assert_same_bits(([each.dropped.view(shape) for each in ours], generator_state()), expected)
+        assert all(each.mask.is_packed for each in ours)
+        assert_same_bits(ours[1].mask.apply(x, dtype), expected[0][1])
+        rows = ours[0].dropped
+        assert_accurate(ours[0].low, rows @ a.t(), rows.double() @ a.double().t())
+        # A checkpoint's first run writes less, and in a CUDA graph ATen draws.
+        torch.manual_seed(seed)
+        assert_same_bits(
+            down.with_dropout(x, a, p, drawn_in, TRITON, False, False).low, ours[0].low
+        )
+        assert_same_bits(down.without_dropout(rows, a, False, TRITON).low, ours[0].low)
 
 
 @needs_gpu
 def test_a_draw_that_differs_from_atens_is_not_used(monkeypatch):
     monkeypatch.setattr(philox, "threshold_of", lambda p: 2**31)
-    monkeypatch.setattr(philox, "_checked_grid", philox._checked_grid.__wrapped__)
+    monkeypatch.setattr(down, "_checked_grid", down._checked_grid.__wrapped__)
     model, stock = pair(lora_dropout=0.3)
     with pytest.warns(RuntimeWarning, match="does not draw the masks"):
         assert_is_peft(model, stock, an_input(), BF16)

@@ -1,4 +1,4 @@
-"""LoRA's dropout, with the mask that PEFT's code would draw."""
+"""The mask of LoRA's dropout, as the backward uses it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from normswap.lora import kernels, philox
+from normswap.lora import kernels
 from normswap.spec import Kernel
 
 _LARGEST_RANK = 128
@@ -46,22 +46,11 @@ class Mask(NamedTuple):
         """`apply(low @ a)`, for a fresh `low`."""
         (rows, rank), width = low.shape, a.shape[1]
         out, data = low.new_empty((rows, width)), self.data
-        fits = low.dtype in kernels.HALF and rank <= _LARGEST_RANK and kernels.can_read(out)
-        if fits and kernels.is_aligned(a) and kernels.is_aligned(data):
+        fits = kernels.can_multiply(a, _LARGEST_RANK) and kernels.can_read(out)
+        if fits and kernels.is_aligned(data):
             data = data if self.is_packed else data.view(torch.uint8)
-            settings = (rows, rank, width, low.dtype, data.dtype, self.scale)
+            settings = (rows, width, rank, low.dtype, data.dtype, self.scale)
             if run := kernels.bind("product", self.kernel, low.device, *settings):
                 run((low, data, out, a))
                 return out
         return self.apply(torch.mm(low, a, out=out), low.dtype)
-
-
-def drop(
-    x: Tensor, p: float, drawn_in: torch.dtype, dtype: torch.dtype, kernel: Kernel
-) -> tuple[Tensor, Mask]:
-    """`dropout(x.to(drawn_in), p).to(dtype)`. On a GPU, its dtype and layout decide the mask."""
-    scale = 1 / (1 - p) if drawn_in is torch.float64 else philox.scale_of(p)
-    if found := philox.drop(x, p, drawn_in, dtype, kernel):
-        return found[0], Mask(found[1], scale, kernel)
-    dropped, is_kept = torch.native_dropout(x.to(drawn_in), p, True)
-    return dropped.to(dtype), Mask(is_kept.contiguous(), scale, kernel)
