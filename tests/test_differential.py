@@ -279,6 +279,7 @@ def what_ran(model):
     return [
         "triton" if entry.backend and not entry.reason else entry.backend
         for entry in (*found.swapped, *found.fused, *found.sites)
+        if entry.computes != "recompute"
     ]
 
 
@@ -316,7 +317,8 @@ def test_patched_is_stock(how, name, mixed):
             error = (ours.float() - theirs.float()).norm()
             assert error <= (0.04 if is_half else 2e-5) * (theirs.norm() + floor), position
     assert "triton" in what_ran(patched)
-    if "hook" not in how and "output" not in how:
+    # A selective checkpoint looks for the operators of PEFT's own code.
+    if "hook" not in how and "output" not in how and not ("selective" in how and "LoRA" in name):
         found = normswap.report(patched)
         assert set(what_ran(patched)) == {"triton"}, found
         assert found.fused
