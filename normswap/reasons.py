@@ -46,7 +46,7 @@ class Reason(enum.Enum):
     OTHER_ARGUMENTS = "this call passes something other than an input and a gate"
     HOOKED = "it has hooks or a `forward` of its own, which must see the call"
     NOT_SWAPPED = "its norm is not swapped"
-    WRAPPED_NORM = "the norm is called through a wrapper, {}"
+    WRAPPED_NORM = "the norm is called through a wrapper"
 
     # The source around a site.
     CROSSES = "`{}` runs before the steps could be joined, and may have side effects"

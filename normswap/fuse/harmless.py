@@ -96,7 +96,8 @@ class Effects:
             receiver = [node.func.value] if isinstance(node.func, ast.Attribute) else []
             parts = [*receiver, *node.args, *node.keywords]
         elif isinstance(node, ast.Attribute):
-            gap = gap if is_read and self._is_stored(node) else None
+            is_view = is_read and node.attr in ("T", "mT")
+            gap = SOME_CODE if is_view else gap if is_read and self._is_stored(node) else None
         elif not isinstance(node, _HARMLESS_SYNTAX) or (
             type(node) is ast.Subscript and not is_read
         ):

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from normswap.layout import TensorMetas
 from normswap.recognize.guard import Guard
 from normswap.recognize.record import Grammar, Program, Refusal, record
 from normswap.recognize.sandbox import Sandbox
+from normswap.runtime.autograd import needs_backward
 from normswap.runtime.cache import remember
 from normswap.runtime.modes import autocast_dtype
 
@@ -79,11 +79,10 @@ class Formula:
         self, inputs: TensorMetas, record: Callable[[TensorMetas], Program]
     ) -> frozenset[str]:
         """The inputs that the code keeps for its backward, which hangs on what needs a gradient."""
-        if not any(meta.requires_grad for meta in inputs.values()):
+        if not needs_backward(inputs):
             return frozenset()
         key = ("saved", *inputs.items(), autocast_dtype(next(iter(inputs.values())).device.type))
-        with torch.enable_grad():
-            return self.solved(key, lambda: record(inputs).saved)
+        return self.solved(key, lambda: record(inputs).saved)
 
 
 def all_trained(inputs: TensorMetas) -> TensorMetas:

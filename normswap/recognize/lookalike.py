@@ -86,6 +86,11 @@ def shows_a_rotation(callee: object) -> bool:
     return _ROTATION in _vocabulary(getattr(callee, "__func__", callee))
 
 
+def takes_tables(function: object) -> bool:
+    code = getattr(inspect.unwrap(function), "__code__", None)  # type: ignore[arg-type]
+    return bool(code and _TABLE.search(" ".join(code.co_varnames[: code.co_argcount])))
+
+
 def _rotates(code: CodeType) -> bool:
     if any(_rotates(inner) for inner in code.co_consts if isinstance(inner, CodeType)):
         return True

@@ -182,13 +182,12 @@ class _Source:
     """A fresh copy of a method's tree, to be changed and compiled."""
 
     def __init__(self, base: type[nn.Module], function: FunctionType, roles: Roles) -> None:
-        self.function, self.definition = function, read_definition(function).editable()
+        self.definition = read_definition(function).editable()
+        self.function = without_subclass_wrapper(base, function)
         self.method = Method(self.definition.node, inspect.unwrap(function), base, roles)
-        self.base = base
 
     def compile(self) -> FunctionType:
-        rebuilt = with_code(self.function, self.definition.compile())
-        return without_subclass_wrapper(self.base, self.definition.node.name, rebuilt)
+        return with_code(self.function, self.definition.compile())
 
 
 class _Found(NamedTuple):

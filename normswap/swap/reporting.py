@@ -160,6 +160,8 @@ def _add_norm(result: Report, module: nn.Module, finding: Finding, add: Row | No
     has_run = outcome is not Reason.NOT_RUN
     entry = _entry(name, cls, Row("", computes, outcome if has_run else None, has_run))
     result.swapped.append(entry)
+    if add and has_run and not (add.has_run or add.outcome):
+        add = add._replace(outcome=Reason.ADD_NOT_TAKEN)
     # An add that only shares its norm's reason for running in PyTorch is still that norm's.
     if add and (reason := _text(add.outcome)) not in ("", entry.reason):
         result.unfused.append(Entry(name, cls, computes, entry.backend, reason))

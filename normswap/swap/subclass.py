@@ -140,11 +140,10 @@ def override(original: Any, method: Method) -> Method:
     return result
 
 
-def without_subclass_wrapper(base: type[nn.Module], name: str, method: Any) -> Any:
+def without_subclass_wrapper(base: type[nn.Module], method: Any) -> Any:
     """A generated class gets that wrapper anew, around its own `forward`."""
-    return (
-        method.__wrapped__ if name == "forward" and _wraps_forward_of_subclasses(base) else method
-    )
+    is_wrapped = method is base.forward and _wraps_forward_of_subclasses(base)
+    return method.__wrapped__ if is_wrapped else method
 
 
 class _Replacements(threading.local):

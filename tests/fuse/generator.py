@@ -161,6 +161,10 @@ def source_of(draw):
     draw.shuffle(templates)
     lines = [line for template in templates for line in lines_of(template, draw)]
     lines.append(f"return {', '.join(draw.sample('abcdr', draw.randint(2, 5)))}")
+    return source_with(lines)
+
+
+def source_with(lines):
     return HEAD + textwrap.indent("\n".join(lines), " " * 8) + "\n"
 
 
@@ -289,14 +293,19 @@ class Verdict(NamedTuple):
     counts: collections.Counter
 
 
-def judge(seed, folder):
-    draw = random.Random(seed)
-    source, use = source_of(draw), USES[seed % len(USES)]
+def load(source, seed, folder):
     path = Path(folder, f"generated_{seed}.py")
     path.write_text(source)
     spec = importlib.util.spec_from_file_location(path.stem, path)
     spec.loader.exec_module(code := importlib.util.module_from_spec(spec))
+    return code
 
+
+def judge(seed, folder, body=None):
+    """The seed picks the use, the dtype, the parts and, without a `body`, the method."""
+    draw = random.Random(seed)
+    source, use = source_with(body.split("; ")) if body else source_of(draw), USES[seed % len(USES)]
+    code = load(source, seed, folder)
     torch.manual_seed(seed)
     dtype = HALF if use != "autocast" and draw.random() < 0.4 else torch.float32
     template = randomize(code.Block(draw)).to(DEVICE, dtype)

@@ -311,9 +311,11 @@ def test_real_blocks_are_fused(family, count):
     fused = count_adds(lambda: model(**inputs))
     report = normswap.report(model)
     normswap.patch(model, kernel="triton", fuse=False)
-    # A rotation of q and k has two adds.
-    rotations = [entry for entry in report.sites if entry.computes == "rotary embedding"]
-    assert count_adds(lambda: model(**inputs)) - fused == count + 2 * len(rotations)
+    # A rotation of q and k has two adds, and so has a GELU that is spelled out.
+    kinds = [entry.computes for entry in report.sites]
+    assert count_adds(lambda: model(**inputs)) - fused == count + 2 * (
+        kinds.count("rotary embedding") + kinds.count("activation")
+    )
     assert len(report.fused) == count
 
 

@@ -296,7 +296,7 @@ def test_inline_norms_run_on_triton_and_satisfy_strict():
         e.name for e in report.sites if (e.computes, e.backend) == ("inline norm", "triton")
     )
     assert ran == ["group_norm", "layer_norm", "own", "plain_norm"]
-    assert report.summary == "normswap: norms: 4 taken, 0 left; residual adds: 1 taken, 0 left"
+    assert report.summary == "normswap: norms: 5 taken, 0 left; residual adds: 1 taken, 0 left"
     assert not report.skipped
 
 
@@ -332,3 +332,64 @@ def test_an_add_before_a_norm_is_fused_or_listed():
     reasons = {entry.name: entry.reason for entry in report.unfused}
     assert list(reasons) == ["viewed", "helped", "later"]
     assert ["view" in reasons["viewed"], "method" in reasons["helped"]] == [True, True]
+
+
+class Halves(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.norm = nn.Linear(16, 16), nn.Linear(16, 16), RMS(16)
+        self.register_buffer("tables", torch.randn(2, 4, 16))
+
+    def rotate(self, q, k, cos, sin):
+        return q * cos + turn_halves(q) * sin, k * cos + turn_halves(k) * sin
+
+    def forward(self, x):
+        cos, sin = self.tables
+        return self.rotate(self.q(x), self.k(self.norm(x)), cos, sin)
+
+
+def test_q_and_k_have_backwards_of_their_own():
+    x, results = randn(3, 4, 16), []
+    for module in (pair := patched_pair(Halves())):
+        module.k.weight.register_hook(lambda gradient: 2 * gradient)
+        for y in module(x):
+            y.sin().sum().backward()
+            results.append(
+                [p.grad if p.grad is None else p.grad.clone() for p in module.parameters()]
+            )
+    torch.testing.assert_close(results[:2], results[2:], rtol=1e-4, atol=1e-4)
+    assert sites_on_triton(pair[0]) == ["rotary embedding"]
+
+
+@pytest.mark.parametrize("dtype", [torch.long, torch.bool, torch.complex64])
+@pytest.mark.parametrize("side", [0, 1])
+def test_operands_that_are_no_real_floats(dtype, side):
+    class Mixed(nn.Module):
+        def forward(self, a, b):
+            return torch.sigmoid(a) * b, F.layer_norm((a + b).real.float(), (16,)) * (1 + a) + b
+
+    operands = list(3 * randn(2, 4, 16))
+    operands[side] = operands[side].to(dtype)
+    ours, stock = patched_pair(Mixed())
+    torch.testing.assert_close(ours(*operands), stock(*operands), rtol=1e-4, atol=1e-4)
+
+
+def test_a_second_derivative_reaches_a_weight_that_the_original_does_not_save():
+    x, results = randn(3, 16).requires_grad_(), []
+    for module in patched_pair(blocks.OnePlusRMS(16)):
+        (dx,) = torch.autograd.grad(module(x).sin().sum(), x, create_graph=True)
+        results.append(torch.autograd.grad(dx.square().sum(), [x, module.weight]))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("family", "snapshots"), [("qwen3", 1), ("bert", 0)])
+def test_usual_blocks_copy_only_what_their_caller_could_change(family, snapshots):
+    model = normswap.patch(pair(family, num_hidden_layers=1)[0].bfloat16(), kernel="triton")
+    nodes, plans = [model.base_model(batch(family)["input_ids"])[0].grad_fn], {}
+    for node in nodes:
+        nodes += [earlier for earlier, _ in node.next_functions if earlier and earlier not in nodes]
+        plans |= {node: node.plan} if hasattr(node, "plan") else {}
+    assert not any(plan._snapshots or plan.cloned for plan in plans.values())
+    # The input of a block's first norm, and of the model's last.
+    copied = [p for p in plans.values() if p.spec.residual_dtype and "residual" not in p.operands]
+    assert len(copied) == 2 * snapshots

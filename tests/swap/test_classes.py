@@ -2,10 +2,13 @@
 
 import abc
 import copy
+import functools
 import pickle
+from math import sqrt
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import normswap
@@ -113,3 +116,83 @@ def test_pytorchs_encoder_layer_keeps_its_fast_path_after_training():
     ):
         layer.eval()(x)
     assert "aten::_transformer_encoder_layer_fwd" in [event.name for event in profile.events()]
+
+
+@pytest.fixture(params=["a block", "a norm"])
+def own_class(request):
+    """A class that a test may change, and a patched and a stock instance of it."""
+
+    class Block(PreNorm):
+        calls = 0
+
+        def forward(self, x):
+            type(self).calls += 1
+            y = self.second(x + self.mix(x))
+            return F.silu(self.gate(y)) * self.up(y) / sqrt(x.size(-1))
+
+    class Norm(RMS):
+        def forward(self, x):
+            return self.weight * x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * sqrt(1.0)
+
+    cls = Block if request.param == "a block" else Norm
+    stock = cls(16).to(DEVICE)
+    model = normswap.patch(copy.deepcopy(stock), kernel="triton")
+    model(randn(3, 16))
+    assert type(model) is not cls and backends(model) - {None} == {"triton"}
+    return cls, model, stock
+
+
+def test_a_write_to_the_class_lands_on_the_users(own_class):
+    cls, model, _ = own_class
+    type(model).note = 1
+    type(model).note += 1
+    assert vars(cls)["note"] == 2
+    del type(model).note
+    assert not hasattr(cls, "note")
+
+
+@pytest.mark.parametrize("wraps", [functools.wraps, lambda function: lambda wrapper: wrapper])
+def test_a_forward_that_is_wrapped_through_the_patched_class_runs_once_for_all(own_class, wraps):
+    (cls, model, stock), x = own_class, randn(3, 16)
+    expected, original, found = stock(x), cls.forward, type(model).forward
+    type(model).forward = wraps(found)(lambda self, x: 2 * found(self, x))
+    torch.testing.assert_close([model(x), stock(x)], [2 * expected] * 2)
+    type(model).forward = found
+    assert cls.forward is original
+    torch.testing.assert_close(model(x), expected)
+
+
+def test_code_that_a_notebook_has_reloaded_runs(own_class):
+    (cls, model, _), x = own_class, randn(3, 16)
+    cls.forward.__code__ = (lambda self, x: -x).__code__
+    assert torch.equal(model(x), -x)
+    assert torch.equal(normswap.patch(nn.Sequential(model, nn.LayerNorm(2)))[0](x), -x)
+
+
+def test_fx_finds_the_functions_of_the_users_file(own_class):
+    (cls, model, stock), x = own_class, randn(3, 16)
+    assert type(model).forward.__globals__ is cls.forward.__globals__
+    torch.testing.assert_close(torch.fx.symbolic_trace(model)(x), stock(x))
+
+
+def test_a_library_can_derive_from_the_patched_class_and_an_abstract_one(own_class):
+    (cls, model, stock), x = own_class, randn(3, 16)
+
+    class Wrapped(type(model), abc.ABC):
+        pass
+
+    model.__class__ = Wrapped
+    assert isinstance(model, cls)
+    torch.testing.assert_close(model(x), stock(x))
+
+
+def test_a_forward_that_its_author_compiled_stays_one_graph():
+    class Compiled(PreNorm):
+        @torch.compile(backend="eager", fullgraph=True)
+        def forward(self, x):
+            return F.silu(self.gate(x)) * self.up(x)
+
+    stock, x = Compiled(16).to(DEVICE), randn(3, 16)
+    model = normswap.patch(copy.deepcopy(stock), kernel="triton")
+    assert torch.equal(model(x), stock(x))
+    assert "torch.compile" in normswap.report(model).sites[0].reason

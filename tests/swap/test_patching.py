@@ -1,9 +1,12 @@
+import concurrent.futures
 import copy
 import inspect
 import io
 import logging
 import pickle
+import threading
 import types
+import warnings
 
 import pytest
 import torch
@@ -290,3 +293,32 @@ def test_scripted_and_lazy_neighbours_are_left_alone():
     model = normswap.patch(nn.Sequential(nn.LazyLinear(8), scripted, nn.LayerNorm(8)))
     assert names(normswap.report(model).swapped) == ["2"]
     assert normswap.unpatch(model)(torch.ones(2, 3)).shape == (2, 8)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("container", [nn.ModuleList, lambda blocks: nn.Sequential(*blocks)])
+@pytest.mark.parametrize("script", [torch.jit.script, lambda m: torch.jit.trace(m, torch.ones(8))])
+def test_a_container_of_scripted_blocks_is_left_alone(container, script):
+    blocks = container([script(nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8))) for _ in range(2)])
+    model = normswap.patch(nn.ModuleDict({"blocks": blocks, "norm": nn.LayerNorm(8)}))
+    assert names(normswap.report(model).swapped) == ["norm"]
+
+
+def test_threads_that_make_their_first_calls_together():
+    model, stock = pair("qwen3", rms_norm_eps=3e-5, num_hidden_layers=1)
+    normswap.patch(model, kernel="triton")
+    inputs, barrier, filters = batch("qwen3"), threading.Barrier(6), list(warnings.filters)
+
+    def loss(module):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return module(**inputs).loss
+
+    def first_call(_):
+        barrier.wait()
+        return loss(model)
+
+    with concurrent.futures.ThreadPoolExecutor(6) as pool:
+        losses = list(pool.map(first_call, range(6)))
+    assert warnings.filters == filters
+    torch.testing.assert_close(losses, [loss(stock)] * 6, rtol=1e-2, atol=0)
+    assert backends(model) == {"triton"}

@@ -1,12 +1,14 @@
-"""Patched models that earlier releases pickled."""
+"""Pickled patched models, of earlier releases and of this one."""
 
+import pickle
+import pickletools
 from pathlib import Path
 
 import pytest
 import torch
 
 import normswap
-from tests.models import backends, gradients
+from tests.models import backends, batch, build, gradients, step
 from tests.support import DEVICE
 
 STORED = sorted((Path(__file__).parent / "pickles").glob("*/*.pt"))
@@ -30,3 +32,14 @@ def test_a_released_pickle_loads_runs_and_unpatches(path):
         normswap.unpatch(model)
     assert (results[0] - results[1]).norm() <= 0.03 * results[1].norm()
     assert not any(module._forward_pre_hooks for module in model.modules())
+
+
+def test_a_new_pickle_names_one_function_of_ours():
+    model = normswap.patch(build("qwen3"), kernel="triton", exclude="q_norm", recompute=True)
+    step(model, batch("qwen3"), autocast=True)
+    data = pickle.dumps([model, type(model.model.norm)], protocol=2)
+    named = {name for op, name, _ in pickletools.genops(data) if op.name == "GLOBAL"}
+    assert {name for name in named if "normswap" in name} == {"normswap.swap.pickles restore"}
+    twin = pickle.loads(data)[0]
+    step(twin, batch("qwen3"), autocast=True)
+    assert normswap.report(twin) == normswap.report(model)

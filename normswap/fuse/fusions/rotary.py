@@ -266,7 +266,7 @@ def _finds(function: FunctionType, owner: type | None) -> bool:
 
 def _resembles(callee: object) -> bool:
     function = hub_kernels.plain_version(callee) or callee
-    return liger.is_rotation(function) or lookalike.shows_a_rotation(function)
+    return lookalike.takes_tables(function) or lookalike.shows_a_rotation(function)
 
 
 FUSION = Fusion("rotary embedding", match, _finds, _foresee, _resembles, compiles=True)
