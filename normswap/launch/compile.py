@@ -36,7 +36,6 @@ TRITON_DTYPES = {
     torch.float64: tl.float64,
     torch.float8_e4m3fn: tl.float8e4nv,
     torch.int8: tl.int8,
-    torch.uint8: tl.uint8,
     torch.int64: tl.int64,
 }
 _EXTRAS = ("global_scratch_size", "profile_scratch_size", "instrumentation_mode")

@@ -11,8 +11,8 @@ from normswap.kernels.jit import static
 from normswap.kernels.lora import OCTETS, apply_kernel, down_kernel, product_kernel
 from normswap.launch.compile import TRITON_DTYPES, Integer, Launch, Pointer
 
-DOWN = (8, 16, 64, 2)
-PRODUCT = (64, 128, 4)
+DOWN = (4, 16, 64, 3)
+PRODUCT = (32, 128, 4)
 
 
 class IO(NamedTuple):
@@ -71,8 +71,8 @@ def down(
 ) -> Launch:
     """A `rank` of 0 has no product. A call passes the seed's halves, the offset and a threshold."""
     parts, height, columns, stages = DOWN
-    # A wider `a` or `x` takes more shared memory.
-    columns //= 1 + (rank > 32 or source.itemsize > 2)
+    # The tile decides the order of the sum, so it depends on nothing but the shape of `a`.
+    columns //= 1 + (rank > 32)
     parts = min(parts, _power_of_two(-(-width // columns)))
     narrow = dtype if rank else None
     io = _pointers(
@@ -90,10 +90,9 @@ def apply(count: int, source: torch.dtype, out: torch.dtype, scale: float) -> La
 
 
 def product(
-    rows: int, width: int, rank: int, dtype: torch.dtype, mask: torch.dtype, scale: float
+    rows: int, width: int, rank: int, dtype: torch.dtype, is_packed: bool, scale: float
 ) -> Launch:
-    """`mask` is int8 for bits, and uint8 for booleans."""
     height, columns, warps = PRODUCT
-    io, tile = _pointers(dtype, mask, dtype, dtype), _tile(dtype, rank, height, columns)
+    io, tile = _pointers(dtype, torch.int8, dtype, dtype), _tile(dtype, rank, height, columns)
     grid = (-(-rows // height) * -(-width // columns), 1)
-    return Launch(product_kernel, grid, (io, *_sizes(rows, width), scale, tile), warps)
+    return Launch(product_kernel, grid, (io, *_sizes(rows, width), scale, is_packed, tile), warps)

@@ -48,9 +48,8 @@ class Mask(NamedTuple):
         out, data = low.new_empty((rows, width)), self.data
         fits = kernels.can_multiply(a, _LARGEST_RANK) and kernels.can_read(out)
         if fits and kernels.is_aligned(data):
-            data = data if self.is_packed else data.view(torch.uint8)
-            settings = (rows, width, rank, low.dtype, data.dtype, self.scale)
+            settings = (rows, width, rank, low.dtype, self.is_packed, self.scale)
             if run := kernels.bind("product", self.kernel, low.device, *settings):
-                run((low, data, out, a))
+                run((low, data if self.is_packed else data.view(torch.int8), out, a))
                 return out
         return self.apply(torch.mm(low, a, out=out), low.dtype)

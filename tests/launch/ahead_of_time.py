@@ -172,15 +172,15 @@ def usual_fusions(card):
 
 def usual_lora(card):
     sizes, threads = (99, 4096), 2048 * card.processors
-    for rank, source, vector in ((16, BF16, 4), (16, FP32, 4), (32, BF16, 8), (64, FP32, 4)):
+    for rank, source, vector in ((16, BF16, 4), (16, FP32, 4), (16, BF16, 8), (32, FP32, 4), (64, FP32, 4)):
         for writes in (False, True):
             yield lora.down(*sizes, rank, source, BF16, writes, writes, 1.1, threads, vector)
     yield lora.down(*sizes, 0, BF16, FP32, True, True, 1.1, threads, 4)
     yield lora.down(*sizes, 16, BF16, BF16, False, True)
     yield lora.down(99, 24, 4, FP16, FP16, False, False)
     yield lora.apply(99 * 4096, BF16, FP32, 1.1)
-    for rank, mask in ((4, torch.int8), (16, torch.int8), (16, torch.uint8), (128, torch.int8)):
-        yield lora.product(*sizes, rank, BF16, mask, 1.1)
+    for rank, is_packed in ((4, True), (16, True), (16, False), (128, True)):
+        yield lora.product(*sizes, rank, BF16, is_packed, 1.1)
 
 
 def spilled_bytes(compiled):

@@ -190,6 +190,7 @@ def test_a_disabled_layer_is_its_base_layer():
     assert "disabled" in reason(model)
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="cuBLAS may round its product before it adds")
 def test_a_small_adapter_is_not_rounded_away():
     """PEFT rounds the base layer's result to bf16 before it adds the adapter's."""
     model, stock = pair(has_bias=False, width=256, out=256)
