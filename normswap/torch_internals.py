@@ -72,6 +72,7 @@ children_of = attrgetter(CHILDREN)
 pre_hooks_of = attrgetter("_forward_pre_hooks")
 hooks_of = attrgetter("_forward_hooks")
 version_of = attrgetter("_version")
+set_grad_enabled = _find("_C._set_grad_enabled", torch.set_grad_enabled)
 saved_tensor_handles = attrgetter("_raw_saved_tensors")
 
 _OPERATOR_HOMES = [
@@ -178,6 +179,14 @@ def has_foreign_hooks(module: nn.Module) -> bool:
     return has_hooks(
         module, HOOK_KEY in module._forward_pre_hooks, HOOK_KEY in module._forward_hooks
     )
+
+
+def weight_and_bias(linear: Any) -> tuple[Any, Any]:
+    """Without `Module.__getattr__`, unless a library has turned them into plain attributes."""
+    stored = linear._parameters
+    if "weight" in stored and "bias" in stored and linear.__dict__.keys().isdisjoint(stored):
+        return stored["weight"], stored["bias"]
+    return linear.weight, linear.bias
 
 
 def inspects_hooks(forward: Any) -> bool:

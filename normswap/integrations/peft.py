@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from normswap.reasons import Fallback, Reason
-from normswap.torch_internals import children_of
+from normswap.torch_internals import children_of, weight_and_bias
 
 _PLAIN, _BITSANDBYTES = "peft.tuners.lora.layer", "peft.tuners.lora.bnb"
 _KNOWN_FORWARDS = {
@@ -88,7 +88,8 @@ def active_adapter(layer: Any) -> Adapter | Fallback:
     a, b, scale = downs[name], children_of(children["lora_B"])[name], layer.scaling[name]
     if type(a) is not nn.Linear or type(b) is not nn.Linear or not isinstance(scale, int | float):
         return Reason.ADAPTER_NOT_LINEAR
-    if a.bias is not None or b.bias is not None:
+    (down, down_bias), (up, up_bias) = weight_and_bias(a), weight_and_bias(b)
+    if down_bias is not None or up_bias is not None:
         return Reason.ADAPTER_BIAS
     dropout, p = children_of(children["lora_dropout"])[name], 0.0
     if type(dropout) is nn.Dropout and not dropout.inplace and 0 <= dropout.p < 1:
@@ -99,7 +100,7 @@ def active_adapter(layer: Any) -> Adapter | Fallback:
     casts = type(layer).forward.__module__ != _BITSANDBYTES or not torch.is_autocast_enabled()
     casts_input = casts and getattr(layer, "cast_input_dtype_enabled", True)
     base, parts, is_disabled = children["base_layer"], (a, b, dropout), layer.disable_adapters
-    return Adapter(base, a.weight, b.weight, scale, p, parts, is_disabled, casts_input, casts)
+    return Adapter(base, down, up, scale, p, parts, is_disabled, casts_input, casts)
 
 
 def add_adapter(adapter: Adapter, x: Tensor, result: Tensor) -> Tensor:

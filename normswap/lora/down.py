@@ -24,26 +24,30 @@ _NO_DRAW = (0, 0, 0, 0)
 
 
 class Down(NamedTuple):
-    """`dropped` has the rows that `a` read, and `low` is their product. Neither has a gradient."""
+    """`dropped` has the rows that `a` read, and `low` is their product. Neither has a gradient.
+
+    `is_on_triton` says that our kernel read the input, and drew the mask if there is one.
+    """
 
     dropped: Tensor
     mask: Mask | None
     low: Tensor
+    is_on_triton: bool = False
 
 
 def without_dropout(x: Tensor, a: Tensor, copies: bool, kernel: Kernel) -> Down:
-    """With `copies`, `dropped` shares no memory with `x`."""
+    """`x` has no gradient. With `copies`, `dropped` shares no memory with `x`."""
     rows = x.reshape(-1, x.shape[-1])
     writes = copies or x.dtype is not a.dtype
     if kernels.can_multiply(a, _LARGEST_RANK) and kernels.can_read(rows):
-        settings = (*rows.shape, len(a), x.dtype, a.dtype, False, writes)
+        settings = (*rows.shape, a.shape[0], x.dtype, a.dtype, False, writes)
         if run := kernels.bind("down", kernel, x.device, *settings):
             dropped = torch.empty_like(rows, dtype=a.dtype) if writes else rows
-            low = a.new_empty((len(rows), len(a)))
+            low = a.new_empty((rows.shape[0], a.shape[0]))
             run((rows, None, dropped, a, low), *_NO_DRAW)
-            return Down(dropped, None, low)
+            return Down(dropped, None, low, True)
     dropped = rows.to(a.dtype, copy=copies)
-    return Down(dropped, None, torch.mm(dropped, a.t()))
+    return Down(dropped, None, torch.mm(dropped, a.detach().t()))
 
 
 def with_dropout(
@@ -63,7 +67,7 @@ def with_dropout(
             if found := _draw(x, a, p, grid, kernel, needs_mask, needs_rows):
                 return found
     dropped, is_kept = torch.native_dropout(x.to(drawn_in), p, True)
-    dropped, _, low = without_dropout(dropped.to(a.dtype), a, False, kernel)
+    dropped, _, low, _ = without_dropout(dropped.to(a.dtype), a, False, kernel)
     return Down(dropped, Mask(is_kept.contiguous(), scale, kernel), low)
 
 
@@ -85,8 +89,8 @@ def _draw(
     low = a.new_empty((rows, rank))
     run((x, bits, dropped, a, low), *philox.reserve(x, p, grid))
     if not multiplies:
-        torch.mm(dropped, a.t(), out=low)
-    return Down(dropped, Mask(bits, scale, kernel), low)
+        torch.mm(dropped, a.detach().t(), out=low)
+    return Down(dropped, Mask(bits, scale, kernel), low, True)
 
 
 @functools.cache

@@ -26,17 +26,18 @@ from normswap.torch_internals import (
     lazy_clone,
     saved_tensor_handles,
     saved_tensor_hooks,
+    weight_and_bias,
 )
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 class FusedLora:
-    """`outcome` is that of the latest call, and `has_drawn` whether our kernel drew its mask."""
+    """`outcome` is that of the latest call. A fused call may need no kernel of ours."""
 
     kernel: Kernel
     outcome: Outcome = Reason.NOT_RUN
-    has_drawn = False
+    is_on_triton = False
 
     def run(self, layer: nn.Module, x: Any) -> Tensor | None:
         """The layer's result, or `None` if PEFT's code is to run."""
@@ -58,7 +59,7 @@ class FusedLora:
         if base is not None:
             return self._fuse(adapter, x, *base, dtype, autocast)
         result = adapter.base(x)
-        if not _is_plain(result, x.device) or result.shape != (*x.shape[:-1], len(adapter.b)):
+        if not _is_plain(result, x.device) or result.shape != (*x.shape[:-1], adapter.b.shape[0]):
             self.outcome = Reason.NOT_PLAIN
             return peft.add_adapter(adapter, x, result)
         dtype = adapter.result_dtype(result.dtype, _computed_in(adapter.a.dtype, autocast))
@@ -75,7 +76,7 @@ class FusedLora:
         if dispatch_mode_count():
             # FLOP counters and selective checkpoints know a linear layer by its operator.
             reason = Reason.MODE(type(dispatch_modes()[0]).__name__)
-        elif any("forward" in vars(part) or has_foreign_hooks(part) for part in adapter.parts):
+        elif any(map(_is_watched, adapter.parts)):
             reason = Reason.ADAPTER_HOOKED
         if reason := as_at_first(id(layer), reason):
             return reason
@@ -87,6 +88,8 @@ class FusedLora:
             return Reason.SHAPES(tuple(x.shape), tuple(a.shape))
         if x.is_inference() and is_grad_enabled():
             return Reason.INFERENCE_TENSOR
+        if adapter.input_dtype(x) is a.dtype is b.dtype:
+            return None
         autocast = autocast_dtype(device.type)
         dtypes = {_computed_in(d, autocast) for d in (adapter.input_dtype(x), a.dtype, b.dtype)}
         return Reason.ADAPTER_DTYPES if len(dtypes) > 1 else None
@@ -111,21 +114,25 @@ class FusedLora:
         needs_rows = keeps and a.requires_grad and not recomputation
         if adapter.p:
             settings = (adapter.p, drawn_in, self.kernel, keeps, needs_rows)
-            first = down.with_dropout(x.detach(), a.detach(), *settings)
+            first = down.with_dropout(x.detach(), a, *settings)
         else:
             # Where PEFT saves a cast, the caller is free to write to the input afterwards.
             copies = needs_rows and given is x and drawn_in is not x.dtype
-            first = down.without_dropout(given.detach(), a.detach(), copies, self.kernel)
+            first = down.without_dropout(given.detach(), a, copies, self.kernel)
         if output:
             # Our kernel only reads `x`, but asking for its address clears the mark.
             lazy_clone(output.alias)
-        self.has_drawn = bool(first.mask and first.mask.is_packed)
+        self.is_on_triton = first.is_on_triton
 
         operands = node.Operands(given, weight, addend, a, adapter.b.to(narrow))
         y = node.run(operands, first, adapter.scale, dtype)
         if recomputation and y.grad_fn:
             _drop_inputs(y, given, recomputation, first.mask, narrow)
         return y
+
+
+def _is_watched(part: nn.Module) -> bool:
+    return "forward" in part.__dict__ or has_foreign_hooks(part)
 
 
 def _is_plain(tensor: Any, device: torch.device | None = None) -> bool:
@@ -158,11 +165,12 @@ def _base_tensors(
         return None
     if as_at_first(id(base), Reason.HOOKED if has_foreign_hooks(base) else None):
         return None
-    weight, bias, dtype = base.weight, base.bias, _computed_in(x.dtype, autocast)
+    (weight, bias), dtype = weight_and_bias(base), _computed_in(x.dtype, autocast)
     for tensor in (weight,) if bias is None else (weight, bias):
         if not _is_plain(tensor, x.device) or _computed_in(tensor.dtype, autocast) is not dtype:
             return None
-    return weight.to(dtype), None if bias is None else bias.to(dtype)
+    weight = weight if weight.dtype is dtype else weight.to(dtype)
+    return weight, None if bias is None else bias.to(dtype)
 
 
 def _keeps_saved_tensors() -> bool:

@@ -15,7 +15,7 @@ from torch.compiler import is_compiling
 from normswap.layout import describe
 from normswap.lora.down import Down
 from normswap.lora.mask import Mask
-from normswap.torch_internals import direct_apply, dispatch_mode_count
+from normswap.torch_internals import direct_apply, dispatch_mode_count, set_grad_enabled
 
 
 class Operands(NamedTuple):
@@ -31,40 +31,41 @@ class Operands(NamedTuple):
     b: Tensor
 
 
-class _Forward(NamedTuple):
-    y: Tensor
-    dropped: Tensor
-    low: Tensor
-    mask: Mask | None
-    scale: float
-
-
 SAVED_INPUTS = (0, 1)
 """Where `dropped` and `x` lie among the node's saved tensors."""
 
 
 def run(operands: Operands, down: Down, scale: float, dtype: torch.dtype) -> Tensor:
     """The result, in `dtype`."""
-    (x, weight, addend, _, b), (dropped, mask, low) = operands, down
-    y = low.new_empty((*x.shape[:-1], b.shape[0]), dtype=dtype)
-    out = y.detach().view(-1, b.shape[0])
-    if is_grad_enabled():
-        # A checkpoint's second run stops once all is saved. With the node made first, the last
-        # layer in a checkpoint never gets to its wide matmul.
-        y = _apply(_Forward(y, dropped, low, mask, scale), *operands)[0]
-    with torch.no_grad():
-        if addend is not None:
-            addend = addend.reshape(out.shape) if weight is None else addend
-        if dtype is not low.dtype:
-            product = torch.mm(low, b.t()).mul_(scale)
-            out.copy_(product if addend is None else product + addend)
-        elif addend is None:
-            out.addmm_(low, b.t(), beta=0, alpha=scale)
-        else:
-            torch.addmm(addend, low, b.t(), alpha=scale, out=out)
-        if weight is not None:
-            out.addmm_(x.reshape(dropped.shape), weight.t())
+    y = down.low.new_empty((*operands.x.shape[:-1], operands.b.shape[0]), dtype=dtype)
+    if not is_grad_enabled():
+        _fill(y, operands, down.low, scale)
+        return y
+    # A checkpoint's second run stops once all is saved. With the node made first, the last layer
+    # in a checkpoint never gets to its wide matmul.
+    y = _apply((y, down, scale), *operands)[0]
+    set_grad_enabled(False)
+    try:
+        _fill(y, operands, down.low, scale)
+    finally:
+        set_grad_enabled(True)
     return y
+
+
+def _fill(y: Tensor, operands: Operands, low: Tensor, scale: float) -> None:
+    x, weight, addend, _, b = operands
+    out = y.view(low.shape[0], -1)
+    if addend is not None and weight is None:
+        addend = addend.reshape(out.shape)
+    if y.dtype is not low.dtype:
+        product = torch.mm(low, b.t()).mul_(scale)
+        out.copy_(product if addend is None else product + addend)
+    elif addend is None:
+        out.addmm_(low, b.t(), beta=0, alpha=scale)
+    else:
+        torch.addmm(addend, low, b.t(), alpha=scale, out=out)
+    if weight is not None:
+        out.addmm_(x.reshape(low.shape[0], -1), weight.t())
 
 
 def run_without_adapter(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -79,8 +80,11 @@ class _Node(torch.autograd.Function):
     """It returns `dropped` and `low` too, so that a double backward can pass through them."""
 
     @staticmethod
-    def forward(ctx: Any, forward: _Forward, *operands: Any) -> tuple[Tensor, ...]:
-        (y, dropped, low, mask, ctx.scale), (x, weight, addend, a, b) = forward, operands
+    def forward(
+        ctx: Any, computed: tuple[Tensor, Down, float], *operands: Any
+    ) -> tuple[Tensor, ...]:
+        y, (dropped, mask, low, _), ctx.scale = computed
+        x, weight, addend, a, b = operands
         for_x, for_weight, _, for_a, for_b = ctx.needs_input_grad[1:]
         ctx.shape, ctx.addend_shape = x.shape, None if addend is None else addend.shape
         ctx.mask = mask and (mask.scale, mask.kernel)

@@ -35,7 +35,7 @@ class LoraState(State, FusedLora):
         if not peft.has_known_forward(base := original_class(module)):
             reason = Reason.OTHER_LORA_LAYER(f"{base.forward.__module__}.{base.__name__}")
         has_run = not reason and self.outcome is not Reason.NOT_RUN
-        backend = "triton" if self.has_drawn else "pytorch"
+        backend = "triton" if self.is_on_triton else "pytorch"
         yield Row("", LORA, self.outcome if has_run else reason, has_run, backend)
 
 

@@ -172,7 +172,13 @@ def usual_fusions(card):
 
 def usual_lora(card):
     sizes, threads = (99, 4096), 2048 * card.processors
-    for rank, source, vector in ((16, BF16, 4), (16, FP32, 4), (16, BF16, 8), (32, FP32, 4), (64, FP32, 4)):
+    for rank, source, vector in (
+        (16, BF16, 4),
+        (16, FP32, 4),
+        (16, BF16, 8),
+        (32, FP32, 4),
+        (64, FP32, 4),
+    ):
         for writes in (False, True):
             yield lora.down(*sizes, rank, source, BF16, writes, writes, 1.1, threads, vector)
     yield lora.down(*sizes, 0, BF16, FP32, True, True, 1.1, threads, 4)

@@ -63,6 +63,7 @@ def checkpointed(model, x):
     return checkpoint(model, x, use_reentrant=False)
 
 
+@pytest.mark.sampled(5)
 @precisions
 @dropouts
 @pytest.mark.parametrize("has_bias", [False, True])
@@ -91,6 +92,7 @@ def test_in_float64():
     assert reason(model) == ""
 
 
+@pytest.mark.sampled(2)
 @dropouts
 def test_any_of_its_tensors_may_be_frozen(p):
     model, stock = pair(FP32, lora_dropout=p)
@@ -112,6 +114,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.sampled(5)
 @dropouts
 @pytest.mark.parametrize("precision", ["bf16, autocast", "fp32, autocast", "bf16"])
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -145,6 +148,7 @@ BASES = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize(("dtype", "autocast"), [(BF16, BF16), (BF16, None), (FP32, BF16)])
 @pytest.mark.parametrize("base", BASES)

@@ -41,10 +41,11 @@ def seeded_step(model, inputs, autocast=False):
     return step(model, inputs, autocast), generator_state()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-@pytest.mark.parametrize("family", ["qwen3", "bert", "gpt2"])
+@pytest.mark.parametrize("family", ["bert", "qwen3", "gpt2"])
 def test_patching_before_or_after_peft_is_the_same(family):
-    base, inputs, options = build(family), batch(family), {"lora_dropout": 0.2}
+    base, inputs, options = build(family, num_hidden_layers=1), batch(family), {"lora_dropout": 0.2}
     stock = with_lora(copy.deepcopy(base), **options)
     after = normswap.patch(copy.deepcopy(stock), kernel="triton")
     # A copy of a patched model watches for LoRA layers too.
@@ -68,7 +69,9 @@ def test_a_late_layer_follows_exclude_and_other_models_are_left_alone():
 
 
 def test_a_late_layer_on_the_model_itself_is_reported():
-    model = with_lora(normswap.patch(build("llama"), kernel="triton"), ["lm_head"])
+    model = with_lora(
+        normswap.patch(build("llama", num_hidden_layers=1), kernel="triton"), ["lm_head"]
+    )
     assert "added after `patch`" in reasons(model)[0]
     step(normswap.patch(model, kernel="triton"), batch("llama"))
     assert reasons(model) == [""]
@@ -76,17 +79,18 @@ def test_a_late_layer_on_the_model_itself_is_reported():
 
 def held_bytes(model, autocast):
     """The memory of the tensors that a forward pass leaves alive, wherever they are held."""
-    made = []
     gc.collect()
     with torch.profiler.profile(profile_memory=True) as profile:
         with torch.autocast(DEVICE, BF16, enabled=autocast):
-            made.append(model(**batch("qwen3", length=32)).loss)
+            loss = model(**batch("qwen3", length=32)).loss
         gc.collect()
+    assert loss.requires_grad
     events = profile.profiler.kineto_results.events()
     return sum(event.nbytes() for event in events if event.name() == "[memory]")
 
 
-@pytest.mark.parametrize("p", [0, 0.2])
+@pytest.mark.sampled(6)
+@pytest.mark.parametrize("p", [0.2, 0])
 @pytest.mark.parametrize(("dtype", "autocast"), [(BF16, True), (BF16, False), (FP32, True)])
 def test_recompute_keeps_no_input_of_an_adapter(dtype, autocast, p):
     base = build("qwen3", num_hidden_layers=1).to(dtype)
@@ -109,6 +113,7 @@ def test_recompute_keeps_no_input_of_an_adapter(dtype, autocast, p):
     assert saved >= 0.95 * elements * (2 if autocast else 4)
 
 
+@pytest.mark.exhaustive
 def test_a_pickled_model_is_fused_again(folder):  # noqa: F811
     model = with_lora(load(folder, dtype=BF16).to(DEVICE), lora_dropout=0.2)
     normswap.patch(model, kernel="triton", strict=True, recompute=True)
@@ -131,6 +136,7 @@ def distance(ours, theirs):
     return ((flat[0] - flat[1]).norm() / flat[1].norm()).item()
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.filterwarnings("ignore:MatMul8bitLt")
 @pytest.mark.parametrize(("dtype", "autocast"), [(FP32, False), (FP32, True), (BF16, True)])
 @pytest.mark.parametrize("bits", [4, 8])
@@ -146,6 +152,7 @@ def test_qlora(bits, dtype, autocast, folder):  # noqa: F811
     assert reasons(model) == [""] * 7
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("base", ["bf16", "fp32", "4 bits"])
 def test_dpos_first_loss_is_exactly_log_2(base, folder):  # noqa: F811
     if base == "4 bits":
@@ -173,6 +180,7 @@ def test_dpos_first_loss_is_exactly_log_2(base, folder):  # noqa: F811
     assert reasons(model) == [""] * 7
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_a_diffusers_block(when):
     attention = pytest.importorskip("diffusers.models.attention")
