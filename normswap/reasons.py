@@ -70,6 +70,7 @@ class Reason(enum.Enum):
     OTHER_SOURCE = "its source file differs from the code that is running"
     PYTEST_SOURCE = "pytest has rewritten the assertions in its forward"
     DECORATOR = "its forward has a decorator that cannot be rebuilt"
+    INHERITED = "it is in a method that is reached through `super`"
     REPLACED = "its `{}` has been replaced since it was patched"
     OWN_FORWARD = "the instance has a `forward` of its own, from {}; remove it to use normswap here"
     SUPER = "its `{}` calls `super` on its instance's class, which a subclass breaks"

@@ -71,6 +71,7 @@ CHILDREN = "_modules"
 children_of = attrgetter(CHILDREN)
 pre_hooks_of = attrgetter("_forward_pre_hooks")
 hooks_of = attrgetter("_forward_hooks")
+tensor_hooks_of = attrgetter("_backward_hooks")
 version_of = attrgetter("_version")
 
 _OPERATOR_HOMES = [

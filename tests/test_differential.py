@@ -257,7 +257,8 @@ def copies(run):
 
 def what_ran(model):
     found = normswap.report(model)
-    return [entry.backend for entry in (*found.swapped, *found.fused, *found.sites)]
+    entries = (*found.swapped, *found.fused, *found.sites)
+    return [entry.backend for entry in entries if entry.computes != "recompute"]
 
 
 @functools.cache

@@ -53,7 +53,7 @@ def distinct_items(model: nn.Module) -> list[Item]:
 
 
 def site_item(name: str, module: nn.Module, place: Place) -> Item:
-    callee, computes = callee_of(module, place.name), place.fusion.name
+    callee, computes = callee_of(module, place), place.fusion.name
     if place.fusion is rotary.FUSION:
         arguments = rotary.arguments_of(place.call)
         key = (getattr(callee, "__func__", callee), arguments)

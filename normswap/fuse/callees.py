@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from normswap.fuse.fusions import FUSIONS
 from normswap.fuse.harmless import is_property
-from normswap.fuse.method import Fusion, Role
+from normswap.fuse.method import Fusion, Place, Role
 from normswap.fuse.ops import why_no_activation
 from normswap.integrations import hub_kernels, peft
 from normswap.recognize import activation, lookalike
@@ -34,6 +34,21 @@ def methods_of(base: type[nn.Module]) -> dict[str, FunctionType]:
             if type(method := vars(owner)[name]) is FunctionType:
                 found[name] = method
                 waiting += names_in(method)
+    return found
+
+
+def overridden(
+    base: type[nn.Module], methods: Mapping[str, FunctionType]
+) -> dict[str, FunctionType]:
+    """What those of `methods` that use `super` hide, under names of the form `super.name`."""
+    found = {}
+    for name, method in methods.items():
+        hidden = [
+            vars(cls)[name] for cls in base.__mro__ if name in vars(cls) and cls is not nn.Module
+        ]
+        others = [m for m in hidden if inspect.unwrap(m) is not inspect.unwrap(method)]
+        if others and type(others[0]) is FunctionType and {"super", name} <= {*names_in(method)}:
+            found[f"super.{name}"] = others[0]
     return found
 
 
@@ -96,9 +111,8 @@ def _attribute_role(value: object, norms: Mapping[nn.Module, Role]) -> Role | No
     return Role.ACTIVATION if is_named else Role.OBJECT
 
 
-def callee_of(module: nn.Module, name: str) -> Any:
-    """What a site of this name calls."""
-    namespace = getattr(inspect.unwrap(original_class(module).forward), "__globals__", {})
-    if hasattr(module, name) and name not in namespace:
-        return getattr(module, name)
-    return namespace.get(name, getattr(F, name, None))
+def callee_of(module: nn.Module, place: Place) -> Any:
+    if place.callee.startswith("self."):
+        return getattr(module, place.name, None)
+    method = inspect.unwrap(getattr(original_class(module), place.method, module.forward))
+    return method.__globals__.get(place.name, getattr(F, place.name, None))

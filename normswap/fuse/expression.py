@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from normswap.fuse.harmless import Callee
 from normswap.fuse.ops import Binary, Indices, Op, View
 from normswap.layout import picker
 from normswap.spec import Kernel, Operands
@@ -63,7 +64,7 @@ class Expression:
         size: how many leaves it has.
         source: the leaf that its first step applies to. That may be a step which is waiting.
         original: computes it from its leaves, as the method did.
-        crosses: the attributes of `self` whose calls it waits across; `None` if it never waits.
+        crosses: the callees that it waits across; `None` if it never waits.
         needed: the other leaves that may be waiting, and must be computed first.
         maker: the child that makes the source, or "" for arithmetic, if no other code can reach it.
         norm: the child that is the norm in its chain.
@@ -75,7 +76,7 @@ class Expression:
     size: int
     source: int
     original: Callable[..., Any]
-    crosses: Sequence[str] | None = None
+    crosses: Sequence[Callee] | None = None
     needed: Sequence[int] = ()
     maker: str | None = None
     norm: str = ""

@@ -35,6 +35,9 @@ class Flow:
             n.id for n in nodes if isinstance(n, ast.Name) and type(n.ctx) is ast.Store
         }
         self.variables = self.assigned | {n.arg for n in nodes if isinstance(n, ast.arg)}
+        self.variables |= {getattr(n, "asname", None) or getattr(n, "name", "") for n in nodes[1:]}
+        pairs = [pair for statement in self.positions for pair in assignments(statement)]
+        self._copies = [(name, value.id) for name, value in pairs if isinstance(value, ast.Name)]
         scopes = [node for node in nodes[1:] if opens_scope(node)]
         self.captured = {n.id for s in scopes for n in ast.walk(s) if isinstance(n, ast.Name)}
 
@@ -55,12 +58,19 @@ class Flow:
     def from_on(self, statement: ast.AST) -> list[ast.AST]:
         """It and the statements that may run after it, with the whole of each loop around it."""
         found = [statement]
-        while statement in self.positions:
-            block, parent = self.positions[statement]
+        while statement in self.parents:
+            block = self.positions[statement].block if statement in self.positions else [statement]
             found += block[block.index(statement) + 1 :]
-            found += [parent] if isinstance(parent, (ast.For, ast.While)) else []
-            statement = parent
+            statement = self.parents[statement]
+            found += [statement] if isinstance(statement, (ast.For, ast.While, ast.Try)) else []
         return found
+
+    def sources_of(self, name: str) -> set[str]:
+        """The variable, and those that it is a copy of somewhere."""
+        found = [name]
+        for target in found:
+            found += {source for copy, source in self._copies if copy == target} - set(found)
+        return set(found)
 
     def sole_value(self, load: ast.Name) -> ast.expr | None:
         """The expression whose value `load` gets, if nothing else ever gets it."""
@@ -87,6 +97,8 @@ class Flow:
         while statement in self.positions:
             block, parent = self.positions[statement]
             is_loop = isinstance(parent, (ast.For, ast.While))
+            if is_loop and any(mentions(other, [name]) for other in getattr(parent, "orelse", ())):
+                return True
             for later in (block[block.index(statement) + 1 :], block if is_loop else []):
                 if (verdict := _is_read(name, later)) or (verdict is False and later is not block):
                     return verdict
@@ -118,12 +130,9 @@ def assignments(statement: ast.AST) -> list[tuple[str, ast.expr]]:
         case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value) if value:
             return [(name, value)]
         case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
-            if not any(isinstance(node, ast.Starred) for node in (*targets, *values)):
-                return [
-                    (t.id, v)
-                    for t, v in zip(targets, values, strict=True)
-                    if isinstance(t, ast.Name)
-                ]
+            names = [target.id for target in targets if isinstance(target, ast.Name)]
+            if len(set(names)) == len(targets) and ast.Starred not in map(type, values):
+                return list(zip(names, values, strict=True))
     return []
 
 

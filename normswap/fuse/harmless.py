@@ -12,8 +12,8 @@ import ast
 import builtins
 import functools
 import inspect
-from collections.abc import Collection
-from types import FunctionType, ModuleType
+from collections.abc import Collection, Iterable
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -22,13 +22,18 @@ from normswap.fuse.flow import Flow
 from normswap.fuse.normalizer import normalizer_of
 from normswap.fuse.source import read_definition
 from normswap.integrations import accelerate, bitsandbytes, hub_kernels, peft
-from normswap.reasons import Unsupported
+from normswap.reasons import Outcome, Reason, Unsupported
 from normswap.recognize.modules import is_plain_call, original_class, signature_of
 from normswap.recognize.trust import home_of
+from normswap.runtime.cached_cast import LINEAR_FORWARD
 from normswap.torch_internals import children_of, has_foreign_hooks, has_hooks, is_operator
 
-_LINEAR = nn.Linear.forward
 _METADATA = {"shape", "dtype", "device", "ndim", "is_cuda", "requires_grad"}
+_REARRANGE = {
+    *("view", "reshape", "transpose", "permute", "flatten", "unflatten", "squeeze", "unsqueeze"),
+    *("to", "type_as", "view_as", "expand", "expand_as", "repeat", "repeat_interleave"),
+    *("chunk", "split", "unbind", "narrow", "select", "size"),
+}
 _BUILTINS = (isinstance, len, min, max, int, float, bool, abs, tuple, list, range, hasattr)
 _HAVE_EFFECTS = {
     *("backward", "record_stream", "resize", "resize_as", "module_load", "retain_grad"),
@@ -36,6 +41,7 @@ _HAVE_EFFECTS = {
     *("batch_norm", "native_batch_norm", "instance_norm", "embedding", "embedding_bag"),
 }
 """PyTorch's functions with effects that no trailing underscore announces."""
+_WRAP_OPERATORS = ("torch.nn.functional", "torch.functional")
 _NO_OPERATOR = (ast.Name, ast.Constant, ast.Attribute, ast.Tuple, ast.List, ast.Starred)
 _HARMLESS_SYNTAX = (
     *(ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Subscript, ast.Slice),
@@ -45,16 +51,25 @@ _HARMLESS_SYNTAX = (
 )
 
 
+class Global(NamedTuple):
+    name: str
+    function: Any
+
+
+Callee = str | Global
+"""An attribute of `self`, or a helper among a function's globals."""
+
+
 class Gap(NamedTuple):
     """The code between two steps.
 
     Attributes:
-        callees: the attributes of `self` that must pass `is_harmless` for it to be harmless.
+        callees: those that each call must check, with `why_not_harmless`.
         harm: the source of the first part that is not known to be harmless.
         is_empty: it only looks up names, so the two steps are as good as adjacent.
     """
 
-    callees: frozenset[str] = frozenset()
+    callees: frozenset[Callee] = frozenset()
     harm: str = ""
     is_empty: bool = True
 
@@ -82,10 +97,13 @@ class Effects:
         objects: Collection[str] = (),
     ) -> None:
         self.flow, self.owner, self.properties, self.objects = flow, owner, properties, objects
-        self.globals, self.closure = function.__globals__, function.__code__.co_freevars
+        self.function, self.closure = function, function.__code__.co_freevars
 
     def of(self, *nodes: ast.AST) -> Gap:
-        return functools.reduce(Gap.then, map(self._judge, nodes), Gap())
+        gap = Gap()
+        for node in nodes:
+            gap = gap if gap.harm else gap.then(self._judge(node))
+        return gap
 
     def _judge(self, node: ast.AST) -> Gap:
         parts = [n for n in ast.iter_child_nodes(node) if hasattr(n, "lineno")]
@@ -123,21 +141,23 @@ class Effects:
             return getattr(parent, node.attr, None) if isinstance(parent, ModuleType) else None
         if not isinstance(node, ast.Name) or node.id in (*self.flow.variables, *self.closure):
             return None
-        return self.globals.get(node.id, getattr(builtins, node.id, None))
+        return self.function.__globals__.get(node.id, getattr(builtins, node.id, None))
 
-    def _is_tensor_method(self, callee: ast.expr) -> bool:
+    def _is_tensor_method(self, call: ast.Call) -> bool:
+        """Other objects have methods of the same names, so only a view or a cast gets variables."""
+        callee, arguments = call.func, [*call.args, *[keyword.value for keyword in call.keywords]]
         if not isinstance(callee, ast.Attribute) or not callable(
             getattr(Tensor, callee.attr, None)
         ):
             return False
         receiver = callee.value
-        if isinstance(receiver, ast.Name) and receiver.id not in self.flow.variables:
+        is_global = isinstance(receiver, ast.Name) and receiver.id not in self.flow.variables
+        if is_global or self.flow.attribute(receiver) in self.objects:
             return False
-        # Containers have methods of these names too.
-        is_ambiguous = (
-            callee.attr in ("add", "put") or self.flow.attribute(receiver) in self.objects
+        has_variables = any(isinstance(n, ast.Name) for a in arguments for n in ast.walk(a))
+        return callee.attr in _REARRANGE or (
+            not has_variables and _announces_no_effect(callee.attr)
         )
-        return not is_ambiguous and _announces_no_effect(callee.attr)
 
     def _call(self, call: ast.Call) -> Gap | None:
         keywords = {keyword.arg: keyword.value for keyword in call.keywords}
@@ -147,18 +167,18 @@ class Effects:
                 # It may be a function, whose further arguments can make it work in place.
                 is_unary = len(call.args) == 1 and not keywords
                 return Gap(frozenset([name]), "", False) if is_unary else None
-            callees = _callees_of(method, method.__code__, self.owner)
-            return None if callees is None else Gap(callees, "", False)
+            is_known = _callees_of(method, method.__code__, self.owner) is not None
+            return Gap(frozenset([name]), "", False) if is_known else None
         if "out" in keywords or None in keywords:
             return None
         if (function := self._global(call.func)) is None:
-            return (
-                SOME_CODE
-                if self._is_tensor_method(call.func) and "inplace" not in keywords
-                else None
-            )
+            return SOME_CODE if self._is_tensor_method(call) and "inplace" not in keywords else None
         if not _is_harmless_function(function):
             return None
+        if not _is_builtin(function):
+            # Somebody may replace a helper, so each call looks it up again.
+            name = getattr(call.func, "id", "")
+            return Gap(frozenset([Global(name, self.function)]), "", False) if name else None
         names = list(signature_of(function).parameters) if type(function) is FunctionType else []
         if "inplace" in names and any(isinstance(a, ast.Starred) for a in call.args):
             return None
@@ -179,24 +199,34 @@ def _announces_no_effect(name: str) -> bool:
     return name == name.strip("_") and name not in _HAVE_EFFECTS
 
 
-def _is_harmless_function(function: Any) -> bool:
+def _is_builtin(function: Any) -> bool:
+    """Whether it is Python's or PyTorch's own."""
+    is_error = isinstance(function, type) and issubclass(function, Exception)
+    is_pythons = is_error or any(function is known for known in _BUILTINS)
+    return is_pythons or is_operator(function) or home_of(function) in _WRAP_OPERATORS
+
+
+def _is_harmless_function(function: Any, module: nn.Module | None = None) -> bool:
+    """With a `module`, it is called as that module's method."""
     function = hub_kernels.plain_version(function) or function
     if type(function) is functools.partial:
         return not {"out", "inplace"} & {*function.keywords} and _is_harmless_function(
             function.func
         )
-    if is_operator(function) or home_of(function) in ("torch.nn.functional", "torch.functional"):
+    if _is_builtin(function):
         return _announces_no_effect(function.__name__)
-    if type(function) is FunctionType:
-        return _callees_of(function, function.__code__, None) is not None
-    is_error = isinstance(function, type) and issubclass(function, Exception)
-    return is_error or any(function is known for known in _BUILTINS)
+    if type(function) is not FunctionType:
+        return False
+    callees = _callees_of(function, function.__code__, None if module is None else type(module))
+    return callees is not None and why_not_harmless(module, callees) is None
 
 
-_known: dict[tuple[object, ...], frozenset[str] | None] = {}
+_known: dict[tuple[object, ...], frozenset[Callee] | None] = {}
 
 
-def _callees_of(function: FunctionType, code: object, owner: type | None) -> frozenset[str] | None:
+def _callees_of(
+    function: FunctionType, code: object, owner: type | None
+) -> frozenset[Callee] | None:
     """`Gap.callees` of a whole function, or `None` if it is not known to be harmless."""
     if (key := (function, code, owner)) not in _known:
         # A function that calls itself meets this entry.
@@ -210,10 +240,28 @@ def _callees_of(function: FunctionType, code: object, owner: type | None) -> fro
     return _known[key]
 
 
+def why_not_harmless(owner: Any, callees: Iterable[Callee]) -> Outcome:
+    """Checks the `Gap.callees` of one of `owner`'s methods."""
+    for callee in callees:
+        if not isinstance(callee, str):
+            if not _is_harmless_function(callee.function.__globals__.get(callee.name)):
+                return Reason.CROSSES(callee.name)
+            continue
+        children = children_of(owner)
+        is_child = callee in children and callee not in owner.__dict__
+        if not is_harmless(children[callee] if is_child else getattr(owner, callee, None)):
+            return Reason.CROSSES(f"self.{callee}")
+    return None
+
+
 def is_harmless(callee: object) -> bool:
     """Whether a call of it is. `False` passes too, as the value of an `inplace` flag."""
     if type(callee) is nn.Linear:
         return is_linear(callee)
+    if type(callee) is MethodType and isinstance(callee.__self__, nn.Module):
+        function = getattr(callee.__func__, "_normswap_original", callee.__func__)
+        is_ours = function is getattr(callee.__func__, "__wrapped__", None)
+        return _is_harmless_function(function if is_ours else callee.__func__, callee.__self__)
     if not isinstance(callee, nn.Module):
         return callee is False or _is_harmless_function(callee)
     if normalizer := normalizer_of(callee):
@@ -221,12 +269,9 @@ def is_harmless(callee: object) -> bool:
     if is_linear(callee):
         return True
     forward = original_class(callee).forward
-    if not is_plain_call(callee) or type(forward) is not FunctionType:
-        return False
     if forward is nn.Sequential.forward:
-        return all(map(is_harmless, callee.children()))
-    names = _callees_of(forward, forward.__code__, type(callee))
-    return names is not None and all(is_harmless(getattr(callee, name, None)) for name in names)
+        return is_plain_call(callee) and all(map(is_harmless, callee.children()))
+    return is_plain_call(callee) and _is_harmless_function(forward, callee)
 
 
 def is_linear(module: object) -> bool:
@@ -235,7 +280,7 @@ def is_linear(module: object) -> bool:
         return False
     if "forward" in module.__dict__ and not accelerate.only_moves_tensors(module):
         return False
-    if module.__class__.forward is _LINEAR or bitsandbytes.is_linear(module):
+    if module.__class__.forward is LINEAR_FORWARD or bitsandbytes.is_linear(module):
         return "parametrizations" not in children_of(module)
     parts = peft.parts_of(module)
     return bool(

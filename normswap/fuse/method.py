@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import NamedTuple
 
 from normswap.fuse.flow import Flow, assignments, mentions, own_nodes
-from normswap.fuse.harmless import SOME_CODE, Effects, Gap
+from normswap.fuse.harmless import SOME_CODE, Callee, Effects, Gap
 from normswap.fuse.ops import CASTS, VIEWS, Activation, Cast, Norm, Op, View
 from normswap.fuse.window import Window
 from normswap.reasons import Outcome, Reason
@@ -68,20 +68,24 @@ class Place:
     """A fusion at one place in the source, and so one entry of the report.
 
     Attributes:
-        name: of the child or the function that `call` calls.
+        callee: the key in `Roles` of what `call` calls.
         method: the name of the method that it is in.
         refusal: why it is left as it is.
-        crosses: the attributes of `self` whose calls its steps wait across.
+        crosses: the callees that its steps wait across.
         conditions: for each source of its input, the flags of `self` that select that source.
     """
 
     fusion: Fusion
-    name: str
+    callee: str
     call: ast.Call
     method: str
     refusal: Outcome = None
-    crosses: set[str] = field(default_factory=set)
+    crosses: set[Callee] = field(default_factory=set)
     conditions: list[dict[str, bool]] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.callee.removeprefix("self.")
 
 
 @dataclass
@@ -125,11 +129,12 @@ class Method:
         self.effects = Effects(function, self.flow, owner, properties, objects)
         self.marks: dict[ast.expr, Mark] = {}
         self.places: dict[tuple[Fusion, ast.Call], Place] = {}
-        self.windows = [
-            Window(self.flow, self.effects, name, value)
+        self.windows: dict[ast.expr, Window] = {}
+        self._assignments = [
+            (name, value)
             for statement in self.flow.positions
             for name, value in assignments(statement)
-            if isinstance(value, (ast.Call, ast.BinOp, ast.IfExp))
+            if not isinstance(value, ast.Name)
         ]
 
     def expressions(self) -> list[ast.expr]:
@@ -161,7 +166,7 @@ class Method:
     def place(self, fusion: Fusion, call: ast.expr) -> Place:
         """The fusion's entry in the report, which is named after `call`."""
         assert isinstance(call, ast.Call)
-        name = self.callee_name(call).removeprefix("self.")
+        name = self.callee_name(call)
         return self.places.setdefault(
             (fusion, call), Place(fusion, name, call, self.flow.function.name)
         )
@@ -205,11 +210,22 @@ class Method:
             arms = (node.body, node.orelse)
             found = [p.across(SOME_CODE) for arm in arms for p in self.paths(arm, through, wanted)]
         elif isinstance(node, ast.Name):
-            for window in self.windows:
-                if node in window.reads:
-                    inner = self.paths(window.value, through, wanted)
-                    found += [self._read(path, window, node) for path in inner]
+            for name, value in self._assignments:
+                is_earlier = (value.end_lineno, value.end_col_offset) < (
+                    node.lineno,
+                    node.col_offset,
+                )
+                if is_earlier and name in self.flow.sources_of(node.id):
+                    inner = self.paths(value, through, wanted)
+                    if inner and node in (window := self._window(name, value)).reads:
+                        found += [self._read(path, window, node) for path in inner]
         return [path.across(self._gap_after(node)) for path in found]
+
+    def _window(self, name: str, value: ast.expr) -> Window:
+        """Judging the code in one can take long, so it is only made for a step."""
+        if value not in self.windows:
+            self.windows[value] = Window(self.flow, self.effects, name, value)
+        return self.windows[value]
 
     def _gap_after(self, node: ast.expr) -> Gap:
         """The rest of its parent's operands, which are evaluated before the parent."""

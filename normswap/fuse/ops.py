@@ -20,6 +20,7 @@ from normswap.recognize import activation
 from normswap.recognize.modules import is_plain_call
 from normswap.recognize.probe import FunctionCall
 from normswap.runtime.modes import as_at_first
+from normswap.torch_internals import tensor_hooks_of
 
 if TYPE_CHECKING:
     from normswap.fuse.lowering import Lowering
@@ -71,6 +72,7 @@ class Cast(Op):
     def check(self, call: Deferred, operands: Indices) -> Outcome:
         dtype: Any = call.values[operands[0]] if operands else torch.float32
         if self.method == "type_as":
+            dtype = dtype.value if type(dtype) is type(call) and not dtype.is_open else dtype
             is_alike = isinstance(dtype, (Tensor, type(call))) and dtype.device == call.x.device
             dtype = is_alike and dtype.dtype
         if type(dtype) is not torch.dtype:
@@ -171,6 +173,13 @@ class Norm(Op):
             return normalizer.why_unknown(callee)
         if normalizer.small_width and site.expression.leaves_small and normalizer.is_small(call.x):
             return Reason.TOO_SMALL
+        if call.inner:
+            # If only the sum is used, autograd would call a hook on a parameter with `None`.
+            is_hooked = any(p is not None and tensor_hooks_of(p) for p in parameters)
+            if reason := as_at_first(
+                (id(normalizer), "weight"), Reason.HOOKED if is_hooked else None
+            ):
+                return reason
         call.norm = NormCall(normalizer, callee, parameters)
         call.settings += (normalizer.formula,)
         return None

@@ -60,9 +60,10 @@ class _Rewriter(ast.NodeTransformer):
     ) -> None:
         self.method, self.marks, owner = method, method.marks, method.effects.owner
         self.places, self.expressions = places, expressions
-        is_usual = getattr(owner, "__getattr__", None) is nn.Module.__getattr__
+        lookups = ("__getattr__", "__getattribute__")
+        is_usual = all(getattr(owner, name) is getattr(nn.Module, name) for name in lookups)
         self.children = {n for n in method.effects.objects if is_usual and not hasattr(owner, n)}
-        windows = [window for window in method.windows if window.joined]
+        windows = [window for window in method.windows.values() if window.joined]
         self.closings = [closing for window in windows for closing in window.closings()]
         self.joined = {read for window in windows for read in window.joined}
         self.shared = {n for w in windows if w.is_shared for n in self._results(w.value)}
@@ -95,7 +96,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def _sources(self, node: ast.expr) -> Iterator[ast.expr]:
         """The waiting steps whose result `node` may be."""
-        values = [w.value for w in self.method.windows if node in w.joined] or [node]
+        values = [w.value for w in self.method.windows.values() if node in w.joined] or [node]
         results = [result for value in values for result in self._results(value)]
         return (n for n in results if n in self.marks and self.marks[n].gap)
 
@@ -125,7 +126,10 @@ class _Rewriter(ast.NodeTransformer):
             node.ctx
         ) is ast.Load:
             # `Module.__getattr__` takes a microsecond, which pays for much of a site's guard.
-            is_child = f"{name!r} in {_CHILDREN} and {name!r} not in {_OWN}"
+            is_hidden = (
+                f"{name!r} in {_OWN} or hasattr({self.method.flow.owner}.__class__, {name!r})"
+            )
+            is_child = f"{name!r} in {_CHILDREN} and not ({is_hidden})"
             return _statement(
                 f"{_CHILDREN}[{name!r}] if {is_child} else {ast.unparse(node)}", node
             ).value
@@ -152,7 +156,7 @@ class _Rewriter(ast.NodeTransformer):
         needed = [i for i, leaf in enumerate(leaves) if leaf in self.others and leaf not in dtypes]
         source = leaves.index(marks[0].source)
         norm, leaves_small = self.norms[root]
-        crosses = last.gap and sorted(last.gap.callees)
+        crosses = sorted(last.gap.callees, key=str) if last.gap else None
         # An add saves neither of its terms.
         maker = None if isinstance(marks[0].op, Add) else self.makers[nodes[0]]
         action = f"at[{len(self.expressions)}].{'defer' if last.gap else 'run'}"

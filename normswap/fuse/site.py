@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, is_grad_enabled, nn
 
 from normswap.fuse.expression import Chain, Expression
-from normswap.fuse.harmless import is_harmless, is_linear
+from normswap.fuse.harmless import is_linear, why_not_harmless
 from normswap.fuse.lowering import Lowering
 from normswap.fuse.normalizer import Normalizer, NormCall, Producer, normalizer_of
 from normswap.fuse.ops import Keep
@@ -122,19 +122,13 @@ class Site(Producer):
         """The expression for the next step to take in, or else already computed."""
         call = self._start(owner, leaves)
         if call.is_open:
-            if reason := self.expression.crosses and as_at_first(self, self._why_not_wait(owner)):
+            crosses = self.expression.crosses
+            if crosses and (reason := as_at_first(self, why_not_harmless(owner, crosses))):
                 call.close(self.finish(call))
                 call.reason = reason
             elif call.inner:
                 call.inner.outer = call
         return call
-
-    def _why_not_wait(self, owner: nn.Module) -> Outcome:
-        children = children_of(owner)
-        for name in self.expression.crosses or ():
-            if not is_harmless(children[name] if name in children else getattr(owner, name, None)):
-                return Reason.CROSSES(f"self.{name}")
-        return None
 
     def _start(self, owner: nn.Module, leaves: Sequence[Any]) -> Deferred:
         expression, outcomes = self.expression, self.outcomes

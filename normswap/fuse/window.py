@@ -79,7 +79,7 @@ class Window:
                     own = set(own_nodes(statement))
                     self.reads |= {n: reach for n in mentions(statement, held) if n in own}
                 return None
-            else:
+            elif not reach.gap.harm:
                 reach = Reach(held, passed, reach.gap.then(self.effects.of(head)))
             if isinstance(statement, ast.If):
                 arms = [
@@ -89,10 +89,11 @@ class Window:
                     return None
                 # An arm with harmful code closes the window there, and the other goes on.
                 first, *others = [arm for arm in arms if not arm.gap.harm] or arms
+                if any(arm.held != first.held for arm in others):
+                    # A name that holds the value on one path only cannot be relied on to take it.
+                    return None
                 for arm in others:
-                    first = Reach(
-                        first.held | arm.held, first.passed | arm.passed, first.gap.then(arm.gap)
-                    )
+                    first = Reach(first.held, first.passed | arm.passed, first.gap.then(arm.gap))
                 reach = first
         return reach
 

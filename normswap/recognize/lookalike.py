@@ -61,7 +61,10 @@ def names_an_activation(callee: object) -> bool:
 
 def evades_write_watch(cls: object) -> bool:
     """Whether its `forward` names something that `runtime/latest.py` cannot see or would break."""
-    return any(word == "record_stream" or "_foreach_" in word for word in _vocabulary(cls))
+    return any(
+        word in ("record_stream", "untyped_storage") or "_foreach_" in word
+        for word in _vocabulary(cls)
+    )
 
 
 def is_norm_helper(function: Any, owner: type | None) -> bool:

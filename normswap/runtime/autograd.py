@@ -12,7 +12,18 @@ from normswap.layout import TensorMeta, TensorMetas, describe, picker
 from normswap.reasons import Unsupported
 from normswap.runtime import backend, fallback, flops
 from normswap.runtime.cache import LayoutCache, Tensors
-from normswap.spec import DIFFERENTIABLE, PER, Dropout, Kernel, Operands, Per, Results, Spec
+from normswap.spec import (
+    DIFFERENTIABLE,
+    PER,
+    Add,
+    Dropout,
+    Kernel,
+    Operands,
+    Per,
+    Results,
+    Round,
+    Spec,
+)
 from normswap.torch_internals import (
     direct_apply,
     dispatch_mode_count,
@@ -90,6 +101,8 @@ class Plan:
         self.records = len(constant) < len(outputs)
 
         self.pick_saved = picker(*[places[name] for name in self.saved])
+        is_add = all(stage == Add("residual") or type(stage) is Round for stage in spec.prologue)
+        self.adds_only = is_add and outputs[1:2] == ["residual_out"]
         self.cloned = [self.saved.index(name) for name in parameters]
         self.pick_outputs = picker(*[places[name] for name in outputs])
         self.pick_constant = picker(*[places[name] for name in constant]) if constant else None
@@ -199,7 +212,11 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        plan, given = ctx.plan, gradients + ctx.saved_tensors
+        plan = ctx.plan
+        if gradients[0] is None and plan.adds_only:
+            # Only the sum was used, and like a plain add, that reads nothing that was saved.
+            return None, *[gradients[1] if n in ("x", "residual") else None for n in plan.operands]
+        given = gradients + ctx.saved_tensors
         if not is_grad_enabled():
             # Saved-tensor hooks may have moved the saved tensors, so they are looked at again.
             launch, pick = plan.backwards.get(given) or plan.plan_backward(given)

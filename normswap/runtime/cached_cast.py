@@ -15,9 +15,12 @@ from torch.compiler import is_compiling
 
 from normswap.runtime import latest
 from normswap.runtime.call import run_spec
-from normswap.runtime.modes import autocast_dtype, blocking_mode, device_type
+from normswap.runtime.modes import autocast_dtype, blocking_mode_now, device_type
 from normswap.spec import Add, Kernel, Operands, Spec
 from normswap.torch_internals import direct_apply, has_foreign_hooks, parameters_of
+
+LINEAR_FORWARD = nn.Linear.forward
+"""As it was before anybody replaced it."""
 
 _ALIASES = 3
 """Of the cast, made at a time: enough for q, k and v."""
@@ -46,7 +49,8 @@ def take_cast(linear: nn.Module, args: tuple[Tensor, ...]) -> Tensor | None:
         or type(parameters_of(linear).get("weight")) is not nn.Parameter
         or has_foreign_hooks(linear)
         or "forward" in linear.__dict__
-        or blocking_mode()
+        or type(linear).forward is not LINEAR_FORWARD
+        or blocking_mode_now()
     ):
         return None
     if not y.requires_grad:

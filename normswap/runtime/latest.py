@@ -5,9 +5,10 @@ They may read its cached cast (`cached_cast.py`), or keep a way to compute it ag
 writes through `.data` and by other kernels, so its memory is marked copy-on-write: whoever asks for
 a pointer to write through clears that mark. No second owner exists, so nothing is ever copied.
 
-Two things get past the mark. On a GPU, `_foreach_` operators write without clearing it, and
-`record_stream` does nothing while it is set. So no output is marked in a model whose code names
-either, or under saved-tensor hooks, which may offload on a stream of their own.
+The mark does not go with three things. On a GPU, `_foreach_` operators write without clearing it,
+and `record_stream` does nothing while it is set; resizing the storage raises. So no output is
+marked in a model whose code names one of these, or under saved-tensor hooks, which may offload on
+a stream of their own.
 
 Only the latest output is remembered, and only while it lives. So what a linear layer does depends
 on this forward alone, and a checkpoint holds at most one cast.

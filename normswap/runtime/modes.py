@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import weakref
+from collections import defaultdict
 from collections.abc import Hashable
 
 import torch
 from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 
-from normswap.reasons import Fallback, Outcome, Reason
+from normswap.reasons import Outcome, Reason
 from normswap.torch_internals import (
     checkpoint_of,
     dispatch_mode_count,
@@ -22,8 +22,8 @@ from normswap.torch_internals import (
     saved_tensor_hooks,
 )
 
-_first_runs: dict[int, dict[Hashable, Fallback]] = {}
-"""The fallbacks that each live checkpoint took in its first run, by the id of its frame."""
+_LOG = "_normswap_decisions"
+"""On a checkpoint's frame, what its first run decided. On a pack hook, the run that it serves."""
 
 
 def device_type(x: Tensor) -> str:
@@ -43,32 +43,37 @@ def _has_autocast(device_type: str) -> bool:
 
 
 def blocking_mode() -> Outcome:
-    """Why no raw kernel may run on this thread now."""
+    """Why no raw kernel may run on this thread now. A checkpoint's two runs get the same answer."""
+    return as_at_first("modes", blocking_mode_now())
+
+
+def blocking_mode_now() -> Outcome:
     if functorch_active() or jit_tracing() or dual_level() >= 0:
         return Reason.TRANSFORMED
-    reason: Outcome = None
+    if is_inference_mode_enabled() and is_grad_enabled():
+        return Reason.GRAD_IN_INFERENCE
     if dispatch_mode_count() or function_mode_count():
         unknown = [m for m in (*dispatch_modes(), *function_modes()) if not is_harmless_mode(m)]
-        reason = Reason.MODE(type(unknown[0]).__name__) if unknown else None
-    if is_inference_mode_enabled() and is_grad_enabled():
-        reason = Reason.GRAD_IN_INFERENCE
-    return as_at_first("modes", reason) if reason or _first_runs else None
+        return Reason.MODE(type(unknown[0]).__name__) if unknown else None
+    return None
 
 
 def as_at_first(decision: Hashable, reason: Outcome) -> Outcome:
-    """`reason`, but in a checkpoint's recomputation, what its first run had for this `decision`.
+    """`reason`, but in a checkpoint's recomputation, what its first run had at this point.
 
     Both runs must save the same tensors, also if a hook or a mode has come or gone in between.
     """
-    if not (reason or _first_runs) or (hooks := saved_tensor_hooks(True)) is None:
+    if (hooks := saved_tensor_hooks(True)) is None:
         return reason
-    if (checkpoint := checkpoint_of(hooks[0])) is None:
-        return reason
-    frame = checkpoint.frame
-    if checkpoint.is_recomputing:
-        return _first_runs.get(id(frame), {}).get(decision)
-    if reason:
-        if id(frame) not in _first_runs:
-            weakref.finalize(frame, _first_runs.pop, id(frame))
-        _first_runs.setdefault(id(frame), {})[decision] = reason
+    if (run := getattr(hooks[0], _LOG, None)) is None:
+        if (checkpoint := checkpoint_of(hooks[0])) is None or checkpoint.frame is None:
+            return reason
+        log = vars(checkpoint.frame).setdefault(_LOG, defaultdict(list))
+        if checkpoint.is_recomputing:
+            log = defaultdict(list, {key: outcomes[::-1] for key, outcomes in log.items()})
+        setattr(hooks[0], _LOG, run := (log, checkpoint.is_recomputing))
+    outcomes, is_recomputing = run[0][decision], run[1]
+    if is_recomputing:
+        return outcomes.pop() if outcomes else reason
+    outcomes.append(reason)
     return reason

@@ -15,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from normswap.runtime import latest
 from normswap.runtime.autograd import Plan
 from normswap.runtime.call import run_spec
-from normswap.runtime.modes import blocking_mode
+from normswap.runtime.modes import blocking_mode_now
 from normswap.spec import PER, Operands, Per, Results, Spec
 from normswap.torch_internals import saved_inputs, version_of
 
@@ -74,14 +74,17 @@ def _output_alone(spec: Spec) -> Spec:
     )
 
 
-def drop_input(linear: nn.Module, args: object, result: object) -> None:
+def drop_input(linear: nn.Module, args: tuple[object, ...], result: object) -> None:
     """A linear layer's hook, which swaps the input that it saved for a way to make it again."""
     if is_compiling() or (output := latest.thread.output) is None or type(result) is not Tensor:
+        return
+    # Past a detached input, the backward would not go on to the call whose tensors we need.
+    if not (args and getattr(args[0], "grad_fn", None)):
         return
     if (
         (recomputation := output.recomputation)
         and latest.unchanged(output())
-        and not blocking_mode()
+        and not blocking_mode_now()
     ):
         for saved, handle in saved_inputs(result.grad_fn):
             if type(saved) is Tensor and recomputation.replaces(saved):

@@ -19,7 +19,7 @@ from normswap.compiled.registry import COMPILED, MARKS
 from normswap.fuse import callees
 from normswap.fuse.expression import Expression
 from normswap.fuse.fusions import FUSIONS
-from normswap.fuse.harmless import is_harmless
+from normswap.fuse.harmless import why_not_harmless
 from normswap.fuse.method import Fusion, Method, Place, Role, Roles
 from normswap.fuse.normalizer import STATE, normalizer_of
 from normswap.fuse.rewrite import replace_marked, rewrite
@@ -79,16 +79,14 @@ class BlockState(State):
             has_run = found is not Reason.NOT_RUN
             found = found if has_run else foresee(module, place)
             is_dead = place.method == "forward" and experts.backend_of(module)
-            if not (
-                is_dead or (found and not fusion.resembles(callees.callee_of(module, place.name)))
-            ):
+            if not (is_dead or (found and not fusion.resembles(callees.callee_of(module, place)))):
                 listed.append(place)
                 yield Row(place.name, fusion.name, found, has_run, "triton", fusion.is_part_of_norm)
         yield from uncovered(module, listed)
         for site in self.sites.at if self.block else ():
             if (outcome := (site.inline or site).recomputed) is not Reason.NOT_RUN:
                 first = [*site.expression.chains.values()][-1].places[0]
-                yield Row(block.places[first].name, "recompute", outcome, has_run=True)
+                yield Row(block.places[first].name, "recompute", outcome, has_run=not outcome)
 
     def _outcome(self, module: nn.Module, place: Place, outcome: Outcome) -> Outcome | str:
         if place.refusal or forwards.why_hidden(module, is_norm=False):
@@ -112,18 +110,22 @@ def foresee(module: nn.Module, place: Place) -> Outcome:
         for branch in place.conditions
     ):
         return Reason.ADD_NOT_TAKEN
-    for name in sorted(place.crosses):
-        if hasattr(module, name) and not is_harmless(getattr(module, name)):
-            return Reason.CROSSES(f"self.{name}")
-    return place.fusion.foresee(callees.callee_of(module, place.name), place)
+    crosses = sorted(place.crosses, key=str)
+    return why_not_harmless(module, crosses) or place.fusion.foresee(
+        callees.callee_of(module, place), place
+    )
 
 
 def analyze(module: nn.Module, norms: Norms) -> Block:
     base: Any = original_class(module)
     # Read anew each time: other libraries replace methods and global functions, and put them back.
     methods = callees.methods_of(base)
+    methods |= callees.overridden(base, methods)
     roles = callees.roles_of(module, methods, norms)
-    codes = tuple(getattr(inspect.unwrap(method), "__code__", None) for method in methods.values())
+    functions = map(inspect.unwrap, methods.values())
+    codes = tuple(
+        (getattr(f, "__code__", None), id(getattr(f, "__defaults__", None))) for f in functions
+    )
     return _analyze(base, tuple(methods.items()), codes, tuple(roles.items()))
 
 
@@ -150,6 +152,8 @@ def _analyze(
             continue
         try:
             rewrite(source.method, block.places, block.expressions)
+            if name.startswith("super."):
+                raise Unsupported(Reason.INHERITED)
             if expressions := block.expressions[count:]:
                 found = _Found(block, block.places[first:], expressions)
                 members[name] = _switch(base, name, source.compile(), found, read)
@@ -171,7 +175,7 @@ def _guessed_places(method: str, roles: Roles, reason: Fallback) -> list[Place]:
     """Without the source, whatever a method calls may be a site."""
     call = ast.Call(ast.Name(""), [], [])
     return [
-        Place(fusion, name.removeprefix("self."), call, method, reason)
+        Place(fusion, name, call, method, reason)
         for name, role in roles.items()
         for fusion in FUSIONS
         if role is (fusion.calls or fusion)
@@ -203,7 +207,7 @@ def _switch(
     block, original, stock = found.block, getattr(base, name), operator.attrgetter(name)
     # A notebook that reloads a file gives its old functions the new code.
     function = inspect.unwrap(original)
-    code, outer_code = function.__code__, original.__code__
+    code, outer_code, defaults = function.__code__, original.__code__, function.__defaults__
     is_marked = any(place.fusion.compiles and not place.refusal for place in found.places)
     role: Any = "rotating block" if is_marked else "block"
     # If each site hangs on a norm that leaves small inputs to ATen, such an input skips them all.
@@ -237,6 +241,7 @@ def _switch(
             return traced(self, *args, **kwargs)
         state = self.__dict__.get("_normswap")
         is_same = function.__code__ is code and original.__code__ is outer_code
+        is_same = is_same and function.__defaults__ is defaults
         if not (state and state.block is block and is_same and stock(base) is original):
             return unusual(self, *args, **kwargs)
         if norm and args and is_small(self, norm, args[0]):

@@ -63,10 +63,10 @@ class NormState(Normalizer, State):
     def rows(self, module: nn.Module) -> Iterator[Row]:
         if self.recompute:
             has_run = self.outcome is not Reason.NOT_RUN
-            outcome = self.outcome or self.recomputed
+            outcome = (self.outcome or self.recomputed) if has_run else Reason.NOT_RUN
             if outcome is Reason.NOT_RUN:
                 outcome = Reason.NO_BACKWARD if has_run else None
-            yield Row("", "recompute", outcome, has_run)
+            yield Row("", "recompute", outcome, has_run and not outcome)
 
     def reclaim(self, module: nn.Module) -> None:
         self.displaced = forwards.displace(module) or self.displaced
@@ -148,8 +148,8 @@ def norm_class(base: Any, layer: NormKind) -> type[nn.Module]:
             if (cls := self.__class__).forward is not cls._normswap_forward:
                 pass
             elif not (state.small_width and backend.is_small(x, state.small_width)):
-                if (y := state.run(self, x)) is not None:
-                    return y
+                y = state.run(self, x)
+                return call_stock(self, "forward", original, x) if y is None else y
             elif (operator := state.formula.operator) and (found := state.formula.check(self)):
                 if not has_torch_function_variadic(x, *found):
                     state.outcome = _TOO_SMALL

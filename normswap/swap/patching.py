@@ -32,9 +32,10 @@ from normswap.swap.norm import NormState, kind_of
 from normswap.swap.pickles import RESTORERS
 from normswap.swap.reporting import report
 from normswap.swap.state import Norms, State, state_of
-from normswap.swap.subclass import set_class, subclass
+from normswap.swap.subclass import children_asked_for_type, set_class, subclass
 from normswap.swap.survey import Finding, has_code, norms_among, role_of, survey
 from normswap.swap.uncovered import uncovered
+from normswap.torch_internals import CALL
 
 Target = TypeVar("Target")
 
@@ -146,6 +147,9 @@ class _Plan:
                 self.rules[module] = rules = tuple(dict.fromkeys(rules))
                 for inner, rule in exclusions.match(module, rules).excluded.items():
                     self.excluded[inner] = rule.__name__ if isinstance(rule, type) else repr(rule)
+            for name, child in module.named_children():
+                if name in children_asked_for_type(original_class(module)):
+                    self.excluded[child] = "a `type(...) is` in its parent's code"
             if before.excluded:
                 self.excluded[module] = before.excluded
 
@@ -244,14 +248,21 @@ def _commit(module: nn.Module, change: _Change) -> None:
 def _unpickled_class(base: Any) -> type[nn.Module]:
     """The class of a module that is swapped again as soon as it has its attributes."""
 
-    def set_state(self: nn.Module, attributes: object) -> None:
-        object.__setattr__(self, "__class__", base)
-        self.__setstate__(attributes)
-        with contextlib.suppress(Unsupported):
-            if (state := state_of(self)) and (cls := state.attach(self, norms_among(self))):
-                set_class(self, cls)
+    def swap(self: nn.Module) -> None:
+        state = state_of(self)
+        set_class(self, (state and state.attach(self, norms_among(self))) or base)
 
-    return subclass(base, __setstate__=set_state)
+    def set_state(self: nn.Module, attributes: object) -> None:
+        base.__setstate__(self, attributes)
+        # In a cycle of references, a child may still be empty. Then the first call swaps.
+        with contextlib.suppress(AttributeError):
+            swap(self)
+
+    def call(self: nn.Module, *args: object, **kwargs: object) -> Any:
+        swap(self)
+        return getattr(self, CALL)(*args, **kwargs)
+
+    return subclass(base, __setstate__=set_state, **{CALL: call})
 
 
 RESTORERS["module"] = lambda base: object.__new__(_unpickled_class(base))

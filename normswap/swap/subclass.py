@@ -13,7 +13,7 @@ import functools
 import inspect
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any, ClassVar
 
@@ -165,29 +165,35 @@ def call_stock(module: Any, name: str, original: Method, /, *args: object, **kwa
         _replacements.running = outer
 
 
-def _asks_own_class_for_parent(base: type) -> str:
-    """A method with `super(self.__class__, self)` or `super(type(self), self)`, but `__init__`."""
+def _loads(base: type, needed: str) -> Iterator[tuple[str, list[Any]]]:
+    """For each method but `__init__` that uses this name: what it loads, and its `is` tests."""
     for name, method in itertools.chain.from_iterable(vars(cls).items() for cls in base.__mro__):
-        code = (
-            getattr(inspect.unwrap(method), "__code__", None)
-            if type(method) is FunctionType
-            else None
-        )
-        if (
-            code
-            and name != "__init__"
-            and "super" in code.co_names
-            and {"type", "__class__"} & {*code.co_names}
-        ):
-            steps = [
-                (i.opname, i.argval) for i in dis.get_instructions(code) if i.opname[:4] == "LOAD"
-            ]
-            for first, second, third in zip(steps, steps[1:], steps[2:], strict=False):
-                if first[1] == "super" and (
-                    second[1] == "type" or third == ("LOAD_ATTR", "__class__")
-                ):
-                    return name
+        function = inspect.unwrap(method) if type(method) is FunctionType else None
+        code = getattr(function, "__code__", None)
+        if code and name != "__init__" and needed in code.co_names:
+            steps = [i for i in dis.get_instructions(code) if i.opname[:4] in ("LOAD", "IS_O")]
+            yield name, ["is" if i.opname == "IS_OP" else i.argval for i in steps]
+
+
+def _asks_own_class_for_parent(base: type) -> str:
+    """A method with `super(self.__class__, self)` or `super(type(self), self)`."""
+    for name, loads in _loads(base, "super"):
+        for first, second, third in zip(loads, loads[1:], loads[2:], strict=False):
+            # The bare `super()` of Python 3.12 loads `__class__` too, but as its second.
+            if first == "super" and (second == "type" or (second, third) == ("self", "__class__")):
+                return name
     return ""
+
+
+@functools.cache
+def children_asked_for_type(base: type) -> set[str]:
+    """Each `name` in `type(self.name) is Class`, the one test that a generated class fails."""
+    return {
+        loads[i + 2]
+        for _, loads in _loads(base, "type")
+        for i in range(len(loads) - 2)
+        if loads[i : i + 2] == ["type", "self"] and "is" in loads[i + 4 : i + 7]
+    }
 
 
 def is_swapped(module: nn.Module) -> bool:

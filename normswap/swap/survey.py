@@ -64,10 +64,7 @@ def role_of(module: nn.Module, state: State | None) -> Role | None:
 
 
 def norms_among(module: nn.Module) -> Norms:
-    # In a cycle of references, a module may not have been unpickled yet.
-    children = [
-        child for child in children_of(module).values() if child is not None and vars(child)
-    ]
+    children = [child for child in children_of(module).values() if child is not None]
     inner = [*children, *[copy for child in children for copy in peft.saved_copies(child)]]
     return {norm: role for norm in inner if (role := role_of(norm, state_of(norm)))}
 

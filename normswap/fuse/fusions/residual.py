@@ -13,7 +13,7 @@ from torch import Tensor
 
 from normswap import spec
 from normswap.fuse.escape import how_sum_escapes
-from normswap.fuse.flow import assignments, bound_by
+from normswap.fuse.flow import assignments, bound_by, mentions
 from normswap.fuse.lowering import Lowering
 from normswap.fuse.method import Fusion, Mark, Method, Path, Role, is_operator, receiver_of
 from normswap.fuse.ops import CASTS, Add, Indices, Keep, Multiply, Op
@@ -159,17 +159,23 @@ def _mark_sum(method: Method, node: ast.expr) -> Mark:
                 method.join(path, method.mark(product, GatedBranch(), product.left, product.right))
             break
     # In `x.float() + gate * branch`, the kernel reads `x` itself.
-    narrow = receiver_of(other, ["float"])
-    if widens := isinstance(narrow, ast.Name) and running in method.marks:
+    narrow, gap = receiver_of(other, ["float"]), method.effects.of(running)
+    widens = running in method.marks and not (gap.harm or gap.callees)
+    if widens := widens and isinstance(narrow, ast.Name) and not mentions(running, [narrow.id]):
         other = narrow or other
     return method.mark(node, Sum(is_first=running is node.left, widens=widens), running, other)
 
 
 def _is_gated_branch(method: Method, node: ast.expr) -> bool:
     """A product that no other fusion would want, and whose factors may both be tensors."""
-    return is_operator(node, ast.Mult) and not any(
-        isinstance(factor, (ast.Constant, ast.BinOp)) or method.is_activation(factor)
-        for factor in ast.iter_child_nodes(node)
+    return (
+        isinstance(node, ast.BinOp)
+        and is_operator(node, ast.Mult)
+        and not any(
+            isinstance(factor, (ast.Constant, ast.BinOp))
+            or method.paths(factor, (), method.is_activation)
+            for factor in (node.left, node.right)
+        )
     )
 
 
