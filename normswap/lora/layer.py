@@ -14,8 +14,8 @@ from normswap.lora import down, node
 from normswap.lora.mask import Mask
 from normswap.reasons import Outcome, Reason
 from normswap.runtime import backend, latest
-from normswap.runtime.cached_cast import take_cast
-from normswap.runtime.modes import as_at_first, autocast_dtype, blocking_mode, device_type
+from normswap.runtime.cached_cast import LINEAR_FORWARD, take_cast
+from normswap.runtime.modes import as_at_first, autocast_dtype, blocking_mode_now, device_type
 from normswap.runtime.recompute import Layout, Recomputation
 from normswap.spec import Kernel
 from normswap.torch_internals import (
@@ -66,19 +66,12 @@ class FusedLora:
         return self._fuse(adapter, x, None, result, dtype, autocast)
 
     def _why_not(self, layer: nn.Module, adapter: peft.Adapter, x: Any) -> Outcome:
-        if reason := blocking_mode():
+        if reason := as_at_first(id(layer), _why_watched(adapter)):
             return reason
         if not _is_plain(x):
             return Reason.NOT_PLAIN
         device, a, b = x.device, adapter.a, adapter.b
         if reason := backend.why_not_triton(self.kernel, device):
-            return reason
-        if dispatch_mode_count():
-            # FLOP counters and selective checkpoints know a linear layer by its operator.
-            reason = Reason.MODE(type(dispatch_modes()[0]).__name__)
-        elif any(map(_is_watched, adapter.parts)):
-            reason = Reason.ADAPTER_HOOKED
-        if reason := as_at_first(id(layer), reason):
             return reason
         if not (_is_plain(a, device) and _is_plain(b, device)):
             return Reason.ADAPTER_NOT_PLAIN
@@ -131,8 +124,17 @@ class FusedLora:
         return y
 
 
-def _is_watched(part: nn.Module) -> bool:
-    return "forward" in part.__dict__ or has_foreign_hooks(part)
+def _why_watched(adapter: peft.Adapter) -> Outcome:
+    """What would have to see the calls that we skip."""
+    if reason := blocking_mode_now():
+        return reason
+    if dispatch_mode_count():
+        # FLOP counters and selective checkpoints know a linear layer by its operator.
+        return Reason.MODE(type(dispatch_modes()[0]).__name__)
+    for part in adapter.parts:
+        if "forward" in part.__dict__ or has_foreign_hooks(part):
+            return Reason.ADAPTER_HOOKED
+    return None if nn.Linear.forward is LINEAR_FORWARD else Reason.REPLACED("nn.Linear.forward")
 
 
 def _is_plain(tensor: Any, device: torch.device | None = None) -> bool:

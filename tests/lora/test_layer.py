@@ -285,9 +285,10 @@ def test_a_convolution_is_reported():
     assert "only PEFT's linear layers" in reason(model)
 
 
-def test_a_replaced_forward_runs(monkeypatch):
-    model, original = pair()[0], peft.tuners.lora.Linear.forward
-    monkeypatch.setattr(peft.tuners.lora.Linear, "forward", lambda self, x: 0 * original(self, x))
+@pytest.mark.parametrize("cls", [peft.tuners.lora.Linear, nn.Linear])
+def test_a_replaced_forward_runs(cls, monkeypatch):
+    model, original = pair()[0], cls.forward
+    monkeypatch.setattr(cls, "forward", lambda self, x: 0 * original(self, x))
     assert not model(an_input()).any()
     assert reason(model)
 
