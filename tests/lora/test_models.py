@@ -138,9 +138,12 @@ def distance(ours, theirs):
 
 @pytest.mark.sampled(6)
 @pytest.mark.filterwarnings("ignore:MatMul8bitLt")
-@pytest.mark.parametrize(("dtype", "autocast"), [(FP32, False), (FP32, True), (BF16, True)])
+@pytest.mark.parametrize(("dtype", "autocast"), [(BF16, True), (FP32, False), (FP32, True)])
 @pytest.mark.parametrize("bits", [4, 8])
-def test_qlora(bits, dtype, autocast, folder):  # noqa: F811
+def test_qlora(bits, dtype, autocast, folder, monkeypatch):  # noqa: F811
+    # PEFT's layers for bitsandbytes ask only about CUDA's autocast, and then cast nothing.
+    is_enabled = torch.is_autocast_enabled
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda device=DEVICE: is_enabled(device))
     model, stock = [with_lora(quantised(folder, bits, dtype), lora_dropout=0.3) for _ in range(2)]
     normswap.patch(model, kernel="triton", strict=True)
     (ours, state), (expected, their_state) = [
