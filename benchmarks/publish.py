@@ -178,6 +178,7 @@ def tables() -> dict[str, str]:
         }
         for r in store.load("crossover")["rows"]
     }
+    generated = {m: {v: ms[v] for v in ("stock", "ours")} for m, ms in only("generate").items()}
     scaled = only("scaling")
     scalings = {
         n: {"µs": us, "scratch bytes": scaled["scratch_bytes"][n]}
@@ -189,7 +190,7 @@ def tables() -> dict[str, str]:
             "language", ["stock", "Liger", "compiled", "ours", "recompute", "both"]
         ),
         "diffusion": step_times("diffusion", ["stock", "compiled", "ours", "both"]),
-        "other": step_times("other", ["stock", "before", "compiled", "ours", "both"]),
+        "other": step_times("other", ["stock", "compiled", "ours", "both"]),
         "memory": step_memory(),
         "fusions": scores("fusions", fusions.CASES, ["ours", "stock", "compiled", "liger"]),
         "platforms": platform_scores(),
@@ -197,7 +198,7 @@ def tables() -> dict[str, str]:
         "recipe": recipe(),
         "convergence": convergence(),
         "host": keyed("host", "norm", hosts),
-        "generate": keyed("generate", "ms a token", only("generate")),
+        "generate": keyed("generate", "ms a token", generated),
         "first_step": keyed("first_step", "", {"seconds": firsts}),
         "crossover": keyed("crossover", "model, batch; ms", crossings),
         "elementwise": keyed("elementwise", "µs", only("elementwise")),
