@@ -105,8 +105,8 @@ def apply_kernel(io, octets, scale):
 
 
 @triton.jit
-def product_kernel(io, rows, width, scale, PACKED: tl.constexpr, K: tl.constexpr):
-    """`dropout(x @ a)` for a narrow `x`, under a mask of bits or of ATen's booleans."""
+def product_kernel(io, rows, width, scale, K: tl.constexpr):
+    """`dropout(x @ a)` for a narrow `x`, which writes the wide result only once."""
     across = (width + K.columns - 1) // K.columns
     row = tl.program_id(0) // across * K.rows + tl.arange(0, K.rows)[:, None]
     first, rank = tl.program_id(0) % across * K.columns, tl.arange(0, K.padded_rank)
@@ -114,11 +114,8 @@ def product_kernel(io, rows, width, scale, PACKED: tl.constexpr, K: tl.constexpr
     x = tl.load(io.x + row * K.rank + rank[None, :], (row < rows) & (rank[None, :] < K.rank), 0.0)
     a = tl.load(io.a + r * width + column, (r < K.rank) & (column < width), 0.0)
     position, inside = row * width + column, (row < rows) & (column < width)
-    if PACKED:
-        octet = first // 8 + tl.arange(0, K.columns // 8)[None, :]
-        byte = tl.load(io.mask + row * (width // 8) + octet, (row < rows) & (octet < width // 8))
-        bits = byte[:, :, None].to(tl.int32) >> tl.arange(0, 8)[None, None, :]
-        is_kept = tl.reshape(bits, (K.rows, K.columns)) & 1 != 0
-    else:
-        is_kept = tl.load(io.mask + position, inside) != 0
+    octet = first // 8 + tl.arange(0, K.columns // 8)[None, :]
+    byte = tl.load(io.mask + row * (width // 8) + octet, (row < rows) & (octet < width // 8))
+    bits = byte[:, :, None].to(tl.int32) >> tl.arange(0, 8)[None, None, :]
+    is_kept = tl.reshape(bits, (K.rows, K.columns)) & 1 != 0
     tl.store(io.out + position, masked(dot(x, a, None), is_kept, scale, K.dtype), inside)

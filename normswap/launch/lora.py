@@ -11,9 +11,6 @@ from normswap.kernels.jit import static
 from normswap.kernels.lora import OCTETS, apply_kernel, down_kernel, product_kernel
 from normswap.launch.compile import TRITON_DTYPES, Integer, Launch, Pointer
 
-DOWN = (4, 16, 64, 3)
-PRODUCT = (32, 128, 4)
-
 
 class IO(NamedTuple):
     x: Any
@@ -70,17 +67,16 @@ def down(
     vector: int = 0,
 ) -> Launch:
     """A `rank` of 0 has no product. A call passes the seed's halves, the offset and a threshold."""
-    parts, height, columns, stages = DOWN
-    # The tile decides the order of the sum, so it depends on nothing but the shape of `a`.
-    columns //= 1 + (rank > 32)
-    parts = min(parts, _power_of_two(-(-width // columns)))
+    # A wider `a` or `x` takes more shared memory.
+    height, columns = 16, 32 if rank > 32 or source.itemsize > 2 else 64
+    parts = min(8, _power_of_two(-(-width // columns)))
     narrow = dtype if rank else None
     io = _pointers(
         source, torch.int8 if writes_mask else None, dtype if writes_rows else None, narrow, narrow
     )
     tile = _tile(dtype, rank, height, columns, parts, threads, vector)
     arguments = (io, *[Integer(0)] * 4, *_sizes(rows, width), scale, tile)
-    grid, options = (-(-rows // height), 1), (("num_stages", stages),)
+    grid, options = (-(-rows // height), 1), (("num_stages", 2),)
     return Launch(down_kernel, grid, arguments, parts, options, per_call=4)
 
 
@@ -89,10 +85,8 @@ def apply(count: int, source: torch.dtype, out: torch.dtype, scale: float) -> La
     return Launch(apply_kernel, (-(-count // 8 // OCTETS.value), 1), arguments)
 
 
-def product(
-    rows: int, width: int, rank: int, dtype: torch.dtype, is_packed: bool, scale: float
-) -> Launch:
-    height, columns, warps = PRODUCT
+def product(rows: int, width: int, rank: int, dtype: torch.dtype, scale: float) -> Launch:
+    height, columns = 64, 128
     io, tile = _pointers(dtype, torch.int8, dtype, dtype), _tile(dtype, rank, height, columns)
     grid = (-(-rows // height) * -(-width // columns), 1)
-    return Launch(product_kernel, grid, (io, *_sizes(rows, width), scale, is_packed, tile), warps)
+    return Launch(product_kernel, grid, (io, *_sizes(rows, width), scale, tile))

@@ -68,7 +68,7 @@ def with_dropout(
                 return found
     dropped, is_kept = torch.native_dropout(x.to(drawn_in), p, True)
     dropped, _, low, _ = without_dropout(dropped.to(a.dtype), a, False, kernel)
-    return Down(dropped, Mask(is_kept.contiguous(), scale, kernel), low)
+    return Down(dropped, Mask.of(is_kept, scale, kernel), low)
 
 
 def _draw(

@@ -12,14 +12,24 @@ from normswap.spec import Kernel
 
 _LARGEST_RANK = 128
 """That `masked_product` holds in one tile."""
+_GATHER = 0x0102040810204080
+"""A product with it has the lowest bit of each of a word's bytes in its highest byte."""
 
 
 class Mask(NamedTuple):
-    """`data` is ATen's tensor of booleans, or our kernel's int8 with a bit for each element."""
+    """`data` is int8 with a bit for each element, or booleans if a row is no whole bytes."""
 
     data: Tensor
     scale: float
     kernel: Kernel
+
+    @classmethod
+    def of(cls, is_kept: Tensor, scale: float, kernel: Kernel) -> Mask:
+        """From the booleans of ATen's dropout."""
+        if is_kept.shape[-1] % 8:
+            return cls(is_kept.contiguous(), scale, kernel)
+        words = is_kept.contiguous().view(-1).view(torch.int64)
+        return cls(((words * _GATHER) >> 56).to(torch.int8), scale, kernel)
 
     @property
     def is_packed(self) -> bool:
@@ -47,9 +57,9 @@ class Mask(NamedTuple):
         (rows, rank), width = low.shape, a.shape[1]
         out, data = low.new_empty((rows, width)), self.data
         fits = kernels.can_multiply(a, _LARGEST_RANK) and kernels.can_read(out)
-        if fits and kernels.is_aligned(data):
-            settings = (rows, width, rank, low.dtype, self.is_packed, self.scale)
+        if fits and self.is_packed and kernels.is_aligned(data):
+            settings = (rows, width, rank, low.dtype, self.scale)
             if run := kernels.bind("product", self.kernel, low.device, *settings):
-                run((low, data if self.is_packed else data.view(torch.int8), out, a))
+                run((low, data, out, a))
                 return out
         return self.apply(torch.mm(low, a, out=out), low.dtype)

@@ -185,8 +185,8 @@ def usual_lora(card):
     yield lora.down(*sizes, 16, BF16, BF16, False, True)
     yield lora.down(99, 24, 4, FP16, FP16, False, False)
     yield lora.apply(99 * 4096, BF16, FP32, 1.1)
-    for rank, is_packed in ((4, True), (16, True), (16, False), (128, True)):
-        yield lora.product(*sizes, rank, BF16, is_packed, 1.1)
+    for rank in (4, 16, 128):
+        yield lora.product(*sizes, rank, BF16, 1.1)
 
 
 def spilled_bytes(compiled):

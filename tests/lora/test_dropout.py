@@ -101,12 +101,16 @@ def test_a_mask_of_bits_is_applied_as_one_of_booleans(source, dtype):
 def test_the_masked_product(rows, rank, width, dtype):
     low, a = randn(rows, rank, dtype=dtype), randn(rank, width, dtype=dtype)
     is_kept = randn(rows, width) > -0.5
-    masks = [Mask(data, 1.25, TRITON) for data in (is_kept, packed(is_kept))]
-    results = [mask.masked_product(low, a) for mask in masks]
-    assert_same_bits(*results)
-    assert_accurate(
-        results[0], low @ a * is_kept * 1.25, low.double() @ a.double() * is_kept * 1.25
-    )
+    exact = low.double() @ a.double() * is_kept * 1.25
+    for data in (is_kept, packed(is_kept)):
+        result = Mask(data, 1.25, TRITON).masked_product(low, a)
+        assert_accurate(result, low @ a * is_kept * 1.25, exact)
+
+
+def test_atens_mask_is_kept_as_bits():
+    every_byte = unpacked(torch.arange(256).to(torch.int8)).view(32, 64)
+    for is_kept in (every_byte, every_byte.t()):
+        assert_same_bits(Mask.of(is_kept, 1.25, TRITON).data, packed(is_kept))
 
 
 @needs_gpu
@@ -134,7 +138,9 @@ def test_our_kernel_draws_atens_masks(dtypes):
         assert_same_bits(
             down.with_dropout(x, a, p, drawn_in, TRITON, False, False).low, ours[0].low
         )
-        assert_same_bits(down.without_dropout(rows, a, False, TRITON).low, ours[0].low)
+        # The tile of an fp32 input is narrower, so its sum is in another order.
+        if source is not FP32:
+            assert_same_bits(down.without_dropout(rows, a, False, TRITON).low, ours[0].low)
 
 
 @needs_gpu
