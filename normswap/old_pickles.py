@@ -101,9 +101,10 @@ _MODULES: dict[str, dict[str, Any]] = {
     "runtime.inplace": {"InputGuard": _Ignored},
     "runtime.offers": {},
 }
+NAMES = {f"normswap.{name}": members for name, members in _MODULES.items()}
 
 
 def register() -> None:
-    for name, members in _MODULES.items():
-        module = sys.modules[f"normswap.{name}"] = _StandIn(f"normswap.{name}")
+    for name, members in NAMES.items():
+        module = sys.modules[name] = _StandIn(name)
         vars(module).update(members)

@@ -74,8 +74,8 @@ class BlockState(State):
         block = self.block or analyze(module, norms_among(module))
         outcomes = self.sites.outcomes if self.block else [Reason.NOT_RUN] * len(block.places)
         listed = []
-        for place, outcome in zip(block.places, outcomes, strict=True):
-            fusion, found = place.fusion, self._outcome(module, place, outcome)
+        for place, latest in zip(block.places, outcomes, strict=True):
+            fusion, found = place.fusion, self._outcome(module, place, latest)
             has_run = found is not Reason.NOT_RUN
             found = found if has_run else foresee(module, place)
             is_dead = place.method == "forward" and experts.backend_of(module)
@@ -84,8 +84,10 @@ class BlockState(State):
                 yield Row(place.name, fusion.name, found, has_run, "triton", fusion.is_part_of_norm)
         yield from uncovered(module, listed)
         for site in self.sites.at if self.block else ():
-            if (outcome := (site.inline or site).recomputed) is not Reason.NOT_RUN:
-                first = [*site.expression.chains.values()][-1].places[0]
+            outcome: Outcome | str = (site.inline or site).recomputed
+            if outcome is not Reason.NOT_RUN:
+                first = next(p for chain in site.expression.chains.values() for p in chain.places)
+                outcome = COMPILED if isinstance(self.bypass, str) else self.bypass or outcome
                 yield Row(block.places[first].name, "recompute", outcome, has_run=not outcome)
 
     def _outcome(self, module: nn.Module, place: Place, outcome: Outcome) -> Outcome | str:

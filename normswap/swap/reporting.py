@@ -76,12 +76,17 @@ class Report:
         kinds = [(_NORM, e) for e in (*self.swapped, *self.skipped)]
         kinds += [(_ADD, e) for e in (*self.fused, *self.unfused)]
         kinds += [(_NORM if e.computes in _NORM_SITES else e.computes, e) for e in self.sites]
-        counts = Counter((kind, bool(entry.reason)) for kind, entry in kinds)
-        parts = [
-            f"{_PLURALS.get(kind, kind + 's')}: "
-            f"{counts[kind, False]} taken, {counts[kind, True]} left"
-            for kind in dict.fromkeys([_NORM, *[kind for kind, _ in kinds]])
-        ]
+        # After a call, what has still not run lies in a branch that the model does not take.
+        waiting = "not run" if any(entry.backend for _, entry in kinds) else "taken"
+        counts = Counter(
+            (kind, "left" if entry.reason else "taken" if entry.backend else waiting)
+            for kind, entry in kinds
+        )
+        parts = []
+        for kind in dict.fromkeys([_NORM, *[kind for kind, _ in kinds]]):
+            states = ["taken", "left", *["not run"] * bool(counts[kind, "not run"])]
+            numbers = ", ".join(f"{counts[kind, state]} {state}" for state in states)
+            parts.append(f"{_PLURALS.get(kind, kind + 's')}: {numbers}")
         return f"normswap: {'; '.join(parts)}"
 
     def __str__(self) -> str:

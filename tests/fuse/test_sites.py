@@ -296,7 +296,10 @@ def test_inline_norms_run_on_triton_and_satisfy_strict():
         e.name for e in report.sites if (e.computes, e.backend) == ("inline norm", "triton")
     )
     assert ran == ["group_norm", "layer_norm", "own", "plain_norm"]
-    assert report.summary == "normswap: norms: 5 taken, 0 left; residual adds: 1 taken, 0 left"
+    assert (
+        report.summary
+        == "normswap: norms: 4 taken, 0 left, 1 not run; residual adds: 1 taken, 0 left"
+    )
     assert not report.skipped
 
 

@@ -180,15 +180,10 @@ if __name__ == "__main__":
     if sys.argv[1] == "zero3":
         zero3()
     else:
-        for wrap in (
-            ddp,
-            fsdp2,
-            fsdp2_with_checkpointing,
-            fsdp,
-            fsdp_with_original_parameters,
-            tensor_parallel,
-        ):
+        for wrap in (ddp, fsdp2, fsdp2_with_checkpointing, fsdp, fsdp_with_original_parameters):
             compare(wrap, plain_step)
+        # Its hook on `up_proj` could change the activation's input.
+        compare(tensor_parallel, plain_step, gated=0)
         sequence_parallel()
         sharded_checkpoint(Path(sys.argv[1]))
     dist.barrier()

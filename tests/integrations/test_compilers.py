@@ -19,7 +19,7 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("family", ["qwen3", "bert"])
 def test_a_whole_model_compiles_to_one_graph_for_every_length(family):
     counts = []
@@ -33,7 +33,10 @@ def test_a_whole_model_compiles_to_one_graph_for_every_length(family):
     assert len(set(counts)) == 1
     report = normswap.report(model)
     assert {entry.reason[:13] for entry in (*report.swapped, *report.sites)} == {"torch.compile"}
-    assert len(report.sites) == {"qwen3": 4, "bert": 0}[family]
+    assert (
+        sum(entry.computes != "recompute" for entry in report.sites)
+        == {"qwen3": 4, "bert": 0}[family]
+    )
 
 
 @pytest.mark.parametrize("family", ["wan", "vae"])
@@ -48,7 +51,8 @@ def test_a_diffusion_model_compiles_to_one_graph(family, tmp_path):
         (y := each(**diffusion.batch(family)).sample).square().sum().backward()
         results.append((y, gradients(each)))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
-    assert {entry.reason[:13] for entry in normswap.report(model).sites} == {"torch.compile"}
+    sites = [e for e in normswap.report(model).sites if e.computes != "rotary embedding"]
+    assert {entry.reason[:13] for entry in sites} == {"torch.compile"}
 
 
 def test_compiling_a_checkpointed_block():

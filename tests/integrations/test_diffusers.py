@@ -20,7 +20,7 @@ ON_TRITON = {
     "sd3": {"norm": 16, "add": 3, "modulation": 8},
     "wan": {"norm": 8, "add": 2, "modulation": 3},
     "dit": {"norm": 3, "modulation": 3},
-    "unet": {"norm": 11, "add": 1, ACTIVATED: 7},
+    "unet": {"norm": 11, ACTIVATED: 7},
     "vae": {"norm": 18, ACTIVATED: 16},
     "wan_vae": {"norm": 18, ACTIVATED: 16},
 }

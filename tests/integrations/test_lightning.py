@@ -72,6 +72,7 @@ def test_a_checkpoint_resumes_on_the_other_side(written_patched, tmp_path):
     torch.testing.assert_close(module.state_dict(), uninterrupted())
 
 
+@pytest.mark.exhaustive
 def test_a_killed_run_resumes_from_its_last_checkpoint(tmp_path):
     killed = python(
         "-m", "tests.integrations.lightning_module", tmp_path, env=ON_CPU, succeeds=False

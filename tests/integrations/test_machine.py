@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from normswap import Kernel, machine
+from normswap.reasons import Unsupported
 from normswap.runtime import backend
 from scripts import install
 from tests.folders import save_model
@@ -99,7 +100,11 @@ def test_missing_build_tools_cost_one_build_and_one_warning(
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        reasons = {backend.build(Kernel.AUTO, torch.device("cuda"), make) for _ in range(4)}
+        reasons = set()
+        for _ in range(4):
+            with pytest.raises(Unsupported) as error:
+                backend.build(Kernel.AUTO, torch.device("cuda"), make)
+            reasons.add(error.value.fallback)
     assert (len(builds), len(caught), len(reasons)) == (1, 1, 1)
     with pytest.raises(RuntimeError, match=message):
         backend.build(Kernel.TRITON, torch.device("cuda"), make)

@@ -176,6 +176,7 @@ def test_a_language_model_with_recompute_pickled_and_unpatched(folder):  # noqa:
     for each in (model, pickle.loads(pickle.dumps(model))):
         assert_same_bits(step(each, inputs(), autocast=True), expected)
         assert on_triton(each) == {
+            "recompute": 2,
             "norm": 5,
             "add": 1,
             "rotary embedding": 1,

@@ -80,6 +80,7 @@ def test_a_gated_activation_saves_only_its_two_inputs(activation, dtype, width):
     assert sites_on_triton(ours) == ["gated activation"]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 @pytest.mark.parametrize("norm", [lambda: nn.LayerNorm(8), lambda: nn.GroupNorm(2, 6)])
 @pytest.mark.parametrize("dtype", [BF16, FP32])

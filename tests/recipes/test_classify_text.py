@@ -17,7 +17,7 @@ def test_the_classifier_learns_and_prints_its_classes(tmp_path, capsys):
     assert "40 examples in 2 classes: {'0': 20, '1': 20}" in printed
     before, after = map(float, re.search(r"accuracy: (\S+) before, (\S+) after", printed).groups())
     assert after > before
-    assert " 0 skipped" in printed
+    assert "normswap: norms: " in printed and "  skipped  " not in printed
 
 
 def test_spellings_of_one_label_are_one_class(tmp_path):

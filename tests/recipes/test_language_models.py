@@ -150,7 +150,8 @@ def test_warm_up_and_clipping_reach_the_optimizer(small, tmp_path):
 def test_lora_on_two_ranks(small, tmp_path):
     pytest.importorskip("peft")
     options = ["--steps", 3, "--lora", "--devices", 2, "--strategy", "ddp", "--output", tmp_path]
-    assert "0 skipped" in python("recipes/finetune_lm.py", *small, *options, env=ON_CPU).stdout
+    printed = python("recipes/finetune_lm.py", *small, *options, env=ON_CPU).stdout
+    assert "normswap: norms: " in printed and "  skipped  " not in printed
     metrics = json.loads((tmp_path / "metrics.json").read_text())
     assert metrics["validation_loss_after"] < metrics["validation_loss_before"]
     auto = transformers.AutoModelForCausalLM
