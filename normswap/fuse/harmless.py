@@ -32,7 +32,7 @@ _METADATA = {"shape", "dtype", "device", "ndim", "is_cuda", "requires_grad"}
 _REARRANGE = {
     *("view", "reshape", "transpose", "permute", "flatten", "unflatten", "squeeze", "unsqueeze"),
     *("to", "type_as", "view_as", "expand", "expand_as", "repeat", "repeat_interleave"),
-    *("chunk", "split", "unbind", "narrow", "select", "size"),
+    *("chunk", "split", "unbind", "narrow", "select", "index_select", "gather", "size"),
 }
 _BUILTINS = (isinstance, len, min, max, int, float, bool, abs, tuple, list, range, hasattr)
 _HAVE_EFFECTS = {
@@ -163,11 +163,13 @@ class Effects:
         keywords = {keyword.arg: keyword.value for keyword in call.keywords}
         if self.owner and (name := self.flow.attribute(call.func)):
             method = inspect.getattr_static(self.owner, name, None)
+            owner = None if type(method) is staticmethod else self.owner
+            method = method if owner else getattr(self.owner, name)
             if type(method) is not FunctionType:
                 # It may be a function, whose further arguments can make it work in place.
                 is_unary = len(call.args) == 1 and not keywords
                 return Gap(frozenset([name]), "", False) if is_unary else None
-            is_known = _callees_of(method, method.__code__, self.owner) is not None
+            is_known = _callees_of(method, method.__code__, owner) is not None
             return Gap(frozenset([name]), "", False) if is_known else None
         if "out" in keywords or None in keywords:
             return None

@@ -193,6 +193,24 @@ def test_other_target_of_the_assignment_writes(same):
     same(TupleTarget)
 
 
+class StaticHelper(Base):
+    @staticmethod
+    def rows(table, index):
+        return table.index_select(0, index)
+
+    def forward(self, x):
+        y = self.norm(x)
+        scale = self.rows(self.pos, x.shape[1] - 1 - self.pos[:, 0].argsort())
+        return y * (1 + scale)
+
+
+def test_a_step_waits_across_a_static_helper_that_picks_rows(same):
+    same(StaticHelper)
+    model = normswap.patch(StaticHelper().to(DEVICE), kernel="triton")
+    model(randn(2, 3, D))
+    assert "modulations: 1 taken" in normswap.report(model).summary
+
+
 # Checkpoints.
 
 
