@@ -92,6 +92,38 @@ class Reason(enum.Enum):
     SAVED_TENSOR_HOOKS = "checkpointing or offloading already decides what is kept"
     NO_BACKWARD = "the call has no backward, whose tensors could make the output again"
 
+    # Replay.
+    PROVING = "a block runs as usual in its first two passes, and for one after a change"
+    NOT_CHECKPOINTED = "it is not checkpointed; turn gradient checkpointing on"
+    OTHER_CHECKPOINT = "its checkpoint offloads, is selective, or is not PyTorch's plain one"
+    NESTED = "it runs inside another checkpoint, a backward or saved-tensor hooks"
+    ALREADY_CAPTURING = "another CUDA graph is being captured"
+    PROFILED = "a Python profiler is running, so the block cannot be observed"
+    BLOCK_HOOKED = "{} has a hook or is compiled, and a replay would skip that"
+    OUTPUT_WANTED = "the model was asked for its `{}`, which hooks in the block collect"
+    TENSOR_KIND = "it has a {} that is quantised, sharded or otherwise not a plain dense tensor"
+    OTHER_DEVICE = "it uses a tensor on {}"
+    MISALIGNED = "one of its tensors does not start at a multiple of 16 bytes"
+    OBJECT_PASSED = "it takes or returns a {}, which is neither a tensor nor a constant"
+    TOO_MUCH_STATE = "it can reach too many Python objects to check on each call"
+    CHANGES_STATE = "it changes an attribute or a global"
+    CHANGES_ARGUMENT = "it changes a list or a dictionary that it is given"
+    CALLS = "it calls `{}`, which a replay would skip"
+    HOST_GENERATOR = "it uses a random generator other than the GPU's default one"
+    RANDOM_BACKWARD = "its backward draws random numbers"
+    WAITS = "it waits for the GPU's data, in {}"
+    WRITES_TENSOR = "it writes to an argument, a weight, a buffer or another tensor from outside"
+    KEEPS_TENSOR = "it keeps a tensor that it has computed"
+    OUTSIDE_TENSOR = "it reads a tensor that is neither an argument nor one of its own"
+    RETURNS_ALIAS = "it returns an argument, or two views of one tensor"
+    SHARED_CAST = "autocast casts a weight once for several uses, whose gradients it adds in half"
+    NO_SIBLING = "no other block that can be replayed has the same layers"
+    DIFFERS = "no other block agrees with it on {}, which it reads"
+    OTHER_CALLS = "no other block is called with like arguments and weights"
+    CAPTURE_FAILED = "capturing it failed with {}: {}"
+    REPLAY_DIFFERS = "a trial replay did not give what the block's own code gives"
+    EAGER_BACKWARD = "only its forward was replayed: in the backward, {}"
+
     def __call__(self, *details: object) -> Detailed:
         return Detailed(self, tuple(map(str, details)))
 

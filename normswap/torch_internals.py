@@ -72,6 +72,11 @@ children_of = attrgetter(CHILDREN)
 pre_hooks_of = attrgetter("_forward_pre_hooks")
 hooks_of = attrgetter("_forward_hooks")
 version_of = attrgetter("_version")
+always_called_hooks_of = attrgetter("_forward_hooks_always_called")
+BUFFERS = "_buffers"
+foreach_copy = _find("_foreach_copy_", lambda to, sources: list(map(Tensor.copy_, to, sources)))
+backward_keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
+_graph_task = _find("_C._current_graph_task_id", lambda: -1)
 
 _OPERATOR_HOMES = [
     _find(f"_C.{name}", None) for name in ("_VariableFunctions", "_nn", "_linalg", "_special")
@@ -177,6 +182,46 @@ def has_foreign_hooks(module: nn.Module) -> bool:
     return has_hooks(
         module, HOOK_KEY in module._forward_pre_hooks, HOOK_KEY in module._forward_hooks
     )
+
+
+def foreign_hooks(module: nn.Module) -> list[object]:
+    """The module's own hooks, but for normswap's, and its compiled call if it has one."""
+    tables: list[Any] = [module._forward_pre_hooks, module._forward_hooks]
+    tables += [module._backward_hooks, module._backward_pre_hooks]
+    hooks = [hook for table in tables for key, hook in table.items() if key != HOOK_KEY]
+    return hooks + [call] if (call := vars(module).get("_compiled_call_impl")) else hooks
+
+
+def has_global_hooks() -> bool:
+    return has_hooks(_UNHOOKED)
+
+
+_UNHOOKED = nn.Module()
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether `DataParallel` made it. It then shares its hooks with the original."""
+    return "_is_replica" in vars(module)
+
+
+def is_in_backward() -> bool:
+    return _graph_task() != -1
+
+
+def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[object]:
+    """The arguments that an ATen operator declares that it writes to."""
+    return [
+        args[i] if i < len(args) else kwargs.get(argument.name)
+        for i, argument in enumerate(operator._schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    ]
+
+
+def abandon_capture(device: int, pool: object) -> None:
+    """Takes the allocator out of a capture that CUDA has given up. PyTorch may leave it there."""
+    with contextlib.suppress(AttributeError, RuntimeError):
+        torch._C._cuda_endAllocateToPool(device, pool)  # type: ignore[arg-type]
+        torch._C._cuda_releasePool(device, pool)  # type: ignore[arg-type]
 
 
 def inspects_hooks(forward: Any) -> bool:

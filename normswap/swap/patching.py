@@ -22,6 +22,7 @@ from normswap.fuse.normalizer import STATE
 from normswap.integrations import experts, peft
 from normswap.reasons import Unsupported
 from normswap.recognize.modules import original_class
+from normswap.replay.hooks import set_stack
 from normswap.spec import Kernel, as_kernel
 from normswap.swap import consumers, forwards, targets
 from normswap.swap import exclude as exclusions
@@ -30,6 +31,7 @@ from normswap.swap.exclude import Rule
 from normswap.swap.lora import LoraState
 from normswap.swap.norm import NormState, kind_of
 from normswap.swap.pickles import RESTORERS
+from normswap.swap.replaying import PatchedStack
 from normswap.swap.reporting import report
 from normswap.swap.state import Norms, State, state_of
 from normswap.swap.subclass import set_class, subclass
@@ -55,6 +57,7 @@ def patch(
     exclude: Rule | Iterable[Rule] = (),
     strict: bool = False,
     recompute: bool = False,
+    replay: bool = False,
 ) -> Target:
     """Swaps the norms of `model` for fused kernels, in place, and returns it.
 
@@ -66,8 +69,9 @@ def patch(
             all beneath a match, and add up over calls until `unpatch`.
         strict: raise, before anything changes, if a norm is skipped or there is none.
         recompute: linear layers do not keep a fused kernel's output for their backward.
+        replay: run like checkpointed blocks from one CUDA graph, to the same bits.
     """
-    for complaint in apply(model, kernel, fuse, exclude, strict, recompute):
+    for complaint in apply(model, kernel, fuse, exclude, strict, recompute, replay):
         warnings.warn(complaint, stacklevel=2)
     if is_rank_zero() and logger.isEnabledFor(logging.INFO):
         logger.info(report(model).summary)
@@ -78,6 +82,7 @@ def unpatch(model: Target) -> Target:
     """Undoes `patch` exactly, in place, and returns `model`."""
     for module in targets.as_module(model).modules():
         _commit(module, _Change())
+        set_stack(module, None)
     return model
 
 
@@ -95,6 +100,7 @@ def apply(
     exclude: Rule | Iterable[Rule],
     strict: bool,
     recompute: bool = False,
+    replay: bool = False,
 ) -> list[str]:
     """Patches `target`, and returns what to warn about."""
     model, new_rules = targets.as_module(target), exclusions.as_rules(exclude)
@@ -124,6 +130,7 @@ def apply(
     plan.finish()
     for module, change in plan.changes.items():
         _commit(module, change)
+        set_stack(module, PatchedStack if replay else None)
     return complaints
 
 

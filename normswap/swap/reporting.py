@@ -13,6 +13,7 @@ from normswap.integrations import peft
 from normswap.layers import Layer
 from normswap.reasons import Outcome, Reason
 from normswap.recognize.modules import original_class
+from normswap.replay import hooks as replay_hooks
 from normswap.spec import Activate, Gate, Multiply, Spec
 from normswap.swap import forwards, targets
 from normswap.swap.norm import NormState, kind_of
@@ -23,11 +24,13 @@ from normswap.torch_internals import children_of
 
 _NORM, _ADD = "norm", "residual add"
 _NORM_SITES = ("inline norm", "GroupNorm")
+_BEFORE_ANY_CALL = (Reason.NOT_RUN, Reason.NOT_CHECKPOINTED, Reason.EXCLUDED)
 _PLURALS = {
     "activation after a norm": "activations after a norm",
     "LoRA without its cast": "LoRA casts",
     "experts": "modules of experts",
     "recompute": "outputs to recompute",
+    "replay": "blocks to replay",
 }
 
 
@@ -131,6 +134,10 @@ def report(model: object) -> Report:
                 adds[norm] = max(adds.get(norm, row), row, key=lambda r: (r.has_run, not r.outcome))
             else:
                 result.sites.append(_entry(".".join(filter(None, (name, row.name))), cls, row))
+    for name, block, outcome in replay_hooks.outcomes(root):
+        has_run = getattr(outcome, "reason", outcome) not in _BEFORE_ANY_CALL
+        row = Row("", "replay", None if outcome is Reason.NOT_RUN else outcome, has_run, "graph")
+        result.sites.append(_entry(name, original_class(block).__name__, row))
     for module, finding in survey(root).items():
         if module not in idle:
             _add_norm(result, module, finding, adds.get(module))

@@ -1,0 +1,1 @@
+"""Replaying checkpointed blocks from CUDA graphs. `stack.py` is the way in."""

@@ -1,0 +1,89 @@
+"""Capturing CUDA graphs. No other file here needs a GPU."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from normswap.reasons import Reason, Unsupported
+from normswap.torch_internals import abandon_capture
+
+T = TypeVar("T")
+
+_broken: list[object] = []
+"""Graphs whose capture could not be ended. PyTorch's allocators may still point at them."""
+
+
+class Pool:
+    """The memory of some graphs, which run one at a time and keep nothing in it between replays.
+
+    Attributes:
+        size: that of the largest call that it was made for.
+        lock: held from loading a graph's inputs until its results are copied out.
+    """
+
+    def __init__(self, device: torch.device, size: int) -> None:
+        self.device, self.size, self.lock = device, size, threading.RLock()
+        self.generator = torch.cuda.default_generators[device.index]
+        self._handle = torch.cuda.graph_pool_handle()
+        # cuBLAS keeps a workspace for each stream. On this one it can only lie in this pool.
+        self._stream, self._home = torch.cuda.Stream(device), torch.cuda.current_stream(device)
+        # PyTorch closes a pool with its last graph.
+        self._latest: object = None
+        self._is_usable = True
+
+    @staticmethod
+    def device_for(tensor: torch.Tensor) -> torch.device:
+        """The device that a call with this input would be captured on."""
+        if not tensor.is_cuda:
+            raise Unsupported(Reason.NOT_CUDA(tensor.device))
+        if torch.cuda.is_current_stream_capturing():
+            raise Unsupported(Reason.ALREADY_CAPTURING)
+        return torch.device("cuda", torch.cuda.current_device())
+
+    @staticmethod
+    def release_closed() -> None:
+        """No other allocation can use a closed pool's memory until it goes back to the driver."""
+        torch.cuda.empty_cache()
+
+    def serves(self, device: torch.device, size: int) -> bool:
+        """A larger call would fit none of the free blocks, and they would stay for nothing."""
+        is_here = device == self.device and torch.cuda.current_stream(device) == self._home
+        return self._is_usable and is_here and size <= self.size
+
+    def capture(self, function: Callable[[], T]) -> tuple[Callable[[], None], T]:
+        """What repeats the kernels of `function`, and its result, which they will write."""
+        graph = torch.cuda.CUDAGraph()
+        # Beginning a capture resets the generator's state on the GPU, which earlier replays read.
+        self._stream.wait_stream(self._home)
+        try:
+            # `torch.cuda.graph` would wait for the GPU and empty the cache.
+            with torch.cuda.stream(self._stream):
+                graph.capture_begin(self._handle, capture_error_mode="relaxed")
+                try:
+                    result = function()
+                finally:
+                    self._end(graph)
+        finally:
+            self._home.wait_stream(self._stream)
+        return graph.replay, result
+
+    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            try:
+                graph.capture_end()
+                self._latest = graph
+            except RuntimeError:
+                self._is_usable = False
+                _broken.append(graph)
+                abandon_capture(self.device.index, self._handle)
+                # Only a capture that ends well takes the generator out of its capturing state.
+                empty = torch.cuda.CUDAGraph()
+                empty.capture_begin(capture_error_mode="relaxed")
+                empty.capture_end()
+                raise

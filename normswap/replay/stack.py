@@ -1,0 +1,306 @@
+"""Deciding, for each call of a checkpointed block, between a replay and the usual run.
+
+A pass is one forward of the module that calls the blocks. No graph outlives its pass and that
+pass's backward, so none can go stale. A block runs as usual in its first pass, is observed in its
+second, and from its third replays the graphs that the first block of its kind was captured in.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from normswap.integrations import checkpointing
+from normswap.reasons import Fallback, Outcome, Reason, Unsupported
+from normswap.replay import capture, effects, trial
+from normswap.replay.call import Call
+from normswap.replay.graphs import Graphs
+from normswap.replay.kinds import Kinds, Proof
+from normswap.replay.traits import Traits
+from normswap.replay.values import flatten
+from normswap.replay.watch import Watch
+from normswap.runtime.cache import remember
+from normswap.runtime.modes import autocast_dtype, blocking_mode
+from normswap.torch_internals import (
+    dispatch_mode_count,
+    dispatch_modes,
+    has_global_hooks,
+    is_in_backward,
+    is_replica,
+    saved_tensor_hooks,
+)
+
+_LONGEST_WAIT = 64
+"""Passes, before a block that keeps being refused is examined again."""
+
+
+@dataclass(eq=False)
+class Block:
+    """Stands in for a block's checkpointing function during a pass.
+
+    Attributes:
+        outcome: that of its latest call in training.
+        wait: how many more of its calls run as usual, unexamined.
+        has_twin: whether another call in its latest pass could have shared its graphs.
+    """
+
+    stack: Stack
+    module: nn.Module
+    checkpoint: Any = None
+    outcome: Outcome = Reason.NOT_RUN
+    proof: Proof | None = None
+    wait: int = 1
+    failures: int = 0
+    has_twin: bool = False
+    shares_cast: bool = False
+
+    def __call__(self, forward: Any, *args: object, **kwargs: object) -> object:
+        usual = functools.partial(self.checkpoint, forward, *args, **kwargs)
+        if kwargs or self.stack.thread != threading.get_ident():
+            return usual()
+        try:
+            run = self.stack.choose(self, forward, args, usual)
+        except Unsupported as error:
+            self.outcome, run = error.fallback, usual
+        return run()
+
+    def __reduce__(self) -> Any:
+        """A model that is copied in the middle of a pass gets the stock function."""
+        return functools.partial, (self.checkpoint,)
+
+    def tell(self, reason: Fallback) -> None:
+        self.outcome = reason
+
+    def refuse(self, reason: Fallback) -> Unsupported:
+        """Examining a block takes longer than running it, so each refusal doubles the pause."""
+        self.outcome, self.proof, self.has_twin = reason, None, False
+        self.wait = min(2**self.failures // 2, _LONGEST_WAIT)
+        self.failures = min(self.failures + 1, _LONGEST_WAIT.bit_length())
+        return Unsupported(reason)
+
+
+class Stack:
+    """The blocks that one module calls. It is that module's pre-hook and its forward hook."""
+
+    def __init__(self) -> None:
+        self.blocks: dict[nn.Module, Block] = {}
+        self.thread: int | None = None
+        self._kinds = Kinds()
+        self._pool: capture.Pool | None = None
+        self._is_first_call = False
+        self._tried: dict[Hashable, None] = {}
+        self._graphs: dict[Hashable, Graphs] = {}
+        self._calls: list[tuple[Block, Hashable, list[int]]] = []
+        self._probe: tuple[Tensor, object] | None = None
+        self._shares_autocast = False
+
+    def why_excluded(self, block: nn.Module) -> Outcome:
+        return None
+
+    def __call__(self, owner: nn.Module, args: object, *output: object) -> None:
+        if is_compiling() or self.thread not in (None, threading.get_ident()):
+            return
+        # Also before a pass, because no hook runs after a `KeyboardInterrupt`.
+        self._end()
+        if not output and torch.is_grad_enabled() and not is_replica(owner):
+            self._begin(owner)
+
+    def outcome_of(self, module: nn.Module) -> Outcome:
+        outcome = self.blocks[module].outcome if module in self.blocks else Reason.NOT_RUN
+        is_on = checkpointing.is_on(module)
+        return self.why_excluded(module) or (outcome if is_on else Reason.NOT_CHECKPOINTED)
+
+    def close(self) -> None:
+        self._end()
+        had_pool = self._pool is not None
+        self.blocks, self._kinds, self._pool = {}, Kinds(), None
+        if had_pool:
+            capture.Pool.release_closed()
+
+    def _begin(self, owner: nn.Module) -> None:
+        self.thread, known = threading.get_ident(), self.blocks
+        modules = [module for _, module in checkpointing.blocks_of(owner)]
+        self.blocks = {module: known.get(module) or Block(self, module) for module in modules}
+        for module, block in self.blocks.items():
+            if checkpointing.is_on(module) and not self.why_excluded(module):
+                block.checkpoint = checkpointing.exchange(module, block)
+        self._kinds.update([block.proof for block in self.blocks.values() if block.proof])
+        self._is_first_call = True
+
+    def _end(self) -> None:
+        if self.thread is None:
+            return
+        for module, block in self.blocks.items():
+            if checkpointing.function_of(module) is block:
+                checkpointing.exchange(module, block.checkpoint)
+        signatures = Counter(signature for _, signature, _ in self._calls)
+        casts = Counter(cast for _, _, each in self._calls for cast in each)
+        for block, signature, each in self._calls:
+            block.has_twin = signatures[signature] > 1
+            block.shares_cast = any(casts[cast] > 1 for cast in each)
+        self.thread, self._graphs, self._calls = None, {}, []
+
+    def choose(
+        self, block: Block, forward: Any, args: tuple[object, ...], usual: Callable[[], object]
+    ) -> Callable[[], object]:
+        """What is to run. Raises `Unsupported` if that is `usual`."""
+        if not torch.is_grad_enabled():
+            return usual
+        first = next((arg for arg in args if isinstance(arg, Tensor)), None)
+        is_reentrant = checkpointing.is_reentrant(block.checkpoint, forward, block.module)
+        if first is None or is_reentrant is None:
+            raise Unsupported(Reason.OTHER_CHECKPOINT)
+        device = capture.Pool.device_for(first)
+        if reason := _why_not_now():
+            raise Unsupported(reason)
+        if self._is_first_call:
+            self._is_first_call = False
+            self._probe_autocast(device)
+        if block.wait:
+            block.wait -= 1
+            raise Unsupported((block.failures and block.outcome) or Reason.PROVING)
+
+        def describe(traits: Traits) -> Call:
+            return Call(forward, args, traits, is_reentrant, device)
+
+        if proof := block.proof:
+            if proof.watch.holds() and (call := describe(proof.traits)).settings == proof.settings:
+                return self._replay(block, proof, call)
+            # One change is the user's. Only a block that keeps changing is given a pause.
+            refusal = block.refuse(Reason.UNSTABLE)
+            if block.wait:
+                raise refusal
+        if sys.getprofile() is not None:
+            raise Unsupported(Reason.PROFILED)
+        try:
+            call = describe(Traits(block.module))
+        except Unsupported as error:
+            raise block.refuse(error.fallback) from None
+        return functools.partial(self._observe, block, call, usual, (args, forward.keywords))
+
+    def _observe(
+        self, block: Block, call: Call, usual: Callable[[], object], arguments: object
+    ) -> object:
+        """The usual run. If it turns out to have no effects, the block gets a proof."""
+        observer = effects.Observer(watch := Watch())
+        watch.add(block.module)
+        with observer.following(call.device):
+            result = usual()
+        try:
+            watch.seal()
+            if observer.effect or not watch.holds():
+                raise Unsupported(observer.effect or Reason.CHANGES_STATE)
+            if flatten(arguments, call.tensors[: call.count]) != call.skeleton:
+                raise Unsupported(Reason.CHANGES_ARGUMENT)
+        except Unsupported as error:
+            block.refuse(error.fallback)
+            return result
+        block.proof = Proof(call.traits, watch, call.settings, frozenset(observer.direct))
+        block.outcome = Reason.UNSTABLE if block.failures > 1 else Reason.PROVING
+        self._note(block, call)
+        return result
+
+    def _note(self, block: Block, call: Call) -> list[int]:
+        casts = [] if call.is_reentrant else [id(call.tensors[i]) for i in call.cached_casts()]
+        self._calls.append((block, hash(call.signature), casts))
+        return casts
+
+    def _replay(self, block: Block, proof: Proof, call: Call) -> Callable[[], object]:
+        casts = self._note(block, call)
+        if casts and (block.shares_cast or self._shares_autocast):
+            raise Unsupported(Reason.SHARED_CAST)
+        if reason := self._kinds.why_alone(proof):
+            raise Unsupported(reason)
+        if not block.has_twin:
+            raise Unsupported(Reason.OTHER_CALLS)
+        graphs = self._graphs.get((proof.kind, call.signature))
+        if graphs is None or not proof.is_checked:
+            try:
+                with _without_effects(proof.watch, call.device):
+                    graphs = self._prepare(proof, call, graphs)
+            except Unsupported as error:
+                raise block.refuse(error.fallback) from None
+            proof.is_checked, self._graphs[proof.kind, call.signature] = True, graphs
+        block.outcome, block.failures = None, max(block.failures - 1, 0)
+        return functools.partial(graphs.replay, call, block.tell)
+
+    def _prepare(self, proof: Proof, call: Call, graphs: Graphs | None) -> Graphs:
+        """Captures the block unless a sibling was, and checks what is new: the block or a shape."""
+        pool = graphs.pool if graphs else self._pool_for(call)
+        if not proof.is_checked:
+            trial.audit(call, pool.generator)
+        is_new = not proof.is_checked or (proof.kind, call.shapes) not in self._tried
+        expected = trial.Trial(call, pool.generator) if is_new else None
+        if graphs is None:
+            graphs = Graphs(pool, call, self._kinds.hidden(proof))
+            self._kinds.add_read(graphs.read)
+        if expected:
+            expected.check(graphs)
+            remember(self._tried, (proof.kind, call.shapes), None)
+        return graphs
+
+    def _pool_for(self, call: Call) -> capture.Pool:
+        size = call.tensors[call.positional[0]].nbytes
+        if self._pool is None or not self._pool.serves(call.device, size):
+            had_pool, self._pool = self._pool is not None, None
+            if had_pool:
+                capture.Pool.release_closed()
+            self._pool = capture.Pool(call.device, size)
+        return self._pool
+
+    def _probe_autocast(self, device: torch.device) -> None:
+        """Finds out whether autocast's cache has lived since the pass before.
+
+        Then both passes share their weights' casts, and add their gradients in half precision.
+        """
+        if autocast_dtype(device.type) and not self._shares_autocast:
+            leaf, before = self._probe or (None, None)
+            if leaf is None or leaf.device != device:
+                leaf = torch.empty(0, 0, dtype=torch.float32, device=device, requires_grad=True)
+            product: Any = torch.mm(leaf, leaf)
+            cast = product.grad_fn.next_functions[0][0]
+            self._probe, self._shares_autocast = (leaf, cast), cast is before
+
+
+def _why_not_now() -> Outcome:
+    """Why no block may be replayed on this thread now."""
+    if dispatch_mode_count():
+        return Reason.MODE(type(dispatch_modes()[0]).__name__)
+    if saved_tensor_hooks(True) is not None or is_in_backward():
+        return Reason.NESTED
+    if torch.is_anomaly_enabled():
+        return Reason.MODE("of anomaly detection")
+    return Reason.BLOCK_HOOKED("every module") if has_global_hooks() else blocking_mode()
+
+
+@contextlib.contextmanager
+def _without_effects(watch: Watch, device: torch.device) -> Iterator[None]:
+    """For runs that the model did not ask for. Whatever goes wrong in them is `Unsupported`."""
+    generators = effects.HostGenerators(device)
+    reason: Outcome = None
+    try:
+        yield
+    except Unsupported as error:
+        reason = error.fallback
+    except Exception as error:
+        while error.__context__ and isinstance(error.__context__, Exception):
+            error = error.__context__
+        reason = Reason.CAPTURE_FAILED(type(error).__name__, str(error).partition("\n")[0])
+    if not watch.holds():
+        watch.restore()
+        reason = Reason.CHANGES_STATE
+    if generators.have_moved():
+        generators.restore()
+        reason = Reason.HOST_GENERATOR
+    if reason:
+        raise Unsupported(reason)

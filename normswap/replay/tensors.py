@@ -1,0 +1,79 @@
+"""Moving tensors into and out of a graph's fixed memory, without changing their layouts.
+
+A kernel is chosen by its operands' strides and alignment, and another kernel may round otherwise.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from normswap.layout import PLAIN_TYPES
+from normswap.reasons import Reason, Unsupported
+from normswap.torch_internals import foreach_copy
+
+_ALIGNMENT = 16
+_LARGE = 2**22
+"""From this many elements on, a copy of its own is faster than a share in a joint one."""
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+
+
+def layouts(tensors: Sequence[Tensor], device: torch.device) -> tuple[Layout, ...]:
+    """Raises `Unsupported` for a tensor that a fresh one of the same layout could not stand for."""
+    for t in tensors:
+        if type(t) not in PLAIN_TYPES or t.layout is not torch.strided or t.is_nested:
+            raise Unsupported(Reason.TENSOR_KIND(type(t).__name__))
+        if t.device != device:
+            raise Unsupported(Reason.OTHER_DEVICE(t.device))
+        if t.data_ptr() % _ALIGNMENT:
+            raise Unsupported(Reason.MISALIGNED)
+    new = tuple.__new__
+    return tuple([new(Layout, (t.shape, t.stride(), t.dtype, t.requires_grad)) for t in tensors])
+
+
+def empty_like(t: Tensor) -> Tensor:
+    return torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device)
+
+
+def lie_alike(a: Tensor, b: Tensor) -> bool:
+    is_same_order = a.stride() == b.stride() or (a.is_contiguous() and b.is_contiguous())
+    return is_same_order and (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
+
+
+def span(t: Tensor) -> Tensor:
+    """All memory from the first element to the last. Unlike an expanded tensor, it is writable."""
+    if t.is_contiguous():
+        return t
+    last = sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
+    return t.as_strided((last + 1,), (1,))
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Each pair must lie alike. The small ones take one launch for each dtype."""
+    groups: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        if not target.is_contiguous():
+            target, source = span(target), span(source)
+        if target.numel() >= _LARGE:
+            target.copy_(source)
+        else:
+            group = groups.setdefault(target.dtype, ([], []))
+            group[0].append(target)
+            group[1].append(source)
+    for group in groups.values():
+        foreach_copy(*group)
+
+
+def clone_all(tensors: Sequence[Tensor]) -> list[Tensor]:
+    clones = [empty_like(t) for t in tensors]
+    copy_all(clones, tensors)
+    return clones

@@ -1,0 +1,188 @@
+"""A snapshot of the Python state that a block can reach, which is quick to check and to restore."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import random
+import sys
+from collections import deque
+from collections.abc import Collection, Iterable
+from itertools import chain, compress
+from operator import attrgetter, is_not
+from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normswap.reasons import Reason, Unsupported
+from normswap.replay.values import CONSTANTS
+from normswap.torch_internals import HOOK_KEY
+
+_OPAQUE = frozenset({"torch", "triton", "numpy", "normswap", "logging"})
+"""Their objects and globals hold caches and locks, which decide nothing that a block computes."""
+_TRUSTED = _OPAQUE | (sys.stdlib_module_names - {"__main__"})
+_LIMIT = 50_000
+_contents = attrgetter("cell_contents")
+
+
+def package_of(module_name: object) -> str:
+    return str(module_name).partition(".")[0]
+
+
+class Watch:
+    """Add what is to be watched, and then `seal` it."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, object] = {}
+        self._copies: list[tuple[Any, Any]] = []
+        self._views: list[tuple[Collection[object], list[object]]] = []
+        self._globals: dict[tuple[int, str], tuple[dict[str, Any], str, object]] = {}
+        self._cells: list[tuple[CellType, object]] = []
+        self._objects: list[object] = []
+        self._size = 0
+        self.has_generator = False
+
+    def add(self, root: object) -> None:
+        waiting = [root]
+        while waiting and self._size < _LIMIT:
+            value = waiting.pop()
+            if type(value) not in CONSTANTS and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                waiting += self._enter(value)
+
+    def add_code(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        """Watches the globals that `code` names, and those of the Python modules among them."""
+        if package_of(namespace.get("__name__")) in _TRUSTED:
+            return
+        for name in code.co_names:
+            if name in namespace and (id(namespace), name) not in self._globals:
+                value = namespace[name]
+                self._globals[id(namespace), name] = namespace, name, value
+                self.add(value)
+            inner = namespace.get(name)
+            if isinstance(inner, ModuleType) and (key := (id(code), inner.__name__)):
+                if key not in self._globals:
+                    self._globals[key] = namespace, name, inner
+                    self.add_code(code, vars(inner))
+
+    def _enter(self, value: Any) -> Iterable[object]:
+        """Starts to watch `value`, and returns what it refers to."""
+        kind = type(value)
+        if issubclass(kind, (random.Random, torch.Generator)) or "numpy.random" in kind.__module__:
+            self.has_generator = True
+        if issubclass(kind, (tuple, frozenset)):
+            return value
+        if issubclass(kind, (dict, list, set, deque)):
+            self._copies.append((value, dict(value) if issubclass(kind, dict) else list(value)))
+            return [*self._view(value), *(self._view(value.values()) if issubclass(kind, dict) else ())]
+        if issubclass(kind, type):
+            return self._enter_class(value)
+        if kind is FunctionType:
+            return self._enter_function(value)
+        if kind is MethodType:
+            return value.__self__, value.__func__
+        if kind is functools.partial:
+            return value.func, value.args, value.keywords
+        is_open = issubclass(kind, (nn.Module, Tensor)) or package_of(kind.__module__) not in _OPAQUE
+        if is_open and kind is not ModuleType and kind.__dictoffset__:
+            attributes = vars(value)
+            if type(attributes) is dict:
+                self._objects.append(value)
+                self._copies.append((attributes, dict(attributes)))
+                return [kind, *self._view(attributes.values())]
+        return ()
+
+    def _enter_class(self, cls: Any) -> Iterable[object]:
+        package = package_of(cls.__module__)
+        if package in _TRUSTED and not issubclass(cls, nn.Module):
+            return ()
+        self._copies.append((cls, dict(vars(cls))))
+        members = self._view(vars(cls).values())
+        if issubclass(cls, torch.autograd.Function) and type(cls.backward) is FunctionType:
+            # It does not run while the forward is observed.
+            self.add_code(cls.backward.__code__, cls.backward.__globals__)
+        named = zip(vars(cls), members, strict=True)
+        own = [m for name, m in named if type(m) is FunctionType or not name.startswith("__")]
+        return [*cls.__bases__, *(() if package in _TRUSTED else own)]
+
+    def _enter_function(self, function: FunctionType) -> Iterable[object]:
+        found: list[object] = []
+        if package_of(function.__globals__.get("__name__")) not in _TRUSTED:
+            found += [function.__defaults__, function.__kwdefaults__]
+            for cell in function.__closure__ or ():
+                with contextlib.suppress(ValueError):
+                    self._cells.append((cell, cell.cell_contents))
+                    found.append(cell.cell_contents)
+        return found
+
+    def _view(self, view: Collection[object]) -> list[object]:
+        self._views.append((view, items := list(view)))
+        self._size += len(items)
+        return items
+
+    def seal(self) -> None:
+        """Lays the snapshot out in flat lists, so that `holds` runs no Python for each entry."""
+        if self._size >= _LIMIT:
+            raise Unsupported(Reason.TOO_MUCH_STATE)
+        self._empty = [view for view, items in self._views if not items]
+        self._full = [view for view, items in self._views if items]
+        self._lengths = [len(items) for _, items in self._views if items]
+        self._namespaces = [namespace for namespace, _, _ in self._globals.values()]
+        self._names = [name for _, name, _ in self._globals.values()]
+        self._values = [
+            *chain.from_iterable(items for _, items in self._views),
+            *[value for _, _, value in self._globals.values()],
+            *[value for _, value in self._cells],
+            *map(type, self._objects),
+        ]
+        self._only_cells = [cell for cell, _ in self._cells]
+
+    def holds(self) -> bool:
+        if any(self._empty) or list(map(len, self._full)) != self._lengths:
+            return False
+        now = [
+            *chain.from_iterable(self._full),
+            *map(dict.get, self._namespaces, self._names),
+            *map(_contents, self._only_cells),
+            *map(type, self._objects),
+        ]
+        if not any(map(is_not, now, self._values)):
+            return True
+        pairs = compress(zip(now, self._values, strict=True), map(is_not, now, self._values))
+        return all(_equal(new, old) for new, old in pairs)
+
+    def restore(self) -> None:
+        """Takes back what a run that the user did not ask for has written."""
+        for target, saved in self._copies:
+            if isinstance(target, type):
+                _restore_class(target, vars(target), saved)
+            elif isinstance(target, dict):
+                if list(target) != list(saved) or any(map(is_not, target.values(), saved.values())):
+                    # normswap hooks a linear layer once, on whichever run first needs it.
+                    ours = {HOOK_KEY: target[HOOK_KEY]} if HOOK_KEY in target else {}
+                    target.clear()
+                    target.update(saved | ours)
+            elif len(target) != len(saved) or any(map(is_not, target, saved)):
+                target.clear()
+                (target.update if isinstance(target, set) else target.extend)(saved)
+        for namespace, name, value in self._globals.values():
+            namespace[name] = value
+        for cell, value in self._cells:
+            cell.cell_contents = value
+
+
+def _restore_class(cls: type, now: MappingProxyType[str, Any], saved: dict[str, Any]) -> None:
+    for name in now.keys() - saved.keys():
+        delattr(cls, name)
+    for name, value in saved.items():
+        if now.get(name) is not value:
+            setattr(cls, name, value)
+
+
+def _equal(a: Any, b: Any) -> bool:
+    """Libraries set an attribute again to a new list of the same names, or to the same number."""
+    if type(a) is type(b) and type(a) in (list, tuple):
+        return len(a) == len(b) and all(map(_equal, a, b))
+    return type(a) is type(b) and type(a) in CONSTANTS and a == b

@@ -1,0 +1,11 @@
+import pytest
+
+from normswap.replay import capture
+from tests.replay.stand_in import RecordingPool
+from tests.support import DEVICE
+
+
+@pytest.fixture(autouse=True)
+def graphs_on_any_device(monkeypatch):
+    if DEVICE == "cpu":
+        monkeypatch.setattr(capture, "Pool", RecordingPool)

@@ -1,0 +1,63 @@
+"""A CUDA graph for the CPU: it repeats the recorded operators on the same memory, and no Python."""
+
+import threading
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from normswap.replay.tensors import span
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.steps = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if torch.Tag.data_dependent_output in operator.tags:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        given = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs or {}))
+        result = operator(*args, **(kwargs or {}))
+        if not operator.is_view and torch.Tag.inplace_view not in operator.tags:
+            read = {t.untyped_storage().data_ptr() for t in tree_leaves(given) if torch.is_tensor(t)}
+            made = [
+                (i, t.detach())
+                for i, t in enumerate(tree_leaves(result))
+                if torch.is_tensor(t) and t.untyped_storage().data_ptr() not in read
+            ]
+            self.steps.append((operator, given, made))
+        return result
+
+    def replay(self):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            for operator, (args, kwargs), made in self.steps:
+                results = tree_leaves(operator(*args, **kwargs))
+                for i, tensor in made:
+                    tensor.data.copy_(results[i])
+
+
+class RecordingPool:
+    def __init__(self, device, size):
+        self.generator, self.lock = torch.default_generator, threading.RLock()
+
+    @staticmethod
+    def device_for(tensor):
+        return tensor.device
+
+    @staticmethod
+    def release_closed():
+        pass
+
+    def serves(self, device, size):
+        return True
+
+    def capture(self, function):
+        """Like a real capture, it leaves the generator alone and the results unwritten."""
+        with torch.random.fork_rng([]), Recorder() as recorder:
+            result = function()
+        for _, _, made in recorder.steps:
+            for _, tensor in made:
+                if tensor.is_floating_point():
+                    span(tensor.data).fill_(float("nan"))
+        return recorder.replay, result

@@ -1,0 +1,391 @@
+"""Blocks that do more than compute. Each must behave as it does without replay."""
+
+import random
+import types
+
+import numpy
+import pytest
+import torch
+from torch import nn
+
+from normswap.reasons import Reason
+from tests.replay.support import (
+    WIDTH,
+    Block,
+    Tower,
+    assert_refused,
+    assert_replayed,
+    assert_same_bits,
+    autocast,
+    finish,
+    inputs,
+    plain_step,
+    reasons,
+)
+from tests.support import DEVICE, needs_gpu
+
+SETTINGS = types.SimpleNamespace()
+LOG = []
+COUNT = 0
+
+
+@pytest.fixture(autouse=True)
+def fresh_globals():
+    reset(None)
+
+
+def reset(model):
+    global COUNT
+    vars(SETTINGS).clear()
+    vars(SETTINGS).update(scale=1.0, logs=False, table={})
+    SETTINGS.tensor = torch.ones(2 * WIDTH, device=DEVICE, requires_grad=True)
+    LOG.clear()
+    COUNT = CountsOnItsClass.calls = 0
+    return model
+
+
+class Counts(Block):
+    calls = 0
+
+    def extra(self, h):
+        self.calls += 1
+        return h * self.calls
+
+
+class CountsOnItsClass(Block):
+    def extra(self, h):
+        type(self).calls += 1
+        return h
+
+
+class CountsInAGlobal(Block):
+    def extra(self, h):
+        global COUNT
+        COUNT += 1
+        return h
+
+
+class CountsInABuffer(Block):
+    def __init__(self, index):
+        super().__init__(index)
+        self.register_buffer("seen", torch.zeros(4))
+
+    def extra(self, h):
+        self.seen.data.add_(1)
+        return h
+
+
+class KeepsStatistics(Block):
+    def __init__(self, index):
+        super().__init__(index)
+        self.statistics = nn.BatchNorm1d(8)
+        self.statistics.num_batches_tracked = None
+
+    def extra(self, h):
+        return self.statistics(h)
+
+
+class StoresItsMap(Block):
+    def extra(self, h):
+        self.map = h.detach().softmax(-1)
+        return h
+
+
+class LogsItsMap(Block):
+    def extra(self, h):
+        LOG.append(h.detach())
+        return h
+
+
+class LogsLongInputs(Block):
+    """It starts after it was proved, with nothing changed but the input's shape."""
+
+    def extra(self, h):
+        if h.shape[1] > 10:
+            LOG.append(h.detach())
+            self.map = h.detach()
+        return h
+
+
+class LogsItsGradient(Block):
+    def extra(self, h):
+        h.register_hook(lambda gradient: LOG.append(gradient))
+        return h
+
+
+class Logging(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h):
+        return h.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        LOG.append(gradient)
+        return gradient
+
+
+class LogsInItsBackward(Block):
+    def extra(self, h):
+        return Logging.apply(h)
+
+
+class Prints(Block):
+    def extra(self, h):
+        print("called")
+        return h
+
+
+class Stashing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h):
+        ctx.slope = h.cos()
+        return h.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.slope
+
+
+class HidesATensorFromTheCheckpoint(Block):
+    def extra(self, h):
+        return Stashing.apply(h)
+
+
+class ReadsAGlobalTensor(Block):
+    def extra(self, h):
+        return h * SETTINGS.tensor
+
+
+class ScalesByLayer(Block):
+    def extra(self, h):
+        return h / (self.index + 1)
+
+
+class ScalesLongInputsByLayer(Block):
+    def extra(self, h):
+        return h / (getattr(self, "index", 0) + 1) if h.shape[1] > 10 else h
+
+
+class ScalesByItsDictionary(Block):
+    def extra(self, h):
+        return h / (vars(self).get("index", 0) + 1) if h.shape[1] > 10 else h
+
+
+class BranchesOnItsData(Block):
+    def extra(self, h):
+        return h * 2 if h.sum() > 0 else h
+
+
+class DrawsInPython(Block):
+    def extra(self, h):
+        return h + random.random()
+
+
+class DrawsInNumpy(Block):
+    def extra(self, h):
+        return h + numpy.random.rand()
+
+
+class Ordinary(Block):
+    def extra(self, h):
+        return h * SETTINGS.scale * SETTINGS.table.get(self, 1)
+
+
+def everything(model, step):
+    result = finish(model, model(inputs(8 if step < 3 else 12)))
+    kept = [(getattr(layer, "calls", 0), getattr(layer, "map", None)) for layer in model.layers]
+    logged, LOG[:] = list(LOG), []
+    outside = SETTINGS.tensor.grad
+    return result, kept, logged, COUNT, outside if outside is None else outside.clone()
+
+
+@pytest.mark.parametrize(
+    ("block", "reason"),
+    [
+        (Counts, Reason.CHANGES_STATE),
+        (CountsOnItsClass, Reason.CHANGES_STATE),
+        (CountsInAGlobal, Reason.CHANGES_STATE),
+        (CountsInABuffer, Reason.WRITES_TENSOR),
+        (KeepsStatistics, Reason.WRITES_TENSOR),
+        (StoresItsMap, Reason.CHANGES_STATE),
+        (LogsItsMap, Reason.CHANGES_STATE),
+        (LogsLongInputs, Reason.CHANGES_STATE),
+        (LogsItsGradient, Reason.CALLS),
+        (LogsInItsBackward, Reason.CHANGES_STATE),
+        (HidesATensorFromTheCheckpoint, Reason.KEEPS_TENSOR),
+        (ReadsAGlobalTensor, Reason.OUTSIDE_TENSOR),
+        (ScalesByLayer, Reason.DIFFERS),
+        (ScalesLongInputsByLayer, Reason.DIFFERS),
+        (ScalesByItsDictionary, Reason.DIFFERS),
+        (BranchesOnItsData, Reason.WAITS),
+        (DrawsInPython, Reason.HOST_GENERATOR),
+        (DrawsInNumpy, Reason.HOST_GENERATOR),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_it_behaves_as_without_replay_and_the_report_says_why(block, reason):
+    assert_refused(assert_same_bits(Tower(block), everything, steps=6, prepare=reset), reason)
+
+
+def test_a_block_that_prints_goes_on_printing(capsys):
+    def script(model, step):
+        return plain_step(model, step), capsys.readouterr().out.count("called")
+
+    assert_refused(assert_same_bits(Tower(Prints), script), Reason.CALLS)
+
+
+def test_a_global_takes_effect_at_once():
+    def script(model, step):
+        SETTINGS.scale = 1.0 if step < 4 else 0.5
+        return plain_step(model, step)
+
+    assert_replayed(assert_same_bits(Tower(Ordinary), script, steps=7, prepare=reset))
+
+
+def test_a_global_that_singles_one_block_out():
+    def script(model, step):
+        if step == 3:
+            SETTINGS.table[model.layers[2]] = 3
+        return plain_step(model, step)
+
+    model = assert_same_bits(Tower(Ordinary), script, steps=5, prepare=reset)
+    assert reasons(model) == ["", "", str(Reason.REPLAY_DIFFERS)]
+
+
+def test_a_global_that_changes_between_two_blocks():
+    class Stepping(Tower):
+        def forward(self, x):
+            for layer in self.layers:
+                SETTINGS.scale = 1.0 + layer.index * SETTINGS.logs
+                x = layer(x)
+            return x.square().mean()
+
+    def script(model, step):
+        SETTINGS.logs = step >= 3
+        return model(inputs()).detach()
+
+    model = Stepping(Ordinary)
+    assert_same_bits(model, script, steps=8, prepare=reset)
+
+
+@pytest.mark.parametrize("where", ["child", "block", "backward", "global"])
+def test_a_hook_added_on_the_tenth_step(where):
+    def hook(module, args, output):
+        LOG.append(1)
+        return tuple(g * 2 for g in args) if where == "backward" else output * 2
+
+    def script(model, step):
+        if step != 9:
+            return plain_step(model, step)
+        assert not replays(model) or not any(reasons(model))
+        layer = model.layers[1]
+        register = {
+            "child": layer.up.register_forward_hook,
+            "block": layer.register_forward_hook,
+            "backward": layer.up.register_full_backward_hook,
+            "global": nn.modules.module.register_module_forward_hook,
+        }[where]
+        with register(hook):
+            result = plain_step(model, step), len(LOG)
+            assert not replays(model) or "has a hook" in reasons(model)[1]
+        return result
+
+    assert_replayed(assert_same_bits(Tower(), script, steps=14, prepare=reset))
+
+
+def replays(model):
+    return bool(model._forward_pre_hooks)
+
+
+def test_tensors_that_are_neither_parameters_nor_buffers_get_slots():
+    class Scaled(Block):
+        def __init__(self, index):
+            super().__init__(index)
+            self.scale = torch.randn(2 * WIDTH, device=DEVICE)
+
+        def extra(self, h):
+            return h * self.scale
+
+    assert_replayed(assert_same_bits(Tower(Scaled)))
+
+
+def test_tensors_inside_another_object_are_refused():
+    class Quantised(Block):
+        def __init__(self, index):
+            super().__init__(index)
+            self.state = types.SimpleNamespace(scale=torch.randn(2 * WIDTH, device=DEVICE))
+
+        def extra(self, h):
+            return h * self.state.scale
+
+    assert_refused(assert_same_bits(Tower(Quantised)), Reason.OUTSIDE_TENSOR)
+
+
+def test_keys_that_one_layer_leaves_for_the_next():
+    class Sharing(Block):
+        def extra(self, h, shared):
+            before, shared["keys"] = shared.get("keys", 0), h.detach()
+            return h + before
+
+    def script(model, step):
+        return finish(model, model(inputs(), shared={}))
+
+    assert_refused(assert_same_bits(Tower(Sharing), script), Reason.CHANGES_ARGUMENT)
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_weight_that_is_used_twice(mixed):
+    class Twice(Block):
+        def extra(self, h):
+            return self.up(self.down(h))
+
+    def script(model, step):
+        with autocast(mixed):
+            loss = model(inputs())
+        return finish(model, loss)
+
+    model = assert_same_bits(Tower(Twice), script)
+    assert reasons(model) == [str(Reason.SHARED_CAST) * mixed] * 3
+
+
+def test_an_error_in_the_block_is_raised_as_usual():
+    class Failing(Block):
+        def extra(self, h):
+            if h.shape[1] > 10:
+                raise KeyError("too long")
+            return h
+
+    def script(model, step):
+        if step == 3:
+            with pytest.raises(KeyError, match="too long"):
+                model(inputs(12))
+        return plain_step(model, step)
+
+    assert_replayed(assert_same_bits(Tower(Failing), script, steps=7))
+
+
+@needs_gpu
+def test_a_capture_that_cuda_gives_up_leaves_all_usable():
+    class Waits(Block):
+        def extra(self, h):
+            if h.shape[1] > 10:
+                torch.cuda.current_stream().synchronize()
+            return h
+
+    def script(model, step):
+        result = finish(model, model(inputs(12 if step == 3 else 8)))
+        if step == 3 and replays(model):
+            assert_refused(model, Reason.CAPTURE_FAILED)
+        torch.cuda.empty_cache()
+        return result
+
+    assert_replayed(assert_same_bits(Tower(Waits), script, steps=7))
+
+
+@needs_gpu
+def test_a_number_that_is_drawn_on_the_cpu():
+    class Draws(Block):
+        def extra(self, h):
+            return h * torch.rand(())
+
+    assert_refused(assert_same_bits(Tower(Draws)), Reason.HOST_GENERATOR)
