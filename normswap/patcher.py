@@ -12,6 +12,8 @@ import torch
 from torch import nn
 
 import normswap
+from normswap.reasons import Reason
+from normswap.replay.hooks import outcomes
 from normswap.spec import Kernel, as_kernel
 from normswap.swap import patching
 from normswap.swap.exclude import as_rules
@@ -34,11 +36,13 @@ class Patcher:
         exclude: str | type | Sequence[str | type] = (),
         strict: bool = False,
         recompute: bool = False,
+        replay: bool = False,
     ) -> None:
         if recompute and not fuse:
             raise ValueError("recompute=True needs fuse=True.")
         self.kernel, self.fuse, self.strict = as_kernel(kernel), fuse, strict
         self.exclude, self.recompute = as_rules(exclude), recompute
+        self.replay, self._has_judged_replay = replay, False
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._said: set[str] = set()
         self._stepped = False
@@ -51,7 +55,8 @@ class Patcher:
         vars(self).update(state, _models=weakref.WeakSet())
 
     def _apply(self, model: nn.Module, strict: bool) -> list[str]:
-        return patching.apply(model, self.kernel, self.fuse, self.exclude, strict, self.recompute)
+        options = self.kernel, self.fuse, self.exclude, strict, self.recompute, self.replay
+        return patching.apply(model, *options)
 
     def _patch(self, model: nn.Module, is_main: bool) -> None:
         complaints = self._apply(model, self.strict)
@@ -75,6 +80,8 @@ class Patcher:
         return f"normswap {normswap.__version__} {self.kernel.value} {self.fuse} {self.exclude}"
 
     def _after_step(self, device: torch.device, is_main: bool) -> None:
+        if self.replay and not self._has_judged_replay and is_main and device.type == GPU:
+            self._judge_replay()
         if self._stepped:
             return
         self._stepped = True
@@ -85,6 +92,17 @@ class Patcher:
             reasons = Counter(entry.reason or "it was not called" for entry in entries)
             why = "; ".join(f"{reason} ({count} norms)" for reason, count in reasons.most_common(3))
             self._warn(f"normswap: no norm ran on Triton in the first step: {why}.")
+
+    def _judge_replay(self) -> None:
+        """Blocks take some passes to be proved, so this may have to wait for a later step."""
+        found = [outcome for model in self._models for _, _, outcome in outcomes(model)]
+        if None not in found and Reason.PROVING in found:
+            return
+        self._has_judged_replay = True
+        if None not in found:
+            reasons = Counter(str(outcome) for outcome in found).most_common(3)
+            why = "; ".join(f"{reason} ({count} blocks)" for reason, count in reasons)
+            self._warn(f"normswap: no block was replayed: {why or Reason.NO_BLOCKS}.")
 
     def _report(self, model: nn.Module) -> Report:
         result = report(model)

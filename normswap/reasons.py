@@ -94,6 +94,7 @@ class Reason(enum.Enum):
 
     # Replay.
     PROVING = "a block runs as usual in its first two passes, and for one after a change"
+    NO_BLOCKS = "the model has no layer that uses transformers' gradient checkpointing"
     NOT_CHECKPOINTED = "it is not checkpointed; turn gradient checkpointing on"
     OTHER_CHECKPOINT = "its checkpoint offloads, is selective, or is not PyTorch's plain one"
     NESTED = "it runs inside another checkpoint, a backward or saved-tensor hooks"

@@ -17,7 +17,7 @@ from benchmarks.job.jobs import ACCUMULATION, RANK, Job, Lengths
 from normswap.cli import timing
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-PATCHES = {"ours": {}, "recompute": {"recompute": True}}
+PATCHES = {"ours": {}, "recompute": {"recompute": True}, "replay": {"replay": True}}
 """The peers that are this commit of normswap, and their arguments to `patch`."""
 
 _TRL_DEFAULTS = {

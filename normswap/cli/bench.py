@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from normswap.cli import checkpointing, folders, hub_kernels, liger, models, peft, timing
+from normswap.cli import checkpointing, folders, hub_kernels, liger, models, peft, replaying, timing
 from normswap.cli.advice import NOISE, advise
 from normswap.cli.errors import UsageError, explain
 from normswap.cli.inputs import VARIED_BATCHES, example_inputs, has_tokens, varied_batches
@@ -38,6 +38,7 @@ class Job:
     lora: bool = False
     checkpointing: bool = False
     recompute: bool = False
+    replay: bool = False
     liger: bool = False
     lora_dropout: float = 0.0
     min_length: int | None = None
@@ -45,6 +46,8 @@ class Job:
     def __post_init__(self) -> None:
         if self.lora_dropout and not self.lora:
             raise UsageError("--lora-dropout is the dropout of LoRA's adapters; add --lora.")
+        if self.replay and not self.checkpointing:
+            raise UsageError("--replay replays checkpointed blocks; add --checkpointing.")
         if self.min_length and self.min_length > self.length:
             raise UsageError(f"--min-length is {self.min_length}, above --length {self.length}.")
 
@@ -159,11 +162,12 @@ def build_variants(model: nn.Module, job: Job) -> Variants:
         raise UsageError("--compile compiles repeated blocks with norms, and this model has none.")
     compiled = ["stock", "patched", "ceiling"]
     names = compiled + ["stock_eager", "patched_eager"] * job.compile + ["liger"] * job.liger
+    names += ["replayed"] * job.replay
     variants = {name: Variant(timing.twin(model)) for name in names}
     hub = hub_kernels.turn_on([variant.model for variant in variants.values()])
     for name, variant in variants.items():
-        if name.startswith("patched"):
-            patch(variant.model, recompute=job.recompute)
+        if name.startswith(("patched", "replayed")):
+            patch(variant.model, recompute=job.recompute, replay=name == "replayed")
         elif name == "ceiling":
             timing.without_norms(variant.model)
         elif name == "liger":
@@ -202,6 +206,11 @@ def _measure(model: nn.Module, job: Job) -> dict[str, Any]:
     }
     milliseconds = {name: 1e3 * value / len(training.batches) for name, value in times.items()}
     advice = advise(milliseconds, peaks)
+    eager = "patched_eager" if job.compile else "patched"
+    if job.replay:
+        replay = replaying.measured(variants["replayed"].model, times["replayed"], times[eager])
+    else:
+        replay = replaying.foreseen(steps[eager], times[eager], training.device)
     return {
         **{name: value for name, value in vars(job).items() if name != "rounds"},
         "length": job.length if has_tokens(training.batches[0]) else None,
@@ -215,6 +224,7 @@ def _measure(model: nn.Module, job: Job) -> dict[str, Any]:
         "speedup": times["stock"] / times["patched"],
         "helps": times["stock"] / times["patched"] >= NOISE,
         "advice": advice._asdict(),
+        "replay_advice": replay,
     }
 
 
@@ -249,6 +259,7 @@ def render(result: dict[str, Any]) -> str:
     how = ", compiled" if result["compile"] else ""
     labels = {"stock_eager": "stock", "patched_eager": "patched"}
     labels |= {"stock": f"stock{how}", "patched": f"patched{how}"}
+    labels |= {"replayed": "patched, replayed"}
     labels |= {"liger": "Liger", "ceiling": f"no norms{how}"}
     stock = times.get("stock_eager", times["stock"])
     for name in [name for name in labels if name in times]:
@@ -257,6 +268,7 @@ def render(result: dict[str, Any]) -> str:
     lines += [
         "",
         f"The loss differs by {result['loss_difference']:.1e}, of {result['loss']['stock']:.4g}.",
+        *filter(None, [result["replay_advice"]]),
         result["advice"]["line"],
     ]
     return "\n".join(lines)

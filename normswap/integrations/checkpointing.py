@@ -58,3 +58,8 @@ def is_reentrant(function: Any, forward: Any, block: nn.Module) -> bool | None:
     is_plain = options.pop("preserve_rng_state") and options.keys() == {"use_reentrant"}
     is_own = len(bound) == 1 and bound[0] is block
     return options["use_reentrant"] if is_stock and is_plain and is_own else None
+
+
+def covers_hooks(forward: functools.partial[Any]) -> bool:
+    """Whether this is the layer's bound `__call__`, and not its `forward`."""
+    return not forward.args

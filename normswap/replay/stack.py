@@ -183,7 +183,7 @@ class Stack:
         if sys.getprofile() is not None:
             raise Unsupported(Reason.PROFILED)
         try:
-            call = describe(Traits(block.module))
+            call = describe(Traits(block.module, checkpointing.covers_hooks(forward)))
         except Unsupported as error:
             raise block.refuse(error.fallback) from None
         return functools.partial(self._observe, block, call, usual, (args, forward.keywords))

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections import OrderedDict
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from types import MethodType
 from typing import Any
@@ -24,11 +25,14 @@ from normswap.torch_internals import BUFFERS, buffers_of, foreign_hooks, paramet
 Key = tuple[str, str]
 """A module's dotted name in the block, and the name of one of its attributes."""
 
+_DEEPEST = 10
 _BUILT_IN = frozenset(vars(nn.Module())) - {"training"}
 
 
 class Traits:
     """Raises `Unsupported` for a block with hooks.
+
+    `runs_own_hooks` says whether the hooks on the block itself lie inside its checkpoint.
 
     Attributes:
         weights: its parameters, buffers and tensor attributes, each once.
@@ -37,7 +41,7 @@ class Traits:
         collected: the outputs that transformers has put hooks in the block for.
     """
 
-    def __init__(self, block: nn.Module) -> None:
+    def __init__(self, block: nn.Module, runs_own_hooks: bool) -> None:
         self.modules = dict(block.named_modules())
         self.weights: list[Tensor] = []
         self.attributes: dict[Key, Hashable] = {}
@@ -49,7 +53,8 @@ class Traits:
             for hook in foreign_hooks(module):
                 if (output := output_capturing.key_of(hook)) is None:
                     raise Unsupported(Reason.BLOCK_HOOKED(f"`{path}`" if path else "it"))
-                self.collected.add(output)
+                if path or runs_own_hooks:
+                    self.collected.add(output)
             # A generated class equals its base, so only its identity tells them apart.
             structure.append((path, id(type(module)), frozenset(vars(module))))
             for table in (parameters_of(module), buffers_of(module), vars(module)):
@@ -73,12 +78,17 @@ class Traits:
             return nn.Module, self._paths[id(value)]
         if package_of(kind.__module__) == "normswap":
             return kind
+        if depth > _DEEPEST:
+            return id(value)
         if kind is MethodType:
             parts = [value.__func__, value.__self__]
         elif kind is functools.partial:
             parts = [value.func, value.args, value.keywords]
-        elif kind in (tuple, list, set, frozenset, dict) and depth < 8:
-            parts = list(value.items() if kind is dict else value)
+        elif kind in (tuple, list, set, frozenset, dict, OrderedDict):
+            parts = list(value.items() if isinstance(value, dict) else value)
+        elif isinstance(value, nn.Module):
+            # One that is not registered as a child, as the wrappers of Hub kernels are not.
+            parts = [vars(value)]
         else:
             return id(value)
         return kind, tuple([self._freeze(part, depth + 1) for part in parts])

@@ -78,11 +78,11 @@ class CountsInABuffer(Block):
 class KeepsStatistics(Block):
     def __init__(self, index):
         super().__init__(index)
-        self.statistics = nn.BatchNorm1d(8)
+        self.statistics = nn.BatchNorm1d(2 * WIDTH)
         self.statistics.num_batches_tracked = None
 
     def extra(self, h):
-        return self.statistics(h)
+        return self.statistics(h.mT).mT
 
 
 class StoresItsMap(Block):

@@ -4,6 +4,7 @@ import peft
 import pytest
 import torch
 import transformers
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from normswap.reasons import Reason
 from tests import models
@@ -111,7 +112,7 @@ def test_another_adapter_and_another_attention_back_end_take_effect():
 
     model = with_lora(build("qwen3", num_hidden_layers=2))
     model.add_adapter("other", peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
-    assert_replayed(assert_same_bits(model.train(), script, steps=9))
+    assert_replayed(assert_same_bits(model.train(), script, steps=10))
 
 
 def test_sliding_and_full_attention_each_get_a_graph():
@@ -157,8 +158,10 @@ def test_a_vision_language_model_replays_both_towers():
         pixels = torch.randn(2, 3, 16, 16, device=DEVICE)
         return finish(model, model(input_ids=ids, pixel_values=pixels, labels=ids).loss)
 
-    model.model.vision_tower.embeddings.requires_grad_(False)
-    assert_replayed(assert_same_bits(model, script))
+    found = reasons(assert_same_bits(model, script))
+    # Older releases collect the tower's hidden states inside the checkpoint.
+    is_inside = "__call__" in vars(GradientCheckpointingLayer)
+    assert found == [str(Reason.OUTPUT_WANTED("hidden_states")) * is_inside] * 2 + ["", ""]
 
 
 @exhaustive
