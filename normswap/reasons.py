@@ -114,7 +114,7 @@ class Reason(enum.Enum):
     HOST_GENERATOR = "it uses a random generator other than the GPU's default one"
     RANDOM_BACKWARD = "its backward draws random numbers"
     WAITS = "it waits for the GPU's data, in {}"
-    WRITES_TENSOR = "it writes to an argument, a weight, a buffer or another tensor from outside"
+    WRITES_TENSOR = "it writes to an argument, a weight or a buffer"
     KEEPS_TENSOR = "it keeps a tensor that it has computed"
     OUTSIDE_TENSOR = "it reads a tensor that is neither an argument nor one of its own"
     RETURNS_ALIAS = "it returns an argument, or two views of one tensor"

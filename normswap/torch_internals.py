@@ -208,6 +208,11 @@ def is_in_backward() -> bool:
     return _graph_task() != -1
 
 
+def is_conversion(operator: object) -> bool:
+    """Whether this is the ATen operator behind `Tensor.to` and autocast."""
+    return str(operator) == "aten._to_copy.default"
+
+
 def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[object]:
     """The arguments that an ATen operator declares that it writes to."""
     return [

@@ -78,6 +78,10 @@ def load_model(options: argparse.Namespace) -> Any:
         model = auto.from_config(config, dtype=torch.float32)
     else:
         model = auto.from_pretrained(options.model, dtype=torch.float32)
+    if options.checkpointing:
+        # The first is the newer name.
+        enable = getattr(model, "activation_checkpointing_enable", None)
+        (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
     if options.lora:
         import peft
 
@@ -167,6 +171,7 @@ def parse_options(argv: list[str] | None = None) -> argparse.Namespace:
     add("--save-every", type=int, default=100, help="steps between checkpoints")
     add("--resume", action="store_true", help="go on from the last checkpoint in --output")
     add("--lora", action="store_true", help="train LoRA adapters, and save them merged")
+    add("--checkpointing", action="store_true", help="save memory by running each block twice")
     add("--strategy", default="auto", help="a Lightning strategy, such as ddp or fsdp")
     add("--devices", type=int, default=1)
     add("--random-weights", action="store_true", help="read only the config and the tokenizer")
@@ -207,8 +212,9 @@ def main(argv: list[str] | None = None) -> None:
         auto_insert_metric_name=False,
         enable_version_counter=False,
     )
+    swap = normswap.NormSwap(replay=options.checkpointing)
     trainer = L.Trainer(
-        callbacks=[meter, saver] if options.stock else [meter, saver, normswap.NormSwap()],
+        callbacks=[meter, saver] if options.stock else [meter, saver, swap],
         accelerator="cuda" if gpu else "cpu",
         precision=half if gpu else "32-true",
         strategy=options.strategy,

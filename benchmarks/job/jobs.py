@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 PEERS = ("stock", "Liger", "compiled", "Unsloth", "ours")
 EXTRA_PEERS = ("recompute", "replay", "before")
-"""normswap with `recompute=True` or `replay=True`, and the earlier commit of `benchmarks.baseline`."""
+"""normswap with each of these two options, and the earlier commit of `benchmarks.baseline`."""
 
 ACCUMULATION = 2
 RANK = 16

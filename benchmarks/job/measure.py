@@ -151,7 +151,9 @@ class _Meter(transformers.TrainerCallback):
             report = normswap.report(model)
             figures["report"] = report.summary
             figures["norms_on_triton"] = sum(norm.backend == "triton" for norm in report.swapped)
-            left = [site.reason for site in report.sites if site.computes == "replay" and site.reason]
+            left = [
+                site.reason for site in report.sites if site.computes == "replay" and site.reason
+            ]
             if left and DEVICE == "cuda":
                 raise RuntimeError(f"a block was not replayed: {left[0]}")
         self.link.tell(Stage.TIMED, **figures)

@@ -207,7 +207,10 @@ class _Template(ast.NodeTransformer):
         function = _statement(f"lambda {parameters}: 0", root).value
         function.body = body
         code = compile(ast.fix_missing_locations(ast.Expression(function)), filename, "eval")
-        return FunctionType(eval(code).__code__.replace(co_name=name), {})
+        # An import from C looks for `__builtins__` in the running frame's globals.
+        return FunctionType(
+            eval(code).__code__.replace(co_name=name), {"__builtins__": __builtins__}
+        )
 
 
 def _call(position: ast.AST, method: str, *arguments: ast.expr) -> ast.expr:

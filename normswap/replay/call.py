@@ -74,8 +74,12 @@ class Call:
         """The positions of the tensors that autocast would cast once for all their uses."""
         if not (self.autocast and torch.is_autocast_cache_enabled()):
             return []
-        tensors = enumerate(self.tensors)
-        return [i for i, t in tensors if t.requires_grad and t.dtype is torch.float32 and t.is_leaf]
+        detached = self.positional if self.is_reentrant else ()
+        return [
+            i
+            for i, t in enumerate(self.tensors)
+            if t.requires_grad and t.dtype is torch.float32 and (t.is_leaf or i in detached)
+        ]
 
     @contextlib.contextmanager
     def on(self, tensors: Sequence[Tensor], stays_connected: bool = False) -> Iterator[Run]:
@@ -109,8 +113,12 @@ class Run:
         args, kwargs = unflatten(call.skeleton, given)
         function: Callable[..., object] = functools.partial(call.function, **kwargs)
         if is_checkpointed:
-            options = {"use_reentrant": call.is_reentrant, "preserve_rng_state": preserves_rng}
-            function = functools.partial(checkpoint, function, **options)
+            function = functools.partial(
+                checkpoint,
+                function,
+                use_reentrant=call.is_reentrant,
+                preserve_rng_state=preserves_rng,
+            )
         # A cached cast would be made by the forward's graph and read by the backward's, after the
         # siblings have overwritten it.
         autocast = torch.autocast(call.device.type, call.autocast, bool(call.autocast), False)

@@ -8,6 +8,7 @@ import pickle
 import random
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any
@@ -15,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normswap.reasons import Fallback, Outcome, Reason, Unsupported
+from normswap.reasons import Outcome, Reason, Unsupported
 from normswap.replay.watch import Watch
-from normswap.torch_internals import TorchDispatchMode, written_arguments
+from normswap.torch_internals import TorchDispatchMode, is_conversion, written_arguments
 
 _HOOKING = (Tensor.register_hook.__code__, Tensor.register_post_accumulate_grad_hook.__code__)
 _EFFECTS = {"print", "write", "retain_grad", "register_hook", "register_prehook"}
@@ -92,60 +93,68 @@ def _tensors_in(value: object) -> Iterator[Tensor]:
 
 
 class _Audit(TorchDispatchMode):
-    """Stops a run before an operator that a graph could not repeat."""
+    """Stops a run before an operator that a graph could not repeat.
+
+    Attributes:
+        made: the storages that the run has allocated and that still live, by their ids.
+        casts: how often each tensor was converted, by its id.
+    """
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
-        self.device = inputs[0].device
+        self.device, self.casts = inputs[0].device, Counter[int]()
         self.inputs = {id(storage): storage for storage in map(Tensor.untyped_storage, inputs)}
-        self.storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.made: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def __torch_dispatch__(
         self, operator: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> object:
         kwargs = kwargs or {}
-        read = list(_tensors_in([args, *kwargs.values()]))
-        if reason := self._why_not(operator, args, kwargs, read):
+        # This one announces a constant that `torch.tensor` has just built.
+        is_new = operator is torch.ops.aten.lift_fresh.default
+        if not is_new and (reason := self._why_not(operator, args, kwargs)):
             raise Unsupported(reason)
+        if is_conversion(operator):
+            self.casts[id(args[0])] += 1
         result = operator(*args, **kwargs)
-        known = {id(t.untyped_storage()) for t in read}
-        for t in (*read, *_tensors_in(result)):
-            if t.device == self.device:
-                storage = t.untyped_storage()
-                self.storages[id(storage)] = storage
-                if id(storage) not in known:
-                    self.made[id(storage)] = storage
+        for storage in map(Tensor.untyped_storage, _tensors_in(result)):
+            if id(storage) not in self.inputs:
+                self.made[id(storage)] = storage
         return result
 
-    def _why_not(
-        self, operator: Any, args: Any, kwargs: dict[str, Any], read: list[Tensor]
-    ) -> Fallback | None:
+    def _why_not(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Outcome:
+        read = list(_tensors_in([args, *kwargs.values()]))
         waits = torch.Tag.data_dependent_output in operator.tags
         if operator is torch.ops.aten.index.Tensor:
             waits = any(t.dtype in (torch.bool, torch.uint8) for t in read[1:])
         elif torch.Tag.dynamic_output_shape in operator.tags:
             waits = kwargs.get("output_size") is None
-        leaves = read and torch.device(kwargs.get("device") or self.device).type != self.device.type
-        if waits or leaves:
+        target = torch.device(kwargs.get("device") or self.device)
+        if waits or (is_conversion(operator) and target.type != self.device.type):
             return Reason.WAITS(operator)
-        if not operator.is_view and (other := [t for t in read if t.device != self.device]):
-            return Reason.OTHER_DEVICE(other[0].device)
-        for t in _tensors_in(written_arguments(operator, args, kwargs)):
-            storage = id(t.untyped_storage())
-            if storage in self.inputs or storage not in self.made:
-                return Reason.WRITES_TENSOR
-        return None
+        for t in read:
+            if t.device != self.device and not operator.is_view:
+                return Reason.OTHER_DEVICE(t.device)
+            if id(storage := t.untyped_storage()) not in self.inputs:
+                if id(storage) not in self.made:
+                    return Reason.OUTSIDE_TENSOR
+        written = _tensors_in(written_arguments(operator, args, kwargs))
+        writes = any(id(t.untyped_storage()) in self.inputs for t in written)
+        return Reason.WRITES_TENSOR if writes else None
 
 
-def audit(forward: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -> None:
+def audit(
+    forward: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], cast_once: Sequence[Tensor]
+) -> None:
     """Runs `forward`, and raises `Unsupported` unless it only turns `inputs` into its results."""
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: None, lambda t: t):
-        with _Audit(inputs) as seen:
-            outputs = forward()
-    expected = seen.inputs.keys() | {id(t.untyped_storage()) for t in outputs}
-    # With nothing saved for the backward, what still lives was either stored or there before.
-    if set(seen.storages) - expected:
+    dropping = torch.autograd.graph.saved_tensors_hooks(lambda t: None, lambda t: t)
+    with dropping, _Audit(inputs) as seen:
+        outputs = forward()
+    if any(seen.casts[id(t)] > 1 for t in cast_once):
+        raise Unsupported(Reason.SHARED_CAST)
+    # With nothing saved for the backward, whatever else still lives has been stored somewhere.
+    expected = {id(t.untyped_storage()) for t in outputs}
+    if set(seen.made) - expected:
         gc.collect()
-    if others := set(seen.storages) - expected:
-        raise Unsupported(Reason.KEEPS_TENSOR if others & {*seen.made} else Reason.OUTSIDE_TENSOR)
+    if set(seen.made) - expected:
+        raise Unsupported(Reason.KEEPS_TENSOR)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -61,9 +60,6 @@ class Graphs:
                 with without_autocast(call.device):
                     self._backward, found = pool.capture(lambda: run.backward(self.upstream))
         self.sources, self.gradients = [i for i, _ in found], [g.detach() for _, g in found]
-        uses = Counter(self.sources)
-        if self.upstream and any(uses[i] > 1 for i in call.cached_casts()):
-            raise Unsupported(Reason.SHARED_CAST)
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         with self.pool.lock:

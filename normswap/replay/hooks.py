@@ -16,7 +16,9 @@ _KEY = "normswap.replay"
 
 def set_stack(module: nn.Module, make: type[Stack] | None) -> None:
     """A module that already has a stack keeps it, with all that it has found out."""
-    is_due = make and not checkpointing.is_container(module) and any(checkpointing.blocks_of(module))
+    is_due = (
+        make and not checkpointing.is_container(module) and any(checkpointing.blocks_of(module))
+    )
     stack = pre_hooks_of(module).get(_KEY)
     if make and is_due and stack is None:
         pre_hooks_of(module)[_KEY] = hooks_of(module)[_KEY] = make()

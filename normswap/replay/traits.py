@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import OrderedDict
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from types import MethodType
 from typing import Any
 
@@ -44,11 +44,11 @@ class Traits:
     def __init__(self, block: nn.Module, runs_own_hooks: bool) -> None:
         self.modules = dict(block.named_modules())
         self.weights: list[Tensor] = []
-        self.attributes: dict[Key, Hashable] = {}
+        self.attributes: dict[Key, object] = {}
         self.collected: set[str] = set()
         self._paths = {id(module): path for path, module in self.modules.items()}
         self._places: list[tuple[dict[str, Any], str, int]] = []
-        structure: list[Hashable] = []
+        structure: list[object] = []
         for path, module in self.modules.items():
             for hook in foreign_hooks(module):
                 if (output := output_capturing.key_of(hook)) is None:
@@ -69,7 +69,7 @@ class Traits:
             structure.append(self._freeze(dict(module.named_children())))
         self.structure = tuple(structure)
 
-    def _freeze(self, value: Any, depth: int = 0) -> Hashable:
+    def _freeze(self, value: Any, depth: int = 0) -> object:
         """Equal for two values only if the code cannot tell them apart, but by identity."""
         kind = type(value)
         if kind in CONSTANTS:

@@ -17,8 +17,12 @@ _NOISE = 0.01
 
 
 def audit(call: Call, generator: torch.Generator) -> None:
-    with rewound(generator), call.on(call.tensors) as run:
-        effects.audit(lambda: run.forward(is_checkpointed=False), run.leaves)
+    """On copies, because an operator may write to a tensor without declaring it."""
+    with torch.no_grad():
+        copies = tensors.clone_all(call.tensors)
+    with rewound(generator), call.on(copies) as run:
+        cast_once = [run.leaves[i] for i in call.cached_casts()]
+        effects.audit(lambda: run.forward(is_checkpointed=False), run.leaves, cast_once)
 
 
 class Trial:

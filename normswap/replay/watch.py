@@ -76,7 +76,10 @@ class Watch:
             return value
         if issubclass(kind, (dict, list, set, deque)):
             self._copies.append((value, dict(value) if issubclass(kind, dict) else list(value)))
-            return [*self._view(value), *(self._view(value.values()) if issubclass(kind, dict) else ())]
+            return [
+                *self._view(value),
+                *(self._view(value.values()) if issubclass(kind, dict) else ()),
+            ]
         if issubclass(kind, type):
             return self._enter_class(value)
         if kind is FunctionType:
@@ -85,7 +88,9 @@ class Watch:
             return value.__self__, value.__func__
         if kind is functools.partial:
             return value.func, value.args, value.keywords
-        is_open = issubclass(kind, (nn.Module, Tensor)) or package_of(kind.__module__) not in _OPAQUE
+        is_open = (
+            issubclass(kind, (nn.Module, Tensor)) or package_of(kind.__module__) not in _OPAQUE
+        )
         if is_open and kind is not ModuleType and kind.__dictoffset__:
             attributes = vars(value)
             if type(attributes) is dict:

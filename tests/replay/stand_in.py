@@ -20,7 +20,9 @@ class Recorder(TorchDispatchMode):
         given = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs or {}))
         result = operator(*args, **(kwargs or {}))
         if not operator.is_view and torch.Tag.inplace_view not in operator.tags:
-            read = {t.untyped_storage().data_ptr() for t in tree_leaves(given) if torch.is_tensor(t)}
+            read = {
+                t.untyped_storage().data_ptr() for t in tree_leaves(given) if torch.is_tensor(t)
+            }
             made = [
                 (i, t.detach())
                 for i, t in enumerate(tree_leaves(result))

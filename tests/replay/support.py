@@ -39,7 +39,9 @@ class Tower(nn.Module):
         self.layers = nn.ModuleList(block(index) for index in range(depth))
         for layer in self.layers:
             layer.gradient_checkpointing = True
-            layer._gradient_checkpointing_func = functools.partial(checkpoint, use_reentrant=reentrant)
+            layer._gradient_checkpointing_func = functools.partial(
+                checkpoint, use_reentrant=reentrant
+            )
         self.to(DEVICE)
 
     def forward(self, x, **kwargs):

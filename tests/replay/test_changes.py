@@ -241,7 +241,11 @@ def test_one_capture_serves_all_siblings(monkeypatch):
 def test_the_report_before_the_first_replay():
     model = normswap.patch(Tower(), replay=True, exclude="layers.2")
     model.layers[1].gradient_checkpointing = False
-    rows = [(e.name, e.backend, e.reason) for e in normswap.report(model).sites if e.computes == "replay"]
+    rows = [
+        (e.name, e.backend, e.reason)
+        for e in normswap.report(model).sites
+        if e.computes == "replay"
+    ]
     assert rows == [
         ("layers.0", None, ""),
         ("layers.1", None, str(Reason.NOT_CHECKPOINTED)),
@@ -267,7 +271,10 @@ def test_on_a_cpu_it_does_nothing(monkeypatch):
 
 
 def snapshot(model):
-    return [{k: copy.copy(v) if isinstance(v, dict) else v for k, v in vars(m).items()} for m in model.modules()]
+    return [
+        {k: copy.copy(v) if isinstance(v, dict) else v for k, v in vars(m).items()}
+        for m in model.modules()
+    ]
 
 
 def test_unpatch_and_a_patch_without_replay_leave_nothing():

@@ -333,8 +333,8 @@ def test_keys_that_one_layer_leaves_for_the_next():
     assert_refused(assert_same_bits(Tower(Sharing), script), Reason.CHANGES_ARGUMENT)
 
 
-@pytest.mark.parametrize("mixed", [False, True])
-def test_a_weight_that_is_used_twice(mixed):
+@pytest.mark.parametrize(("mixed", "reentrant"), [(False, False), (True, False), (True, True)])
+def test_a_weight_that_is_used_twice(mixed, reentrant):
     class Twice(Block):
         def extra(self, h):
             return self.up(self.down(h))
@@ -344,7 +344,7 @@ def test_a_weight_that_is_used_twice(mixed):
             loss = model(inputs())
         return finish(model, loss)
 
-    model = assert_same_bits(Tower(Twice), script)
+    model = assert_same_bits(Tower(Twice, reentrant=reentrant), script)
     assert reasons(model) == [str(Reason.SHARED_CAST) * mixed] * 3
 
 

@@ -56,7 +56,11 @@ def training(family, mixed=True):
     ],
 )
 def test_a_full_finetune_is_replayed(family, reentrant, mixed):
-    assert_replayed(assert_same_bits(build(family, reentrant), training(family, mixed)))
+    # The stand-in for a graph cannot see normswap's kernels, so only a GPU runs them here.
+    kernel = "triton" if DEVICE == "cuda" else "pytorch"
+    model = assert_same_bits(build(family, reentrant), training(family, mixed), kernel=kernel)
+    assert_replayed(model)
+    assert kernel in models.backends(model)
 
 
 @exhaustive

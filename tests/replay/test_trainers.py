@@ -1,0 +1,158 @@
+"""Replay through the callback and the commands, and beside other libraries."""
+
+import argparse
+import copy
+import warnings
+
+import pytest
+import torch
+import transformers
+
+import normswap
+from normswap import patcher
+from normswap.cli import _parser, bench, replaying, run
+from normswap.cli.errors import UsageError
+from normswap.reasons import Reason
+from tests import models
+from tests.replay.support import (
+    Tower,
+    assert_refused,
+    assert_replayed,
+    assert_same_bits,
+    checkpointed,
+    finish,
+)
+from tests.support import DEVICE, needs_gpu
+
+
+def train(model, folder, replay, **options):
+    ids = [torch.randint(3, 50, (8 + i // 4,), generator=torch.manual_seed(i)) for i in range(16)]
+    arguments = transformers.TrainingArguments(
+        folder,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        train_sampling_strategy="sequential",
+        num_train_epochs=1,
+        learning_rate=1e-2,
+        bf16=True,
+        use_cpu=DEVICE == "cpu",
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        **options,
+    )
+    rows = [{"input_ids": row, "labels": row} for row in ids]
+    callbacks = [normswap.NormSwap(replay=replay)]
+    transformers.Trainer(model, arguments, train_dataset=rows, callbacks=callbacks).train()
+    return model
+
+
+def replay_warnings(caught):
+    return [str(w.message) for w in caught if "no block was replayed" in str(w.message)]
+
+
+@pytest.mark.exhaustive
+def test_the_trainer_ends_at_the_same_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr(patcher, "GPU", DEVICE)
+    model = models.build("qwen3", attention_dropout=0.1)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        usual, replayed = [
+            train(copy.deepcopy(model), tmp_path, replay, gradient_checkpointing=True)
+            for replay in (False, True)
+        ]
+    assert_replayed(replayed)
+    assert not replay_warnings(caught)
+    torch.testing.assert_close(replayed.state_dict(), usual.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: Tower(depth=1), Reason.NO_SIBLING),
+        (lambda: models.build("llama"), Reason.NOT_CHECKPOINTED),
+        (lambda: torch.nn.LayerNorm(8), Reason.NO_BLOCKS),
+    ],
+)
+def test_the_callback_warns_once_if_nothing_is_replayed(make, reason, monkeypatch):
+    monkeypatch.setattr(patcher, "GPU", DEVICE)
+    model, callback = make(), patcher.Patcher(replay=True)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        callback._patch(model, is_main=True)
+        for _ in range(5):
+            if isinstance(model, Tower):
+                model(torch.randn(2, 8, 32, device=DEVICE)).backward()
+            callback._after_step(torch.device(DEVICE), is_main=True)
+    (message,) = replay_warnings(caught)
+    assert str(reason) in message
+
+
+def test_run_hands_the_option_to_its_callbacks():
+    options = _parser().parse_args(["run", "--replay", "train.py"])
+    assert patcher.Patcher(**{name: getattr(options, name) for name in run._OPTIONS}).replay
+
+
+def bench_options(**changes):
+    basic = {"batch_size": 2, "length": 8, "precision": "32-true", "rounds": 1}
+    return argparse.Namespace(model="tiny", **basic, **changes)
+
+
+@pytest.mark.exhaustive
+def test_bench_times_replay_beside_the_others():
+    result = bench.measure(models.build("llama"), bench_options(replay=True, checkpointing=True))
+    assert "replayed" in result["milliseconds"]
+    assert "2 of 2 blocks were replayed" in bench.render(result)
+
+
+def test_bench_asks_for_checkpointing_and_suggests_replay_when_the_gpu_waits():
+    with pytest.raises(UsageError, match="add --checkpointing"):
+        bench.Job.of(bench_options(replay=True))
+    assert [bool(replaying.suggestion(busy)) for busy in (0, 0.3, 0.9)] == [False, True, False]
+
+
+@needs_gpu
+def test_bench_sees_that_a_tiny_model_leaves_the_gpu_waiting():
+    assert "may pay" in bench.measure(models.build("llama"), bench_options())["replay_advice"]
+
+
+def llama_step(model, step):
+    return finish(model, model(**models.batch("llama")).loss)
+
+
+@needs_gpu
+def test_beside_ligers_kernels():
+    liger = pytest.importorskip("liger_kernel.transformers")
+    model = checkpointed(models.build("llama"))
+    for layer in model.model.layers:
+        layer.mlp = liger.LigerSwiGLUMLP(model.config).to(DEVICE)
+        layer.input_layernorm = liger.LigerRMSNorm(model.config.hidden_size).to(DEVICE)
+    assert_replayed(assert_same_bits(model, llama_step))
+
+
+@pytest.mark.exhaustive
+def test_quantised_weights_are_refused():
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    model = Tower()
+    for layer in model.layers:
+        layer.down = bitsandbytes.nn.Linear4bit(64, 32, quant_type="nf4").to(DEVICE)
+    assert_refused(assert_same_bits(model), Reason.TENSOR_KIND)
+
+
+@pytest.mark.exhaustive
+def test_blocks_that_fsdp2_shards_are_refused(tmp_path):
+    from torch.distributed.fsdp import fully_shard
+
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    backend = "nccl" if DEVICE == "cuda" else "gloo"
+    torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
+    try:
+        model = normswap.patch(Tower(), replay=True)
+        mesh = torch.distributed.init_device_mesh(DEVICE, (1,))
+        for module in (*model.layers, model):
+            fully_shard(module, mesh=mesh)
+        for _ in range(4):
+            model(torch.randn(2, 8, 32, device=DEVICE)).backward()
+        assert_refused(model, Reason.BLOCK_HOOKED)
+    finally:
+        torch.distributed.destroy_process_group()
