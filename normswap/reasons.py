@@ -119,7 +119,7 @@ class Reason(enum.Enum):
     OUTSIDE_TENSOR = "it reads a tensor that is neither an argument nor one of its own"
     RETURNS_ALIAS = "it returns an argument, or two views of one tensor"
     SHARED_CAST = "autocast casts a weight once for several uses, whose gradients it adds in half"
-    NO_SIBLING = "no other block that can be replayed has the same layers"
+    NO_SIBLING = "no other block that can be replayed has the same layers and sees the same globals"
     DIFFERS = "no other block agrees with it on {}, which it reads"
     OTHER_CALLS = "no other block is called with like arguments and weights"
     CAPTURE_FAILED = "capturing it failed with {}: {}"

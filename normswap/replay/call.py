@@ -67,8 +67,12 @@ class Call:
         self.layouts = layouts(self.tensors, device)
         code = getattr(forward.func, "__func__", forward.func)
         self.settings = code, is_reentrant, self.autocast, self.layouts[self.count :]
-        self.shapes = self.layouts[: self.count], _kernel_settings()
-        self.signature = self.settings, self.shapes, self.skeleton
+        self.signature = (
+            self.settings,
+            self.layouts[: self.count],
+            self.skeleton,
+            _kernel_settings(),
+        )
 
     def cached_casts(self) -> list[int]:
         """The positions of the tensors that autocast would cast once for all their uses."""

@@ -14,10 +14,10 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from normswap.reasons import Outcome, Reason, Unsupported
-from normswap.replay.watch import Watch
+from normswap.replay.watch import TRUSTED, Watch, package_of
 from normswap.torch_internals import TorchDispatchMode, is_conversion, written_arguments
 
 _HOOKING = (Tensor.register_hook.__code__, Tensor.register_post_accumulate_grad_hook.__code__)
@@ -50,31 +50,42 @@ class HostGenerators:
 
 
 class Observer:
-    """Follows the Python of a run that the model asked for, and changes nothing in it.
+    """Follows the Python of a block's runs, and changes nothing in them.
 
     Attributes:
+        watch: covers the block, and the globals of each function from just before it first ran.
         direct: the strings in code that looks into an object's `__dict__`, where no spy can follow.
     """
 
-    def __init__(self, watch: Watch) -> None:
-        self.watch, self.direct = watch, set[str]()
+    def __init__(self, block: nn.Module) -> None:
+        self.watch, self.direct = Watch(), set[str]()
+        self.watch.add(block)
         self.effect: Outcome = None
         self._codes: set[CodeType] = set()
 
     @contextlib.contextmanager
     def following(self, device: torch.device) -> Iterator[None]:
-        generators = HostGenerators(device)
+        if sys.getprofile() is not None:
+            raise Unsupported(Reason.PROFILED)
+        generators, known = HostGenerators(device), len(self._codes)
         sys.setprofile(self._on_event)
         try:
             yield
         finally:
             sys.setprofile(None)
+            if len(self._codes) > known:
+                self.watch.seal()
         if generators.have_moved() or self.watch.has_generator:
             self.effect = Reason.HOST_GENERATOR
+        if not self.watch.is_complete:
+            self.effect = Reason.TOO_MUCH_STATE
 
     def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "c_call" and getattr(function, "__name__", "") in _EFFECTS:
-            self.effect = Reason.CALLS(function.__name__)
+            # Triton writes files when it compiles, and a trial hooks its own nodes.
+            caller = package_of(frame.f_globals.get("__name__"))
+            if caller not in TRUSTED or caller == "logging":
+                self.effect = Reason.CALLS(function.__name__)
         elif event == "call" and (code := frame.f_code) not in self._codes:
             self._codes.add(code)
             self.watch.add_code(code, frame.f_globals)

@@ -5,31 +5,29 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Collection, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from normswap.reasons import Outcome, Reason
+from normswap.replay.effects import Observer
 from normswap.replay.traits import Key, Traits
-from normswap.replay.watch import Watch
 
 
 @dataclass(eq=False)
 class Proof:
-    """A block as it was in a run that had no effects. It stands while `watch` holds.
+    """A block as it was in a run that had no effects. It stands while the observer's watch holds.
 
     Attributes:
-        direct: names that its code may read straight from a `__dict__`.
-        family: equal for blocks of one structure.
+        family: equal for blocks of one structure that see the same globals.
         kind: equal for those of a family that agree on all that is known to be read.
-        is_checked: whether a replay has been compared with the block's own code.
+        tried: the signatures at which a replay has been compared with the block's own code.
     """
 
     traits: Traits
-    watch: Watch
+    observer: Observer
     settings: Hashable
-    direct: frozenset[str]
     family: int | None = None
     kind: int | None = None
-    is_checked: bool = False
+    tried: dict[Hashable, None] = field(default_factory=dict)
 
 
 class Kinds:
@@ -45,15 +43,19 @@ class Kinds:
         if proofs == self._proofs:
             return
         self._proofs, self._differing = proofs, {}
-        firsts: dict[Hashable, Proof] = {}
+        firsts: dict[Hashable, list[Proof]] = {}
         for proof in proofs:
-            first = firsts.setdefault(proof.traits.structure, proof)
+            alike, watch = firsts.setdefault(proof.traits.structure, []), proof.observer.watch
+            first = next((one for one in alike if watch.agrees_with(one.observer.watch)), proof)
+            alike += [proof] if first is proof else []
             proof.family, theirs = id(first), first.traits.attributes
             differing = {key for key, own in proof.traits.attributes.items() if own != theirs[key]}
             self._differing.setdefault(proof.family, set()).update(differing)
         for proof in proofs:
             keys, traits = self._differing[proof.family], proof.traits
-            self._read |= {k for k in keys if k[1] in proof.direct or not traits.can_hide(k)}
+            self._read |= {
+                k for k in keys if k[1] in proof.observer.direct or not traits.can_hide(k)
+            }
         self._sort()
 
     def hidden(self, proof: Proof) -> set[Key]:

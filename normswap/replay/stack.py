@@ -98,7 +98,6 @@ class Stack:
         self._kinds = Kinds()
         self._pool: capture.Pool | None = None
         self._is_first_call = False
-        self._tried: dict[Hashable, None] = {}
         self._graphs: dict[Hashable, Graphs] = {}
         self._calls: list[tuple[Block, Hashable, list[int]]] = []
         self._probe: tuple[Tensor, object] | None = None
@@ -174,7 +173,8 @@ class Stack:
             return Call(forward, args, traits, is_reentrant, device)
 
         if proof := block.proof:
-            if proof.watch.holds() and (call := describe(proof.traits)).settings == proof.settings:
+            is_same = proof.observer.watch.holds()
+            if is_same and (call := describe(proof.traits)).settings == proof.settings:
                 return self._replay(block, proof, call)
             # One change is the user's. Only a block that keeps changing is given a pause.
             refusal = block.refuse(Reason.UNSTABLE)
@@ -192,20 +192,18 @@ class Stack:
         self, block: Block, call: Call, usual: Callable[[], object], arguments: object
     ) -> object:
         """The usual run. If it turns out to have no effects, the block gets a proof."""
-        observer = effects.Observer(watch := Watch())
-        watch.add(block.module)
+        observer = effects.Observer(block.module)
         with observer.following(call.device):
             result = usual()
         try:
-            watch.seal()
-            if observer.effect or not watch.holds():
+            if observer.effect or not observer.watch.holds():
                 raise Unsupported(observer.effect or Reason.CHANGES_STATE)
             if flatten(arguments, call.tensors[: call.count]) != call.skeleton:
                 raise Unsupported(Reason.CHANGES_ARGUMENT)
         except Unsupported as error:
             block.refuse(error.fallback)
             return result
-        block.proof = Proof(call.traits, watch, call.settings, frozenset(observer.direct))
+        block.proof = Proof(call.traits, observer, call.settings)
         block.outcome = Reason.UNSTABLE if block.failures > 1 else Reason.PROVING
         self._note(block, call)
         return result
@@ -224,29 +222,34 @@ class Stack:
         if not block.has_twin:
             raise Unsupported(Reason.OTHER_CALLS)
         graphs = self._graphs.get((proof.kind, call.signature))
-        if graphs is None or not proof.is_checked:
+        if graphs is None or not proof.tried:
             try:
-                with _without_effects(proof.watch, call.device):
+                with _without_effects(proof.observer.watch, call.device):
                     graphs = self._prepare(proof, call, graphs)
             except Unsupported as error:
                 raise block.refuse(error.fallback) from None
-            proof.is_checked, self._graphs[proof.kind, call.signature] = True, graphs
+            self._graphs[proof.kind, call.signature] = graphs
         block.outcome, block.failures = None, max(block.failures - 1, 0)
         return functools.partial(graphs.replay, call, block.tell)
 
     def _prepare(self, proof: Proof, call: Call, graphs: Graphs | None) -> Graphs:
         """Captures the block unless a sibling was, and checks what is new: the block or a shape."""
         pool = graphs.pool if graphs else self._pool_for(call)
-        if not proof.is_checked:
-            trial.audit(call, pool.generator)
-        is_new = not proof.is_checked or (proof.kind, call.shapes) not in self._tried
-        expected = trial.Trial(call, pool.generator) if is_new else None
+        expected = None
+        if call.signature not in proof.tried:
+            # The backward, or a new shape, may run code that the observer has not seen yet.
+            with proof.observer.following(call.device):
+                if not proof.tried:
+                    trial.audit(call, pool.generator)
+                expected = trial.Trial(call, pool.generator)
+            if proof.observer.effect or not proof.observer.watch.holds():
+                raise Unsupported(proof.observer.effect or Reason.CHANGES_STATE)
         if graphs is None:
             graphs = Graphs(pool, call, self._kinds.hidden(proof))
             self._kinds.add_read(graphs.read)
         if expected:
             expected.check(graphs)
-            remember(self._tried, (proof.kind, call.shapes), None)
+            remember(proof.tried, call.signature, None)
         return graphs
 
     def _pool_for(self, call: Call) -> capture.Pool:

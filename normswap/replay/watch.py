@@ -16,13 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normswap.reasons import Reason, Unsupported
 from normswap.replay.values import CONSTANTS
 from normswap.torch_internals import HOOK_KEY
 
 _OPAQUE = frozenset({"torch", "triton", "numpy", "normswap", "logging"})
 """Their objects and globals hold caches and locks, which decide nothing that a block computes."""
-_TRUSTED = _OPAQUE | (sys.stdlib_module_names - {"__main__"})
+TRUSTED = _OPAQUE | (sys.stdlib_module_names - {"__main__"})
 _LIMIT = 50_000
 _contents = attrgetter("cell_contents")
 
@@ -41,6 +40,7 @@ class Watch:
         self._globals: dict[tuple[int, str], tuple[dict[str, Any], str, object]] = {}
         self._cells: list[tuple[CellType, object]] = []
         self._objects: list[object] = []
+        self._followed: set[tuple[CodeType, ModuleType]] = set()
         self._size = 0
         self.has_generator = False
 
@@ -54,7 +54,7 @@ class Watch:
 
     def add_code(self, code: CodeType, namespace: dict[str, Any]) -> None:
         """Watches the globals that `code` names, and those of the Python modules among them."""
-        if package_of(namespace.get("__name__")) in _TRUSTED:
+        if package_of(namespace.get("__name__")) in TRUSTED:
             return
         for name in code.co_names:
             if name in namespace and (id(namespace), name) not in self._globals:
@@ -62,10 +62,9 @@ class Watch:
                 self._globals[id(namespace), name] = namespace, name, value
                 self.add(value)
             inner = namespace.get(name)
-            if isinstance(inner, ModuleType) and (key := (id(code), inner.__name__)):
-                if key not in self._globals:
-                    self._globals[key] = namespace, name, inner
-                    self.add_code(code, vars(inner))
+            if isinstance(inner, ModuleType) and (code, inner) not in self._followed:
+                self._followed.add((code, inner))
+                self.add_code(code, vars(inner))
 
     def _enter(self, value: Any) -> Iterable[object]:
         """Starts to watch `value`, and returns what it refers to."""
@@ -101,20 +100,17 @@ class Watch:
 
     def _enter_class(self, cls: Any) -> Iterable[object]:
         package = package_of(cls.__module__)
-        if package in _TRUSTED and not issubclass(cls, nn.Module):
+        if package in TRUSTED and not issubclass(cls, nn.Module):
             return ()
         self._copies.append((cls, dict(vars(cls))))
         members = self._view(vars(cls).values())
-        if issubclass(cls, torch.autograd.Function) and type(cls.backward) is FunctionType:
-            # It does not run while the forward is observed.
-            self.add_code(cls.backward.__code__, cls.backward.__globals__)
         named = zip(vars(cls), members, strict=True)
         own = [m for name, m in named if type(m) is FunctionType or not name.startswith("__")]
-        return [*cls.__bases__, *(() if package in _TRUSTED else own)]
+        return [*cls.__bases__, *(() if package in TRUSTED else own)]
 
     def _enter_function(self, function: FunctionType) -> Iterable[object]:
         found: list[object] = []
-        if package_of(function.__globals__.get("__name__")) not in _TRUSTED:
+        if package_of(function.__globals__.get("__name__")) not in TRUSTED:
             found += [function.__defaults__, function.__kwdefaults__]
             for cell in function.__closure__ or ():
                 with contextlib.suppress(ValueError):
@@ -129,8 +125,7 @@ class Watch:
 
     def seal(self) -> None:
         """Lays the snapshot out in flat lists, so that `holds` runs no Python for each entry."""
-        if self._size >= _LIMIT:
-            raise Unsupported(Reason.TOO_MUCH_STATE)
+        self.is_complete = self._size < _LIMIT
         self._empty = [view for view, items in self._views if not items]
         self._full = [view for view, items in self._views if items]
         self._lengths = [len(items) for _, items in self._views if items]
@@ -157,6 +152,17 @@ class Watch:
             return True
         pairs = compress(zip(now, self._values, strict=True), map(is_not, now, self._values))
         return all(_equal(new, old) for new, old in pairs)
+
+    def agrees_with(self, other: Watch) -> bool:
+        """Whether both saw the same in what they share. A model may set a global for each block."""
+        ours, theirs = self._by_place(), other._by_place()
+        return all(_equal(ours[key], theirs[key]) for key in ours.keys() & theirs.keys())
+
+    def _by_place(self) -> dict[object, object]:
+        places: dict[object, object] = {key: found[2] for key, found in self._globals.items()}
+        for target, saved in self._copies:
+            places[id(target)] = [*saved, *saved.values()] if type(saved) is dict else saved
+        return places | {id(cell): value for cell, value in self._cells}
 
     def restore(self) -> None:
         """Takes back what a run that the user did not ask for has written."""
@@ -188,6 +194,8 @@ def _restore_class(cls: type, now: MappingProxyType[str, Any], saved: dict[str, 
 
 def _equal(a: Any, b: Any) -> bool:
     """Libraries set an attribute again to a new list of the same names, or to the same number."""
+    if a is b:
+        return True
     if type(a) is type(b) and type(a) in (list, tuple):
         return len(a) == len(b) and all(map(_equal, a, b))
     return type(a) is type(b) and type(a) in CONSTANTS and a == b

@@ -294,7 +294,7 @@ def test_a_failed_patch_adds_nothing():
     assert snapshot(model) == before
 
 
-def test_patching_again_keeps_the_proofs():
+def test_patching_again_costs_one_pass():
     model = trained(normswap.patch(Tower(), replay=True, kernel="pytorch"))
     assert_replayed(trained(normswap.patch(model, replay=True, kernel="pytorch"), steps=2))
 

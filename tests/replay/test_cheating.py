@@ -37,7 +37,7 @@ def fresh_globals():
 def reset(model):
     global COUNT
     vars(SETTINGS).clear()
-    vars(SETTINGS).update(scale=1.0, logs=False, table={})
+    vars(SETTINGS).update(scale=1.0, table={})
     SETTINGS.tensor = torch.ones(2 * WIDTH, device=DEVICE, requires_grad=True)
     LOG.clear()
     COUNT = CountsOnItsClass.calls = 0
@@ -102,9 +102,13 @@ class LogsLongInputs(Block):
 
     def extra(self, h):
         if h.shape[1] > 10:
-            LOG.append(h.detach())
+            log(h.detach())
             self.map = h.detach()
         return h
+
+
+def log(tensor):
+    LOG.append(tensor)
 
 
 class LogsItsGradient(Block):
@@ -252,20 +256,23 @@ def test_a_global_that_singles_one_block_out():
     assert reasons(model) == ["", "", str(Reason.REPLAY_DIFFERS)]
 
 
-def test_a_global_that_changes_between_two_blocks():
+def test_a_global_that_the_model_sets_for_each_block():
+    class ScalesLongInputs(Block):
+        def extra(self, h):
+            return h * SETTINGS.scale if h.shape[1] > 10 else h
+
     class Stepping(Tower):
         def forward(self, x):
             for layer in self.layers:
-                SETTINGS.scale = 1.0 + layer.index * SETTINGS.logs
+                SETTINGS.scale = 1 + layer.index
                 x = layer(x)
             return x.square().mean()
 
     def script(model, step):
-        SETTINGS.logs = step >= 3
-        return model(inputs()).detach()
+        return model(inputs(8 if step < 4 else 12)).detach()
 
-    model = Stepping(Ordinary)
-    assert_same_bits(model, script, steps=8, prepare=reset)
+    model = assert_same_bits(Stepping(ScalesLongInputs), script, steps=6, prepare=reset)
+    assert_refused(model, Reason.NO_SIBLING)
 
 
 @pytest.mark.parametrize("where", ["child", "block", "backward", "global"])
