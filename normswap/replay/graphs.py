@@ -54,7 +54,8 @@ class Graphs:
             _check_outputs(outputs, self.slots)
             self.skeleton, self.outputs = run.skeleton, [t.detach() for t in outputs]
             self.differentiable = [t.requires_grad for t in outputs]
-            self.upstream = [torch.zeros_like(t) for t in outputs if t.requires_grad]
+            # Gradients usually come contiguous, also for an output that is not.
+            self.upstream = [t.new_zeros(t.shape) for t in outputs if t.requires_grad]
             found: Gradients = []
             if self.upstream:
                 with without_autocast(call.device):

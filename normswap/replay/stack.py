@@ -79,7 +79,8 @@ class Block:
         return functools.partial, (self.checkpoint,)
 
     def tell(self, reason: Fallback) -> None:
-        self.outcome = reason
+        """A backward without its graph runs the forward once more, which is slower than usual."""
+        self.outcome, self.wait, self.failures = reason, _LONGEST_WAIT, max(self.failures, 1)
 
     def refuse(self, reason: Fallback) -> Unsupported:
         """Examining a block takes longer than running it, so each refusal doubles the pause."""

@@ -39,7 +39,7 @@ class Trial:
             outputs = run.forward()
             self.skeleton, self.after = run.skeleton, generator.get_state()
             self.outputs = [t.detach() for t in outputs]
-            self.upstream = [torch.empty_like(t).normal_() for t in outputs if t.requires_grad]
+            self.upstream = [t.new_empty(t.shape).normal_() for t in outputs if t.requires_grad]
             state = generator.get_state()
             with without_autocast(call.device):
                 # Some kernels write over the gradient that they are given.

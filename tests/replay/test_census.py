@@ -4,6 +4,7 @@ import contextlib
 import itertools
 
 import pytest
+import torch
 import transformers
 from torch.utils._pytree import tree_map_only
 
@@ -17,7 +18,7 @@ REPLAYED = """
     starcoder2 gpt2 gpt_neox opt smollm3 glm4 helium bert roberta xlm-roberta distilbert electra
     modernbert vit deit dinov2 clip_vision_model siglip_vision_model
 """.split()  # noqa: SIM905
-OTHERS = "mixtral qwen3_moe deepseek_v3 falcon bloom gptj t5 bart whisper deberta-v2 beit".split()  # noqa: SIM905
+OTHERS = "mixtral qwen3_moe olmoe falcon bloom gptj t5 bart whisper deberta-v2 beit".split()  # noqa: SIM905
 
 
 def small_model(kind):
