@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 import warnings
 from collections.abc import Callable
@@ -60,6 +61,9 @@ class Pool:
         graph = torch.cuda.CUDAGraph()
         # Beginning a capture resets the generator's state on the GPU, which earlier replays read.
         self._stream.wait_stream(self._home)
+        # A collection could destroy another graph, which CUDA may refuse during a capture.
+        collects = gc.isenabled()
+        gc.disable()
         try:
             # `torch.cuda.graph` would wait for the GPU and empty the cache.
             with torch.cuda.stream(self._stream):
@@ -69,6 +73,8 @@ class Pool:
                 finally:
                     self._end(graph)
         finally:
+            if collects:
+                gc.enable()
             self._home.wait_stream(self._stream)
         return graph.replay, result
 

@@ -72,6 +72,10 @@ class Block:
             run = self.stack.choose(self, forward, args, usual)
         except Unsupported as error:
             self.outcome, run = error.fallback, usual
+        except Exception as error:
+            # Nothing of the block's has run yet, so a fault in examining it need not end the job.
+            run = usual
+            self.refuse(_failure(error))
         return run()
 
     def __reduce__(self) -> Any:
@@ -187,13 +191,18 @@ class Stack:
             call = describe(Traits(block.module, checkpointing.covers_hooks(forward)))
         except Unsupported as error:
             raise block.refuse(error.fallback) from None
-        return functools.partial(self._observe, block, call, usual, (args, forward.keywords))
+        observer, arguments = effects.Observer(block.module), (args, forward.keywords)
+        return functools.partial(self._observe, block, observer, call, usual, arguments)
 
     def _observe(
-        self, block: Block, call: Call, usual: Callable[[], object], arguments: object
+        self,
+        block: Block,
+        observer: effects.Observer,
+        call: Call,
+        usual: Callable[[], object],
+        arguments: object,
     ) -> object:
         """The usual run. If it turns out to have no effects, the block gets a proof."""
-        observer = effects.Observer(block.module)
         with observer.following(call.device):
             result = usual()
         try:
@@ -287,6 +296,13 @@ def _why_not_now() -> Outcome:
     return Reason.BLOCK_HOOKED("every module") if has_global_hooks() else blocking_mode()
 
 
+def _failure(error: BaseException) -> Fallback:
+    """Names the first error. Those after it only say that the capture has been given up."""
+    while error.__context__:
+        error = error.__context__
+    return Reason.CAPTURE_FAILED(type(error).__name__, str(error).partition("\n")[0])
+
+
 @contextlib.contextmanager
 def _without_effects(watch: Watch, device: torch.device) -> Iterator[None]:
     """For runs that the model did not ask for. Whatever goes wrong in them is `Unsupported`."""
@@ -297,9 +313,7 @@ def _without_effects(watch: Watch, device: torch.device) -> Iterator[None]:
     except Unsupported as error:
         reason = error.fallback
     except Exception as error:
-        while error.__context__ and isinstance(error.__context__, Exception):
-            error = error.__context__
-        reason = Reason.CAPTURE_FAILED(type(error).__name__, str(error).partition("\n")[0])
+        reason = _failure(error)
     if not watch.holds():
         watch.restore()
         reason = Reason.CHANGES_STATE

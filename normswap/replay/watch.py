@@ -69,7 +69,8 @@ class Watch:
     def _enter(self, value: Any) -> Iterable[object]:
         """Starts to watch `value`, and returns what it refers to."""
         kind = type(value)
-        if issubclass(kind, (random.Random, torch.Generator)) or "numpy.random" in kind.__module__:
+        is_numpys = str(kind.__module__).startswith("numpy.random")
+        if is_numpys or issubclass(kind, (random.Random, torch.Generator)):
             self.has_generator = True
         if issubclass(kind, (tuple, frozenset)):
             return value
@@ -90,12 +91,13 @@ class Watch:
         is_open = (
             issubclass(kind, (nn.Module, Tensor)) or package_of(kind.__module__) not in _OPAQUE
         )
-        if is_open and kind is not ModuleType and kind.__dictoffset__:
-            attributes = vars(value)
-            if type(attributes) is dict:
-                self._objects.append(value)
-                self._copies.append((attributes, dict(attributes)))
-                return [kind, *self._view(attributes.values())]
+        if is_open and not issubclass(kind, ModuleType):
+            # Past any `__getattr__`, which may load or compute things.
+            with contextlib.suppress(AttributeError):
+                if type(attributes := object.__getattribute__(value, "__dict__")) is dict:
+                    self._objects.append(value)
+                    self._copies.append((attributes, dict(attributes)))
+                    return [kind, *self._view(attributes.values())]
         return ()
 
     def _enter_class(self, cls: Any) -> Iterable[object]:

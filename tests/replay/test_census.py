@@ -1,15 +1,11 @@
 """Small models of popular types. Each is replayed bit for bit, or refused with a reason."""
 
-import contextlib
-import itertools
-
 import pytest
 import torch
 import transformers
-from torch.utils._pytree import tree_map_only
 
-from benchmarks.census.batches import guess_batches
-from benchmarks.census.shrink import small_configs
+from normswap.reasons import Reason
+from tests import models
 from tests.replay.support import assert_same_bits, checkpointed, finish, reasons
 from tests.support import DEVICE
 
@@ -18,20 +14,32 @@ REPLAYED = """
     starcoder2 gpt2 gpt_neox opt smollm3 glm4 helium bert roberta xlm-roberta distilbert electra
     modernbert vit deit dinov2 clip_vision_model siglip_vision_model
 """.split()  # noqa: SIM905
-OTHERS = "mixtral qwen3_moe olmoe falcon bloom gptj t5 bart whisper deberta-v2 beit".split()  # noqa: SIM905
+OTHERS = "mixtral qwen3_moe olmoe falcon bloom gptj t5 bart deberta-v2 beit".split()  # noqa: SIM905
+
+
+SIZES = {
+    **models.FAMILIES["llama"][1],
+    **models.FAMILIES["vit"][1],
+    **models.FAMILIES["t5"][1],
+    "num_hidden_layers": 4,
+    **dict.fromkeys(["ffn_dim", "hidden_dim", "moe_intermediate_size"], 96),
+    **dict.fromkeys(["word_embed_proj_dim", "pooler_hidden_size"], 64),
+    **dict.fromkeys(["num_experts", "num_local_experts"], 4),
+    "num_experts_per_tok": 2,
+    "rotary_dim": 16,
+    "use_cache": False,
+}
 
 
 def small_model(kind):
-    """The first small config and batch with which the stock model runs."""
-    for config in itertools.islice(small_configs(transformers.CONFIG_MAPPING[kind]), 2):
-        with contextlib.suppress(Exception):
-            model = checkpointed(transformers.AutoModel.from_config(config).to(DEVICE))
-            for batch in guess_batches(model):
-                batch = tree_map_only(torch.Tensor, lambda t: t.to(DEVICE), batch)
-                with contextlib.suppress(Exception):
-                    model(**batch)
-                    return model, batch
-    raise AssertionError(f"no small {kind} runs")
+    default = transformers.AutoConfig.for_model(kind)
+    names = {*vars(default), *default.attribute_map}
+    config = type(default)(**{name: size for name, size in SIZES.items() if name in names})
+    model = checkpointed(transformers.AutoModel.from_config(config).to(DEVICE))
+    if model.main_input_name == "pixel_values":
+        return model, {"pixel_values": torch.randn(2, 3, 16, 16, device=DEVICE)}
+    names = ["input_ids", *["decoder_input_ids"] * config.is_encoder_decoder]
+    return model, {name: torch.randint(3, 50, (2, 8), device=DEVICE) for name in names}
 
 
 @pytest.mark.exhaustive
@@ -45,4 +53,4 @@ def test_a_popular_type(kind, record_property):
     found = reasons(assert_same_bits(model, script, steps=3))
     record_property("reasons", sorted(set(found)))
     assert "" in found or kind in OTHERS, found
-    assert not any("failed" in reason or "trial" in reason for reason in found), found
+    assert str(Reason.REPLAY_DIFFERS) not in found

@@ -5,6 +5,7 @@ import copy
 import functools
 import gc
 import pickle
+import random
 import weakref
 
 import pytest
@@ -337,10 +338,10 @@ def test_memory_is_level_over_new_shapes_and_unpatch_frees_it():
     gc.collect()
     torch.cuda.empty_cache()
     before, model, sizes = pooled(), normswap.patch(Tower(), replay=True), []
-    for length in [8192] * 3 + [*range(8000, 2000, -100)]:
+    for length in [16000] * 3 + random.Random(0).sample(range(9000, 16000), 60):
         model(inputs(length)).backward()
         sizes.append(pooled())
     assert_replayed(model)
-    assert before < sizes[-1] <= 1.5 * sizes[2]
+    assert before < sizes[-1] <= 1.1 * sizes[30]
     normswap.unpatch(model)
     assert pooled() <= before

@@ -14,6 +14,7 @@ from normswap.cli import _parser, bench, replaying, run
 from normswap.cli.errors import UsageError
 from normswap.reasons import Reason
 from tests import models
+from tests.folders import offline  # noqa: F401
 from tests.replay.support import (
     Tower,
     assert_refused,
@@ -23,6 +24,8 @@ from tests.replay.support import (
     finish,
 )
 from tests.support import DEVICE, needs_gpu
+
+pytestmark = pytest.mark.usefixtures("offline")
 
 
 def train(model, folder, replay, **options):
