@@ -223,6 +223,10 @@ def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[
     ]
 
 
+GRAPHS_KEEP_WORKSPACES = TorchVersion(torch.__version__) < "2.12.0a0"
+"""Whether a stream's cuBLAS workspace outlives the graphs that were captured on that stream."""
+
+
 def abandon_capture(device: int, pool: object) -> None:
     """Takes the allocator out of a capture that CUDA has given up. PyTorch may leave it there."""
     with contextlib.suppress(AttributeError, RuntimeError):

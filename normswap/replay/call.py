@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -127,7 +128,13 @@ class Run:
         # siblings have overwritten it.
         autocast = torch.autocast(call.device.type, call.autocast, bool(call.autocast), False)
         with torch.enable_grad(), autocast:
-            self.skeleton = flatten(function(*args), self.outputs)
+            try:
+                result = function(*args)
+            except Exception as error:
+                # In torch 2.11 a checkpoint's saved-tensor hooks stay on while its frame lives.
+                traceback.clear_frames(error.__traceback__)
+                raise
+        self.skeleton = flatten(result, self.outputs)
         if flatten((args, kwargs), given) != call.skeleton:
             raise Unsupported(Reason.CHANGES_ARGUMENT)
         return self.outputs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import threading
 import warnings
@@ -11,12 +12,22 @@ from typing import TypeVar
 import torch
 
 from normswap.reasons import Reason, Unsupported
-from normswap.torch_internals import abandon_capture
+from normswap.torch_internals import GRAPHS_KEEP_WORKSPACES, abandon_capture
 
 T = TypeVar("T")
 
 _broken: list[object] = []
 """Graphs whose capture could not be ended. PyTorch's allocators may still point at them."""
+
+
+@functools.cache
+def _lasting_stream(device: torch.device) -> torch.cuda.Stream:
+    """One whose cuBLAS workspaces exist already. Made in a capture, they would pin its pool."""
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.stream(stream), torch.no_grad():
+        square = torch.zeros(16, 16, device=device)
+        torch.addmm(square[0], square, square @ square)
+    return stream
 
 
 class Pool:
@@ -27,12 +38,15 @@ class Pool:
         lock: held from loading a graph's inputs until its results are copied out.
     """
 
+    lock = threading.RLock()
+
     def __init__(self, device: torch.device, size: int) -> None:
-        self.device, self.size, self.lock = device, size, threading.RLock()
+        self.device, self.size = device, size
         self.generator = torch.cuda.default_generators[device.index]
         self._handle = torch.cuda.graph_pool_handle()
-        # cuBLAS keeps a workspace for each stream. On this one it can only lie in this pool.
-        self._stream, self._home = torch.cuda.Stream(device), torch.cuda.current_stream(device)
+        self._home = torch.cuda.current_stream(device)
+        # A cuBLAS workspace that any graph of its stream may free must lie in this very pool.
+        self._stream = (_lasting_stream if GRAPHS_KEEP_WORKSPACES else torch.cuda.Stream)(device)
         # PyTorch closes a pool with its last graph.
         self._latest: object = None
         self._is_usable = True

@@ -7,6 +7,7 @@ import numpy
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from normswap.reasons import Reason
 from tests.replay.support import (
@@ -396,3 +397,26 @@ def test_a_number_that_is_drawn_on_the_cpu():
             return h * torch.rand(())
 
     assert_refused(assert_same_bits(Tower(Draws)), Reason.HOST_GENERATOR)
+
+
+def test_a_capture_that_raises_loses_nothing():
+    class Uncapturable(Block):
+        def extra(self, h):
+            if h.shape[1] > 10 and is_capturing():
+                raise RuntimeError("not in a capture")
+            return h
+
+    def script(model, step):
+        result = finish(model, model(inputs(12 if step == 3 else 8)))
+        if step == 3 and replays(model):
+            failed = Reason.CAPTURE_FAILED("RuntimeError", "not in a capture")
+            assert reasons(model) == [str(failed)] * 3
+        return result
+
+    assert_replayed(assert_same_bits(Tower(Uncapturable), script, steps=6))
+
+
+def is_capturing():
+    if DEVICE == "cuda":
+        return torch.cuda.is_current_stream_capturing()
+    return type(_get_current_dispatch_mode()).__name__ == "Recorder"
