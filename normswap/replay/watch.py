@@ -6,7 +6,7 @@ import contextlib
 import functools
 import random
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Collection, Iterable
 from itertools import chain, compress
 from operator import attrgetter, is_not
@@ -74,12 +74,13 @@ class Watch:
             self.has_generator = True
         if issubclass(kind, (tuple, frozenset)):
             return value
-        if issubclass(kind, (dict, list, set, deque)):
-            self._copies.append((value, dict(value) if issubclass(kind, dict) else list(value)))
-            return [
-                *self._view(value),
-                *(self._view(value.values()) if issubclass(kind, dict) else ()),
-            ]
+        if issubclass(kind, dict):
+            base = _base_of(value)
+            self._copies.append((value, dict(base.items(value))))
+            return [*self._view(base.keys(value)), *self._view(base.values(value))]
+        if issubclass(kind, (list, set, deque)):
+            self._copies.append((value, list(value)))
+            return self._view(value)
         if issubclass(kind, type):
             return self._enter_class(value)
         if kind is FunctionType:
@@ -172,11 +173,7 @@ class Watch:
             if isinstance(target, type):
                 _restore_class(target, vars(target), saved)
             elif isinstance(target, dict):
-                if list(target) != list(saved) or any(map(is_not, target.values(), saved.values())):
-                    # normswap hooks a linear layer once, on whichever run first needs it.
-                    ours = {HOOK_KEY: target[HOOK_KEY]} if HOOK_KEY in target else {}
-                    target.clear()
-                    target.update(saved | ours)
+                _restore_dict(target, saved)
             elif len(target) != len(saved) or any(map(is_not, target, saved)):
                 target.clear()
                 (target.update if isinstance(target, set) else target.extend)(saved)
@@ -184,6 +181,21 @@ class Watch:
             namespace[name] = value
         for cell, value in self._cells:
             cell.cell_contents = value
+
+
+def _base_of(mapping: dict[Any, Any]) -> Any:
+    """A subclass's own methods may build or import what they return."""
+    return OrderedDict if isinstance(mapping, OrderedDict) else dict
+
+
+def _restore_dict(target: dict[Any, Any], saved: dict[Any, Any]) -> None:
+    base = _base_of(target)
+    now = dict(base.items(target))
+    if list(now) != list(saved) or any(map(is_not, now.values(), saved.values())):
+        # normswap hooks a linear layer once, on whichever run first needs it.
+        ours = {HOOK_KEY: now[HOOK_KEY]} if HOOK_KEY in now else {}
+        base.clear(target)
+        base.update(target, saved | ours)
 
 
 def _restore_class(cls: type, now: MappingProxyType[str, Any], saved: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Blocks that do more than compute. Each must behave as it does without replay."""
 
+import collections
 import random
 import types
 
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
+import normswap
 from normswap.reasons import Reason
 from tests.replay.support import (
     WIDTH,
@@ -420,3 +422,18 @@ def is_capturing():
     if DEVICE == "cuda":
         return torch.cuda.is_current_stream_capturing()
     return type(_get_current_dispatch_mode()).__name__ == "Recorder"
+
+
+def test_watching_runs_none_of_the_users_code():
+    class Factory(collections.OrderedDict):
+        def __getitem__(self, name):
+            raise AssertionError("an entry was built")
+
+    model = Tower()
+    factory = Factory(name=1)
+    for layer in model.layers:
+        layer.factory = factory
+    normswap.patch(model, replay=True)
+    for step in range(3):
+        plain_step(model, step)
+    assert_replayed(model)
