@@ -132,6 +132,10 @@ class Normalizer(Producer):
         if (parameters := self.parameters(callee)) is None:
             self.outcome = self.why_unknown(callee)
             return None
+        # A copy has only now found its formula, and a checkpoint's two runs must go the same way.
+        if self.small_width and self.is_small(x):
+            self.outcome = Reason.TOO_SMALL
+            return None
         operands = _new(Operands, (x, *parameters, None, gate) + _REST)
         casts = any_autocast() and is_grad_enabled() and self.wants_cast(x)
         plan, self.outcome, _ = self.route((callee, casts), operands, casts)

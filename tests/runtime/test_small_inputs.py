@@ -8,6 +8,7 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 from torch import nn
 
 import normswap
@@ -175,3 +176,13 @@ def test_checkpointed_batches_on_either_side_of_the_limit(reentrant, autocast, m
             results.append(step(module, inputs, autocast))
         assert backends(model) == {"pytorch" if length == 8 else "triton"}
         torch.testing.assert_close(*results, rtol=0, atol=2e-2 if autocast else 1e-5)
+
+
+def test_the_first_call_of_a_copy_goes_where_its_recomputation_does(monkeypatch):
+    """A copy recognises its norm only in that call."""
+    monkeypatch.setattr(backend, "is_small", lambda x, width: True)
+    monkeypatch.setattr(backend, "why_not_triton", lambda kernel, device: None)
+    norm = copy.deepcopy(normswap.patch(nn.LayerNorm(24, device=DEVICE)))
+    y = torch.utils.checkpoint.checkpoint(norm, randn(4, 24).requires_grad_(), use_reentrant=False)
+    assert [entry.reason for entry in normswap.report(norm).swapped] == [str(Reason.TOO_SMALL)]
+    y.sum().backward()
