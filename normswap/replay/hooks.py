@@ -14,14 +14,13 @@ from normswap.torch_internals import always_called_hooks_of, hooks_of, pre_hooks
 _KEY = "normswap.replay"
 
 
-def set_stack(module: nn.Module, make: type[Stack] | None) -> None:
+def set_stack(module: nn.Module, replay: bool) -> None:
     """A module that already has a stack keeps it, with all that it has found out."""
-    is_due = (
-        make and not checkpointing.is_container(module) and any(checkpointing.blocks_of(module))
-    )
+    is_due = replay and not checkpointing.is_container(module)
+    is_due = is_due and any(checkpointing.blocks_of(module))
     stack = pre_hooks_of(module).get(_KEY)
-    if make and is_due and stack is None:
-        pre_hooks_of(module)[_KEY] = hooks_of(module)[_KEY] = make()
+    if is_due and stack is None:
+        pre_hooks_of(module)[_KEY] = hooks_of(module)[_KEY] = Stack()
         always_called_hooks_of(module)[_KEY] = True
     elif stack is not None and not is_due:
         for table in (pre_hooks_of(module), hooks_of(module), always_called_hooks_of(module)):

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from normswap.fuse.normalizer import STATE
 from normswap.integrations import checkpointing
 from normswap.reasons import Fallback, Outcome, Reason, Unsupported
 from normswap.replay import capture, effects, trial
@@ -108,9 +109,6 @@ class Stack:
         self._probe: tuple[Tensor, object] | None = None
         self._shares_autocast = False
 
-    def why_excluded(self, block: nn.Module) -> Outcome:
-        return None
-
     def __call__(self, owner: nn.Module, args: object, *output: object) -> None:
         if is_compiling() or self.thread not in (None, threading.get_ident()):
             return
@@ -122,7 +120,7 @@ class Stack:
     def outcome_of(self, module: nn.Module) -> Outcome:
         outcome = self.blocks[module].outcome if module in self.blocks else Reason.NOT_RUN
         is_on = checkpointing.is_on(module)
-        return self.why_excluded(module) or (outcome if is_on else Reason.NOT_CHECKPOINTED)
+        return _why_excluded(module) or (outcome if is_on else Reason.NOT_CHECKPOINTED)
 
     def close(self) -> None:
         self._end()
@@ -136,7 +134,7 @@ class Stack:
         modules = [module for _, module in checkpointing.blocks_of(owner)]
         self.blocks = {module: known.get(module) or Block(self, module) for module in modules}
         for module, block in self.blocks.items():
-            if checkpointing.is_on(module) and not self.why_excluded(module):
+            if checkpointing.is_on(module) and not _why_excluded(module):
                 block.checkpoint = checkpointing.exchange(module, block)
         self._kinds.update([block.proof for block in self.blocks.values() if block.proof])
         self._is_first_call = True
@@ -283,6 +281,11 @@ class Stack:
             product: Any = torch.mm(leaf, leaf)
             cast = product.grad_fn.next_functions[0][0]
             self._probe, self._shares_autocast = (leaf, cast), cast is before
+
+
+def _why_excluded(block: nn.Module) -> Outcome:
+    rule = getattr(vars(block).get(STATE), "excluded", "")
+    return Reason.EXCLUDED(rule) if rule else None
 
 
 def _why_not_now() -> Outcome:

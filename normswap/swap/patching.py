@@ -6,6 +6,7 @@ Everything that can fail happens while the changes are planned; only then is the
 from __future__ import annotations
 
 import contextlib
+import copyreg
 import functools
 import logging
 import warnings
@@ -23,6 +24,7 @@ from normswap.reasons import Unsupported
 from normswap.recognize import lookalike
 from normswap.recognize.modules import original_class
 from normswap.replay.hooks import set_stack
+from normswap.replay.stack import Stack
 from normswap.spec import Kernel, as_kernel
 from normswap.swap import consumers, forwards, targets
 from normswap.swap import exclude as exclusions
@@ -30,8 +32,7 @@ from normswap.swap.block import BlockState
 from normswap.swap.exclude import Rule
 from normswap.swap.lora import LoraState
 from normswap.swap.norm import NormState, kind_of
-from normswap.swap.pickles import RESTORERS
-from normswap.swap.replaying import PatchedStack
+from normswap.swap.pickles import RESTORERS, restore
 from normswap.swap.reporting import report
 from normswap.swap.state import Norms, State, state_of
 from normswap.swap.subclass import children_asked_for_type, set_class, subclass
@@ -84,7 +85,7 @@ def unpatch(model: Target) -> Target:
     """Undoes `patch` exactly, in place, and returns `model`."""
     for module in targets.as_module(model).modules():
         _commit(module, _Change())
-        set_stack(module, None)
+        set_stack(module, False)
     return model
 
 
@@ -132,7 +133,7 @@ def apply(
     plan.finish()
     for module, change in plan.changes.items():
         _commit(module, change)
-        set_stack(module, PatchedStack if replay else None)
+        set_stack(module, replay)
     return complaints
 
 
@@ -273,3 +274,5 @@ def _unpickled_class(base: Any) -> type[nn.Module]:
 
 
 RESTORERS["module"] = lambda base: object.__new__(_unpickled_class(base))
+RESTORERS["replay"] = Stack
+copyreg.pickle(Stack, lambda stack: (restore, ("replay",)))

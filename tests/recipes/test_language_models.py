@@ -195,3 +195,13 @@ def test_a_text_file_is_one_document(name, tmp_path):
     with (gzip.open if name.endswith(".gz") else open)(tmp_path / name, "wt") as file:
         file.write("[a]\n\ntext,b\n")
     assert finetune_lm.read_documents(source(tmp_path / name, field="text")) == ["[a]\n\ntext,b\n"]
+
+
+@pytest.mark.exhaustive
+def test_checkpointing_turns_replay_on_and_keeps_the_losses(recipe, small, tmp_path, capsys):
+    options = [*small, "--steps", 4, "--checkpointing"]
+    stock = run(recipe, *options, "--stock", output=tmp_path / "stock")
+    ours = run(recipe, *options, output=tmp_path / "ours")
+    out = capsys.readouterr().out
+    assert "blocks to replay" in out and "turn gradient checkpointing on" not in out
+    assert_same_losses(ours, stock)
