@@ -6,6 +6,7 @@ Everything that can fail happens while the changes are planned; only then is the
 from __future__ import annotations
 
 import contextlib
+import copyreg
 import functools
 import logging
 import warnings
@@ -22,6 +23,8 @@ from normswap.integrations import peft
 from normswap.reasons import Unsupported
 from normswap.recognize import lookalike
 from normswap.recognize.modules import original_class
+from normswap.replay.hooks import set_stack
+from normswap.replay.stack import Stack
 from normswap.spec import Kernel, as_kernel
 from normswap.swap import consumers, forwards, targets
 from normswap.swap import exclude as exclusions
@@ -29,7 +32,7 @@ from normswap.swap.block import BlockState
 from normswap.swap.exclude import Rule
 from normswap.swap.lora import LoraState, ParentState, may_get_lora
 from normswap.swap.norm import NormState, kind_of
-from normswap.swap.pickles import RESTORERS
+from normswap.swap.pickles import RESTORERS, restore
 from normswap.swap.reporting import report
 from normswap.swap.state import Norms, State, state_of
 from normswap.swap.subclass import children_asked_for_type, set_class, subclass
@@ -57,6 +60,7 @@ def patch(
     exclude: Rule | Iterable[Rule] = (),
     strict: bool = False,
     recompute: bool = False,
+    replay: bool = False,
 ) -> Target:
     """Swaps the norms of `model` for fused kernels, in place, and returns it.
 
@@ -68,8 +72,9 @@ def patch(
             all beneath a match, and add up over calls until `unpatch`.
         strict: raise, before anything changes, if a norm is skipped or there is none.
         recompute: linear layers do not keep a fused kernel's output for their backward.
+        replay: run like checkpointed blocks from one CUDA graph, to the same bits.
     """
-    for complaint in apply(model, kernel, fuse, exclude, strict, recompute):
+    for complaint in apply(model, kernel, fuse, exclude, strict, recompute, replay):
         warnings.warn(complaint, stacklevel=2)
     if is_rank_zero() and logger.isEnabledFor(logging.INFO):
         logger.info(report(model).summary)
@@ -80,6 +85,7 @@ def unpatch(model: Target) -> Target:
     """Undoes `patch` exactly, in place, and returns `model`."""
     for module in targets.as_module(model).modules():
         _commit(module, _Change())
+        set_stack(module, False)
     return model
 
 
@@ -97,6 +103,7 @@ def apply(
     exclude: Rule | Iterable[Rule],
     strict: bool,
     recompute: bool = False,
+    replay: bool = False,
 ) -> list[str]:
     """Patches `target`, and returns what to warn about."""
     model, new_rules = targets.as_module(target), exclusions.as_rules(exclude)
@@ -126,6 +133,7 @@ def apply(
     plan.finish()
     for module, change in plan.changes.items():
         _commit(module, change)
+        set_stack(module, replay)
     return complaints
 
 
@@ -275,3 +283,5 @@ def _unpickled_class(base: Any) -> type[nn.Module]:
 
 
 RESTORERS["module"] = lambda base: object.__new__(_unpickled_class(base))
+RESTORERS["replay"] = Stack
+copyreg.pickle(Stack, lambda stack: (restore, ("replay",)))
