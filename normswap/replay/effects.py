@@ -68,11 +68,16 @@ class Observer:
         if sys.getprofile() is not None:
             raise Unsupported(Reason.PROFILED)
         generators, known = HostGenerators(device), len(self._codes)
+        # A collection runs other libraries' callbacks and finalisers, which are not the block's.
+        was_collecting = gc.isenabled()
+        gc.disable()
         sys.setprofile(self._on_event)
         try:
             yield
         finally:
             sys.setprofile(None)
+            if was_collecting:
+                gc.enable()
             if len(self._codes) > known:
                 self.watch.seal()
         if generators.have_moved() or self.watch.has_generator:
@@ -166,6 +171,9 @@ def audit(
     # With nothing saved for the backward, whatever else still lives has been stored somewhere.
     expected = {id(t.untyped_storage()) for t in outputs}
     if set(seen.made) - expected:
+        follower = sys.getprofile()
+        sys.setprofile(None)
         gc.collect()
+        sys.setprofile(follower)
     if set(seen.made) - expected:
         raise Unsupported(Reason.KEEPS_TENSOR)

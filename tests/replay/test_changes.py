@@ -345,3 +345,20 @@ def test_memory_is_level_over_new_shapes_and_unpatch_frees_it():
     assert before < sizes[-1] <= 1.1 * sizes[30]
     normswap.unpatch(model)
     assert pooled() <= before
+
+
+def test_another_librarys_callback_for_garbage_collections_is_no_effect_of_a_block(monkeypatch):
+    def count(phase, info):
+        global COLLECTIONS
+        COLLECTIONS += 1
+
+    monkeypatch.setitem(globals(), "COLLECTIONS", 0)
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(count)
+    gc.set_threshold(50, 1000, 1000)
+    try:
+        assert_replayed(trained(normswap.patch(Tower(), replay=True)))
+    finally:
+        gc.callbacks.remove(count)
+        gc.set_threshold(*thresholds)
+    assert COLLECTIONS and gc.isenabled()
