@@ -113,7 +113,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a pattern for the rows, such as 'Qwen|VAE'")
     parser.add_argument("--without", default="^$", help="a pattern for variants to leave out")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=10)
     options = parser.parse_args()
     rows = [row for row in ROWS if re.search(options.only, row.label)]
     for row in parallel.run(functools.partial(prepare, options=options), rows):

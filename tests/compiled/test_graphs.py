@@ -137,7 +137,8 @@ def test_like_blocks_share_one_graph_with_inductor():
     assert counters["stats"]["unique_graphs"] == 1
     assert not counters["aot_autograd"]["autograd_cache_bypass"]
     assert backends(model.model.layers) == {"triton"}
-    assert [entry.backend for entry in normswap.report(model).sites] == ["triton", "pytorch"] * 2
+    sites = [entry for entry in normswap.report(model).sites if entry.computes != "recompute"]
+    assert [entry.backend for entry in sites] == ["triton", "pytorch"] * 2
 
 
 @pytest.mark.sampled(3)

@@ -388,7 +388,8 @@ def test_a_second_derivative_reaches_a_weight_that_the_original_does_not_save():
 @pytest.mark.parametrize(("family", "snapshots"), [("qwen3", 1), ("bert", 0)])
 def test_usual_blocks_copy_only_what_their_caller_could_change(family, snapshots):
     model = normswap.patch(pair(family, num_hidden_layers=1)[0].bfloat16(), kernel="triton")
-    nodes, plans = [model.base_model(batch(family)["input_ids"])[0].grad_fn], {}
+    output = model.base_model(batch(family)["input_ids"])[0]
+    nodes, plans = [output.grad_fn], {}
     for node in nodes:
         nodes += [earlier for earlier, _ in node.next_functions if earlier and earlier not in nodes]
         plans |= {node: node.plan} if hasattr(node, "plan") else {}

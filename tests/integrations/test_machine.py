@@ -187,6 +187,7 @@ def test_an_unsuitable_python_is_named(python, extra, installed):
         installed(python, extra)
 
 
+@pytest.mark.hub
 @pytest.mark.exhaustive
 def test_make_finetune_trains_with_the_torch_that_is_installed(tmp_path):
     if not shutil.which("make"):
