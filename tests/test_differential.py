@@ -121,12 +121,17 @@ def reentrant_checkpoint(run):
 
 
 @use
-def selective_checkpoints_with_other_calls_in_between(run):
-    policy = [torch.ops.aten.addmm.default, torch.ops.aten.mm.default]
+def selective_checkpoints_with_other_calls_in_between(run, also_saved=()):
+    policy = [torch.ops.aten.addmm.default, torch.ops.aten.mm.default, *also_saved]
     contexts = functools.partial(checkpointing.create_selective_checkpoint_contexts, policy)
     losses = [checkpointed(run, use_reentrant=False, context_fn=contexts) for _ in range(2)]
     run(run.x[:1, :2] * 1).sum().backward()
     return [gradient for loss in losses for gradient in run.gradients(loss)]
+
+
+@use
+def selective_checkpoints_that_save_casts(run):
+    return selective_checkpoints_with_other_calls_in_between(run, [torch.ops.aten._to_copy.default])
 
 
 @use

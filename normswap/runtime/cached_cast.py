@@ -13,11 +13,17 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from normswap.reasons import Reason
 from normswap.runtime import latest
 from normswap.runtime.call import run_spec
-from normswap.runtime.modes import autocast_dtype, blocking_mode_now, device_type
+from normswap.runtime.modes import as_at_first, autocast_dtype, blocking_mode_now, device_type
 from normswap.spec import Add, Kernel, Operands, Spec
-from normswap.torch_internals import direct_apply, has_foreign_hooks, parameters_of
+from normswap.torch_internals import (
+    direct_apply,
+    dispatch_mode_count,
+    has_foreign_hooks,
+    parameters_of,
+)
 
 LINEAR_FORWARD = nn.Linear.forward
 """As it was before anybody replaced it."""
@@ -41,10 +47,14 @@ class CachedCast:
 
 def take_cast(linear: nn.Module, args: tuple[Tensor, ...]) -> Tensor | None:
     """A linear layer's pre-hook, which trades an output for its cast."""
-    if is_compiling() or len(args) != 1 or (output := latest.unchanged(y := args[0])) is None:
+    if is_compiling() or len(args) != 1:
+        return None
+    # A selective checkpoint counts operators, and this hook may have come after its first run.
+    if dispatch_mode_count() and as_at_first((id(linear), "cast"), None, unseen=Reason.HOOKED):
         return None
     if (
-        (cast := output.cast) is None
+        (output := latest.unchanged(y := args[0])) is None
+        or (cast := output.cast) is None
         or autocast_dtype(device_type(y)) != cast.tensor.dtype
         or type(parameters_of(linear).get("weight")) is not nn.Parameter
         or has_foreign_hooks(linear)

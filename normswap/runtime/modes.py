@@ -58,10 +58,11 @@ def blocking_mode_now() -> Outcome:
     return None
 
 
-def as_at_first(decision: Hashable, reason: Outcome) -> Outcome:
+def as_at_first(decision: Hashable, reason: Outcome, unseen: Outcome = None) -> Outcome:
     """`reason`, but in a checkpoint's recomputation, what its first run had at this point.
 
     Both runs must save the same tensors, also if a hook or a mode has come or gone in between.
+    `unseen` is the answer if the first run never came here.
     """
     if (hooks := saved_tensor_hooks(True)) is None:
         return reason
@@ -74,6 +75,6 @@ def as_at_first(decision: Hashable, reason: Outcome) -> Outcome:
         setattr(hooks[0], _LOG, run := (log, checkpoint.is_recomputing))
     outcomes, is_recomputing = run[0][decision], run[1]
     if is_recomputing:
-        return outcomes.pop() if outcomes else reason
+        return outcomes.pop() if outcomes else unseen or reason
     outcomes.append(reason)
     return reason
