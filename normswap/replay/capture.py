@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import threading
 import warnings
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import TypeVar
 import torch
 
 from normswap.reasons import Reason, Unsupported
+from normswap.replay.garbage import no_collections
 from normswap.torch_internals import GRAPHS_KEEP_WORKSPACES, abandon_capture
 
 T = TypeVar("T")
@@ -75,20 +75,16 @@ class Pool:
         graph = torch.cuda.CUDAGraph()
         # Beginning a capture resets the generator's state on the GPU, which earlier replays read.
         self._stream.wait_stream(self._home)
-        # A collection could destroy another graph, which CUDA may refuse during a capture.
-        collects = gc.isenabled()
-        gc.disable()
         try:
+            # A collection could destroy another graph, which CUDA may refuse during a capture.
             # `torch.cuda.graph` would wait for the GPU and empty the cache.
-            with torch.cuda.stream(self._stream):
+            with no_collections(), torch.cuda.stream(self._stream):
                 graph.capture_begin(self._handle, capture_error_mode="relaxed")
                 try:
                     result = function()
                 finally:
                     self._end(graph)
         finally:
-            if collects:
-                gc.enable()
             self._home.wait_stream(self._stream)
         return graph.replay, result
 

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from normswap.reasons import Outcome, Reason, Unsupported
+from normswap.replay.garbage import no_collections
 from normswap.replay.watch import TRUSTED, Watch, package_of
 from normswap.torch_internals import TorchDispatchMode, is_conversion, written_arguments
 
@@ -69,17 +70,14 @@ class Observer:
             raise Unsupported(Reason.PROFILED)
         generators, known = HostGenerators(device), len(self._codes)
         # A collection runs other libraries' callbacks and finalisers, which are not the block's.
-        was_collecting = gc.isenabled()
-        gc.disable()
-        sys.setprofile(self._on_event)
-        try:
-            yield
-        finally:
-            sys.setprofile(None)
-            if was_collecting:
-                gc.enable()
-            if len(self._codes) > known:
-                self.watch.seal()
+        with no_collections():
+            sys.setprofile(self._on_event)
+            try:
+                yield
+            finally:
+                sys.setprofile(None)
+                if len(self._codes) > known:
+                    self.watch.seal()
         if generators.have_moved() or self.watch.has_generator:
             self.effect = Reason.HOST_GENERATOR
         if not self.watch.is_complete:
