@@ -60,7 +60,6 @@ def with_dropout(
     needs_rows: bool = True,
 ) -> Down:
     """With the mask of `dropout(x.to(drawn_in), p)`. What is not needed may stay unwritten."""
-    scale = philox.scale_of(p, drawn_in)
     # A CUDA graph's replay takes its offset from memory that only ATen knows.
     if x.is_cuda and kernels.can_read(x) and not torch.cuda.is_current_stream_capturing():
         if grid := _checked_grid(x.device, x.dtype, drawn_in, a.dtype, kernel):
@@ -68,7 +67,7 @@ def with_dropout(
                 return found
     dropped, is_kept = torch.native_dropout(x.to(drawn_in), p, True)
     dropped, _, low, _ = without_dropout(dropped.to(a.dtype), a, False, kernel)
-    return Down(dropped, Mask.of(is_kept, scale, kernel), low)
+    return Down(dropped, Mask.of(is_kept, philox.scale_of(p, drawn_in), kernel), low)
 
 
 def _draw(

@@ -105,10 +105,9 @@ class _Node(torch.autograd.Function):
         ctx: Any, dy: Tensor | None, ddropped: Tensor | None, dlow: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         is_watched = is_compiling() or is_grad_enabled() or dispatch_mode_count()
-        if is_watched or dy is None or ddropped is not None or dlow is not None:
+        has_others = ddropped is not None or dlow is not None
+        if is_watched or dy is None or has_others or describe((dy,)) is None:
             return None, *_backward_in_pytorch(ctx, dy, ddropped, dlow)
-        if describe((dy,)) is None:
-            return None, *_backward_in_pytorch(ctx, dy, None, None)
         return None, *_backward(ctx, dy)
 
 
