@@ -140,6 +140,7 @@ class Reason(enum.Enum):
     NO_SIBLING = "no other block that can be replayed has the same layers and sees the same globals"
     DIFFERS = "no other block agrees with it on {}, which it reads"
     OTHER_CALLS = "no other block is called with like arguments and weights"
+    NO_GAIN = "a replay is no faster on a batch of this size, as when the GPU is busy already"
     CAPTURE_FAILED = "capturing it failed with {}: {}"
     REPLAY_DIFFERS = "a trial replay did not give what the block's own code gives"
     EAGER_BACKWARD = "only its forward was replayed: in the backward, {}"

@@ -241,10 +241,10 @@ def is_conversion(operator: object) -> bool:
     return str(operator) == "aten._to_copy.default"
 
 
-def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[object]:
-    """The arguments that an ATen operator declares that it writes to."""
+def written_arguments(operator: Any) -> list[tuple[int, str]]:
+    """The position and name of each argument that an ATen operator declares that it writes to."""
     return [
-        args[i] if i < len(args) else kwargs.get(argument.name)
+        (i, argument.name)
         for i, argument in enumerate(operator._schema.arguments)
         if argument.alias_info and argument.alias_info.is_write
     ]

@@ -23,6 +23,7 @@ from benchmarks.job.jobs import ACCUMULATION, Job
 from benchmarks.job.stages import Link, Stage
 from benchmarks.job.trainers import DEVICE
 from benchmarks.step import FLOOR
+from normswap.reasons import Reason
 
 _LIBRARIES = ("transformers", "trl", "peft", "accelerate")
 
@@ -151,9 +152,8 @@ class _Meter(transformers.TrainerCallback):
             report = normswap.report(model)
             figures["report"] = report.summary
             figures["norms_on_triton"] = sum(norm.backend == "triton" for norm in report.swapped)
-            left = [
-                site.reason for site in report.sites if site.computes == "replay" and site.reason
-            ]
+            reasons = [site.reason for site in report.sites if site.computes == "replay"]
+            left = [reason for reason in reasons if reason not in ("", str(Reason.NO_GAIN))]
             if left and DEVICE == "cuda":
                 raise RuntimeError(f"a block was not replayed: {left[0]}")
         self.link.tell(Stage.TIMED, **figures)

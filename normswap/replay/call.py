@@ -44,6 +44,7 @@ class Call:
     Attributes:
         tensors: the arguments' tensors, each once, and then the block's weights.
         positional: the positions of those that a reentrant checkpoint would take as its inputs.
+        size: the bytes of the first of those.
         settings: what stays the same from batch to batch. A change calls for a new proof.
         signature: equal for two calls of like blocks if one graph serves both.
     """
@@ -66,6 +67,7 @@ class Call:
         self.positional = sorted({position(a, found) for a in args if isinstance(a, Tensor)})
         self.count, self.tensors = len(found), found + traits.weights
         self.layouts = layouts(self.tensors, device)
+        self.size = next(a for a in args if isinstance(a, Tensor)).nbytes
         code = getattr(forward.func, "__func__", forward.func)
         self.settings = code, is_reentrant, self.autocast, self.layouts[self.count :]
         self.signature = (

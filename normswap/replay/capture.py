@@ -6,7 +6,7 @@ import contextlib
 import functools
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch
@@ -32,6 +32,25 @@ def _lasting_stream(device: torch.device) -> torch.cuda.Stream:
     return stream
 
 
+class Timer:
+    """Times runs of the same work on the GPU, without waiting for them."""
+
+    def __init__(self) -> None:
+        self._runs: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
+
+    @contextlib.contextmanager
+    def timing(self) -> Iterator[None]:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        yield
+        end.record()
+        self._runs.append((start, end))
+
+    def least(self) -> float:
+        """The seconds of the quickest run, once all have ended. A stall only ever adds time."""
+        return min((start.elapsed_time(end) for start, end in self._runs), default=0) / 1e3
+
+
 class Pool:
     """The memory of some graphs, which run one at a time and keep nothing in it between replays.
 
@@ -40,7 +59,7 @@ class Pool:
         lock: held from loading a graph's inputs until its results are copied out.
     """
 
-    lock = threading.RLock()
+    lock, timer = threading.RLock(), Timer
 
     def __init__(self, device: torch.device, size: int) -> None:
         self.device, self.size = device, size

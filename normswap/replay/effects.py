@@ -3,27 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import pickle
 import random
 import sys
-import weakref
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from normswap.reasons import Outcome, Reason, Unsupported
 from normswap.replay.garbage import no_collections
 from normswap.replay.watch import TRUSTED, Watch, package_of
 from normswap.torch_internals import (
-    TorchDispatchMode,
-    is_conversion,
     is_in_backward,
-    written_arguments,
 )
 
 _HOOKING = (Tensor.register_hook.__code__, Tensor.register_post_accumulate_grad_hook.__code__)
@@ -63,7 +56,8 @@ class Observer:
         self.watch, self.direct = Watch(), set[str]()
         self.watch.add(block)
         self.effect: Outcome = None
-        self._codes: set[CodeType] = set()
+        # By id, because a code object is hashed anew each time, with all its instructions.
+        self._codes: dict[int, CodeType] = {}
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -90,8 +84,8 @@ class Observer:
             caller = package_of(frame.f_globals.get("__name__"))
             if caller not in TRUSTED or caller == "logging":
                 self.effect = Reason.CALLS(function.__name__)
-        elif event == "call" and (code := frame.f_code) not in self._codes:
-            self._codes.add(code)
+        elif event == "call" and id(code := frame.f_code) not in self._codes:
+            self._codes[id(code)] = code
             tensors = self.watch.tensors
             self.watch.add_code(code, frame.f_globals)
             if self.watch.tensors > tensors and is_in_backward() and code.co_name == "backward":
@@ -101,87 +95,3 @@ class Observer:
                 self.effect = Reason.CALLS(code.co_name)
             if "__dict__" in code.co_names or "vars" in code.co_names:
                 self.direct.update(c for c in code.co_consts if isinstance(c, str))
-
-
-def _tensors_in(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, (tuple, list)):
-        for item in value:
-            yield from _tensors_in(item)
-
-
-class _Audit(TorchDispatchMode):
-    """Stops a run before an operator that a graph could not repeat.
-
-    Attributes:
-        made: the storages that the run has allocated and that still live, by their ids.
-        casts: how often each tensor was converted, by its id.
-    """
-
-    is_replay_audit = True
-
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
-        super().__init__()
-        self.device, self.casts = inputs[0].device, Counter[int]()
-        self.inputs = {id(storage): storage for storage in map(Tensor.untyped_storage, inputs)}
-        self.made: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-    def __torch_dispatch__(
-        self, operator: Any, types: object, args: Any = (), kwargs: Any = None
-    ) -> object:
-        kwargs = kwargs or {}
-        # This one announces a constant that `torch.tensor` has just built.
-        is_new = operator is torch.ops.aten.lift_fresh.default
-        if not is_new and (reason := self._why_not(operator, args, kwargs)):
-            raise Unsupported(reason)
-        if is_conversion(operator):
-            self.casts[id(args[0])] += 1
-        result = operator(*args, **kwargs)
-        for storage in map(Tensor.untyped_storage, _tensors_in(result)):
-            if id(storage) not in self.inputs:
-                self.made[id(storage)] = storage
-        return result
-
-    def _why_not(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Outcome:
-        read = list(_tensors_in([args, *kwargs.values()]))
-        waits = torch.Tag.data_dependent_output in operator.tags
-        if operator is torch.ops.aten.index.Tensor:
-            waits = any(t.dtype in (torch.bool, torch.uint8) for t in read[1:])
-        elif torch.Tag.dynamic_output_shape in operator.tags:
-            waits = kwargs.get("output_size") is None
-        target = torch.device(kwargs.get("device") or self.device)
-        if torch.Tag.nondeterministic_seeded in operator.tags and not read:
-            if torch.device(kwargs.get("device") or "cpu").type != self.device.type:
-                return Reason.HOST_GENERATOR
-        if waits or (is_conversion(operator) and target.type != self.device.type):
-            return Reason.WAITS(operator)
-        for t in read:
-            if t.device != self.device and not operator.is_view:
-                return Reason.OTHER_DEVICE(t.device)
-            if id(storage := t.untyped_storage()) not in self.inputs:
-                if id(storage) not in self.made:
-                    return Reason.OUTSIDE_TENSOR
-        written = _tensors_in(written_arguments(operator, args, kwargs))
-        writes = any(id(t.untyped_storage()) in self.inputs for t in written)
-        return Reason.WRITES_TENSOR if writes else None
-
-
-def audit(
-    forward: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], cast_once: Sequence[Tensor]
-) -> None:
-    """Runs `forward`, and raises `Unsupported` unless it only turns `inputs` into its results."""
-    dropping = torch.autograd.graph.saved_tensors_hooks(lambda t: None, lambda t: t)
-    with dropping, _Audit(inputs) as seen:
-        outputs = forward()
-    if any(seen.casts[id(t)] > 1 for t in cast_once):
-        raise Unsupported(Reason.SHARED_CAST)
-    # With nothing saved for the backward, whatever else still lives has been stored somewhere.
-    expected = {id(t.untyped_storage()) for t in outputs}
-    if set(seen.made) - expected:
-        follower = sys.getprofile()
-        sys.setprofile(None)
-        gc.collect()
-        sys.setprofile(follower)
-    if set(seen.made) - expected:
-        raise Unsupported(Reason.KEEPS_TENSOR)

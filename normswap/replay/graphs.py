@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -41,6 +42,7 @@ class Graphs:
     """The forward, and the recomputation with the backward, on slots for one call's tensors.
 
     Attributes:
+        host_seconds: how long capturing took, which is about what the block's Python takes.
         read: those of the `hidden` attributes that the block has read.
         sources: the position of the tensor that each gradient belongs to.
     """
@@ -50,6 +52,7 @@ class Graphs:
         with torch.no_grad():
             self.slots = tensors.clone_all(call.tensors)
         with pool.lock, call.on(self.slots) as run, call.traits.spying(hidden, self.read):
+            start = time.perf_counter()
             # The generator's state cannot be read in a capture, so `backward` sets it back.
             self._forward, outputs = pool.capture(lambda: run.forward(preserves_rng=False))
             _check_outputs(outputs, self.slots)
@@ -61,6 +64,7 @@ class Graphs:
             if self.upstream:
                 with without_autocast(call.device):
                     self._backward, found = pool.capture(lambda: run.backward(self.upstream))
+        self.host_seconds = time.perf_counter() - start
         self.sources, self.gradients = [i for i, _ in found], [g.detach() for _, g in found]
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import sys
 import threading
 import weakref
@@ -108,6 +109,9 @@ class Stack:
         self._pool: capture.Pool | None = None
         self._is_first_call = False
         self._graphs: dict[Hashable, Graphs] = {}
+        self._busy_from: dict[int | None, int] = {}
+        """For each kind, the bytes of the smallest input at which a replay was no faster."""
+        self._passes = 0
         self._calls: list[tuple[Block, Hashable, list[int]]] = []
         self._probe: tuple[Tensor, object] | None = None
         self._shares_autocast = 0
@@ -134,7 +138,7 @@ class Stack:
     def close(self) -> None:
         self._end()
         had_pool = self._pool is not None
-        self.blocks, self._kinds, self._pool = {}, Kinds(), None
+        self.blocks, self._kinds, self._pool, self._busy_from = {}, Kinds(), None, {}
         if had_pool:
             capture.Pool.release_closed()
 
@@ -148,7 +152,10 @@ class Stack:
             if checkpointing.is_on(module) and not _why_excluded(module):
                 block.checkpoint = checkpointing.exchange(module, block)
         self._kinds.update([block.proof for block in self.blocks.values() if block.proof])
-        self._is_first_call = True
+        self._is_first_call, self._passes = True, self._passes + 1
+        if self._passes % _LONGEST_WAIT == 0:
+            # The GPU may have been busy with other work.
+            self._busy_from = {}
 
     def _end(self) -> None:
         if self.thread is None:
@@ -187,6 +194,8 @@ class Stack:
             return Call(forward, args, traits, is_reentrant, device)
 
         if proof := block.proof:
+            if first.nbytes >= self._busy_from.get(proof.kind, math.inf):
+                raise Unsupported(Reason.NO_GAIN)
             is_same = proof.observer.watch.holds()
             if is_same and (call := describe(proof.traits)).settings == proof.settings:
                 return self._replay(block, proof, call)
@@ -248,36 +257,39 @@ class Stack:
                     graphs = self._prepare(proof, call, graphs)
             except Unsupported as error:
                 raise block.refuse(error.fallback) from None
+            if graphs is None:
+                raise Unsupported(Reason.NO_GAIN)
             self._graphs[proof.kind, call.signature] = graphs
         block.outcome, block.failures = None, max(block.failures - 1, 0)
         return functools.partial(graphs.replay, call, block.tell)
 
-    def _prepare(self, proof: Proof, call: Call, graphs: Graphs | None) -> Graphs:
-        """Captures the block unless a sibling was, and checks what is new: the block or a shape."""
-        pool = graphs.pool if graphs else self._pool_for(call)
+    def _prepare(self, proof: Proof, call: Call, graphs: Graphs | None) -> Graphs | None:
+        """Captures the block unless a sibling was, and checks what is new: the block or a shape.
+
+        Returns `None` if the GPU takes longer for the block than Python does.
+        """
+        pool, is_first = graphs.pool if graphs else self._pool_for(call), graphs is None
         expected = None
         if call.signature not in proof.tried:
-            # The backward, or a new shape, may run code that the observer has not seen yet.
-            with proof.observer.following():
-                trial.audit(call, pool.generator)
-                expected = trial.Trial(call, pool.generator)
+            expected = trial.Trial(call, pool.generator, proof.observer)
             if proof.observer.effect or not proof.observer.watch.holds():
                 raise Unsupported(proof.observer.effect or Reason.CHANGES_STATE)
         if graphs is None:
             graphs = Graphs(pool, call, self._kinds.hidden(proof))
             self._kinds.add_read(graphs.read)
         if expected:
-            expected.check(graphs)
+            if expected.check(graphs) > graphs.host_seconds and is_first:
+                self._busy_from[proof.kind] = call.size
+                return None
             remember(proof.tried, call.signature, None)
         return graphs
 
     def _pool_for(self, call: Call) -> capture.Pool:
-        size = call.tensors[call.positional[0]].nbytes
-        if self._pool is None or not self._pool.serves(call.device, size):
+        if self._pool is None or not self._pool.serves(call.device, call.size):
             had_pool, self._pool = self._pool is not None, None
             if had_pool:
                 capture.Pool.release_closed()
-            self._pool = capture.Pool(call.device, size)
+            self._pool = capture.Pool(call.device, call.size)
         return self._pool
 
     def _probe_autocast(self, device: torch.device) -> None:

@@ -8,33 +8,38 @@ import torch
 from torch import Tensor
 
 from normswap.reasons import Reason, Unsupported
-from normswap.replay import effects, tensors
+from normswap.replay import tensors
+from normswap.replay.audit import audit
 from normswap.replay.call import Call
+from normswap.replay.effects import Observer
 from normswap.replay.graphs import Graphs, rewound, without_autocast
 
 _NOISE = 0.01
 """Of a gradient's norm. Attention's backward adds with atomics, and does not repeat its bits."""
-
-
-def audit(call: Call, generator: torch.Generator) -> None:
-    """On copies, because an operator may write to a tensor without declaring it."""
-    with torch.no_grad():
-        copies = tensors.clone_all(call.tensors)
-    with rewound(generator), call.on(copies) as run:
-        cast_once = [run.leaves[i] for i in call.cached_casts()]
-        effects.audit(lambda: run.forward(is_checkpointed=False), run.leaves, cast_once)
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Trial:
-    """A forward and a backward without graphs, on copies of the call's tensors.
+    """An audit, and then a forward and a backward without graphs, on copies of the call's tensors.
 
     It also lets kernels compile, tune and plan for a new shape, which they cannot in a capture.
+    The backward, or a new shape, may run code that `observer` has not seen yet.
     """
 
-    def __init__(self, call: Call, generator: torch.Generator) -> None:
+    def __init__(self, call: Call, generator: torch.Generator, observer: Observer) -> None:
         self.call, self.generator, self.before = call, generator, generator.get_state()
         with torch.no_grad():
             copies = tensors.clone_all(call.tensors)
+        with observer.following():
+            with rewound(generator):
+                audit(call, copies)
+            self._run(copies)
+        with torch.no_grad():
+            if not _all_true(list(map(_same_bits, copies, call.tensors))):
+                raise Unsupported(Reason.WRITES_TENSOR)
+
+    def _run(self, copies: Sequence[Tensor]) -> None:
+        call, generator = self.call, self.generator
         with rewound(generator), call.on(copies) as run:
             outputs = run.forward()
             self.skeleton, self.after = run.skeleton, generator.get_state()
@@ -46,27 +51,31 @@ class Trial:
                 self.gradients = run.backward([t.clone() for t in self.upstream])
             if not generator.get_state().equal(state):
                 raise Unsupported(Reason.RANDOM_BACKWARD)
-        if not _all_true([_same_bits(a, b) for a, b in zip(copies, call.tensors, strict=True)]):
-            raise Unsupported(Reason.WRITES_TENSOR)
 
     @torch.no_grad()
-    def check(self, graphs: Graphs) -> None:
-        inputs = self.call.tensors
+    def check(self, graphs: Graphs) -> float:
+        """Returns the seconds that a replay takes on the GPU, with its backward."""
+        inputs, forwards, backwards = self.call.tensors, graphs.pool.timer(), graphs.pool.timer()
         if (graphs.skeleton, graphs.sources) != (self.skeleton, [i for i, _ in self.gradients]):
             raise Unsupported(Reason.REPLAY_DIFFERS)
         with rewound(self.generator, self.before):
-            outputs = graphs.forward(inputs)
+            with forwards.timing():
+                outputs = graphs.forward(inputs)
             agree = [_same_bits(a, b) for a, b in zip(outputs, self.outputs, strict=True)]
             draws_alike = self.generator.get_state().equal(self.after)
             if self.upstream:
                 # In training, siblings run both graphs between a block's forward and its backward.
                 others = [_blank(t) if t.is_floating_point() else t for t in inputs]
-                graphs.forward(others)
-                graphs.backward(others, self.upstream, self.after)
-                gradients = graphs.backward(inputs, self.upstream, self.before)
-                agree += [_close(a, b) for a, (_, b) in zip(gradients, self.gradients, strict=True)]
+                with forwards.timing():
+                    graphs.forward(others)
+                with backwards.timing():
+                    graphs.backward(others, self.upstream, self.after)
+                with backwards.timing():
+                    gradients = graphs.backward(inputs, self.upstream, self.before)
+                agree += [_close(gradients, [g for _, g in self.gradients])] if gradients else []
         if not (draws_alike and _all_true(agree)):
             raise Unsupported(Reason.REPLAY_DIFFERS)
+        return forwards.least() + backwards.least()
 
 
 def _all_true(flags: Sequence[Tensor]) -> bool:
@@ -77,14 +86,22 @@ def _all_true(flags: Sequence[Tensor]) -> bool:
 def _same_bits(a: Tensor, b: Tensor) -> Tensor:
     if not tensors.lie_alike(a, b):
         raise Unsupported(Reason.REPLAY_DIFFERS)
-    return ((a == b) | ((a != a) & (b != b))).all()
+    if a.is_floating_point():
+        a, b = a.view(_INTEGERS[a.itemsize]), b.view(_INTEGERS[a.itemsize])
+    return (a == b).all()
 
 
-def _close(a: Tensor, b: Tensor) -> Tensor:
+def _close(gradients: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:
     """A gradient that has overflowed must do so in both."""
-    wide = torch.promote_types(b.dtype, torch.float32)
-    error, size = [torch.linalg.vector_norm(t, dtype=wide) for t in (a - b, b)]
-    return (error <= _NOISE * size) | ~(size.isfinite() | a.isfinite().all())
+    errors = [a - b for a, b in zip(gradients, expected, strict=True)]
+    error, found, size = map(_norms, (errors, gradients, expected))
+    return torch.where(size.isfinite(), error <= _NOISE * size, ~found.isfinite()).all()
+
+
+def _norms(values: Sequence[Tensor]) -> Tensor:
+    wide = [torch.promote_types(t.dtype, torch.float32) for t in values]
+    pairs = zip(values, wide, strict=True)
+    return torch.stack([torch.linalg.vector_norm(t, dtype=dtype) for t, dtype in pairs])
 
 
 def _blank(t: Tensor) -> Tensor:

@@ -34,6 +34,7 @@ _OPAQUE = frozenset({"torch", "triton", "numpy", "normswap", "logging"})
 TRUSTED = _OPAQUE | (sys.stdlib_module_names - {"__main__"})
 _LAYERS = "torch.nn.modules."
 _RANDOM = ("random", "numpy.random")
+_PLAIN_CONTAINERS = frozenset({dict, OrderedDict, list, set, deque})
 _LIMIT = 50_000
 _UNSET = object()
 _contents = attrgetter("cell_contents")
@@ -83,7 +84,8 @@ class Watch:
 
     def __init__(self) -> None:
         self._seen: dict[int, object] = {}
-        self._copies: list[tuple[Any, Any]] = []
+        self._copies: dict[int, tuple[Any, Any]] = {}
+        self._empty: dict[int, Any] = {}
         self._views: list[tuple[Any, list[object]]] = []
         self._globals: dict[tuple[int, str], tuple[dict[str, Any], str, object]] = {}
         self._cells: list[tuple[CellType, object]] = []
@@ -124,6 +126,10 @@ class Watch:
     def _enter(self, value: Any) -> Iterable[object]:
         """Starts to watch `value`, and returns what it refers to."""
         kind = type(value)
+        # Most of what a block holds: each module has a dozen tables for its hooks.
+        if kind in _PLAIN_CONTAINERS and not value:
+            self._empty[id(value)] = value
+            return ()
         is_numpys = str(kind.__module__).startswith("numpy.random")
         if is_numpys or issubclass(kind, (random.Random, torch.Generator)):
             self.has_generator = True
@@ -133,10 +139,10 @@ class Watch:
             return value
         if issubclass(kind, dict):
             base = _base_of(value)
-            self._copies.append((value, dict(base.items(value))))
+            self._keep(value, dict(base.items(value)))
             return [*self._view(base.keys(value)), *self._view(base.values(value))]
         if issubclass(kind, (list, set, deque)):
-            self._copies.append((value, list(value)))
+            self._keep(value, list(value))
             return self._view(value)
         if issubclass(kind, type):
             return self._enter_class(value)
@@ -160,10 +166,10 @@ class Watch:
         with contextlib.suppress(AttributeError):
             if type(attributes := base.__getattribute__(value, "__dict__")) is dict:
                 self._objects.append(value)
-                self._copies.append((attributes, dict(attributes)))
+                self._keep(attributes, dict(attributes))
                 found += [kind, *self._view(attributes.values())]
         if slots := _slots_of(kind):
-            self._copies.append((view := _Slots(value, slots), list(view)))
+            self._keep(view := _Slots(value, slots), list(view))
             found += [kind, *self._view(view)]
         return found
 
@@ -171,7 +177,7 @@ class Watch:
         package = package_of(cls.__module__)
         if package in TRUSTED and not issubclass(cls, nn.Module):
             return ()
-        self._copies.append((cls, dict(vars(cls))))
+        self._keep(cls, dict(vars(cls)))
         members = self._view(vars(cls).values())
         named = zip(vars(cls), members, strict=True)
         own = [m for name, m in named if type(m) is FunctionType or not name.startswith("__")]
@@ -187,6 +193,9 @@ class Watch:
                     found.append(cell.cell_contents)
         return found
 
+    def _keep(self, target: object, copy: object) -> None:
+        self._copies.setdefault(id(target), (target, copy))
+
     def _view(self, view: Iterable[object]) -> list[object]:
         self._views.append((view, items := list(view)))
         self._size += len(items)
@@ -195,7 +204,7 @@ class Watch:
     def seal(self) -> None:
         """Lays the snapshot out in flat lists, so that `holds` runs no Python for each entry."""
         self.is_complete = self._size < _LIMIT
-        self._empty = [view for view, items in self._views if not items]
+        self._bare = [*self._empty.values(), *[view for view, items in self._views if not items]]
         self._full = [view for view, items in self._views if items]
         self._lengths = [len(items) for _, items in self._views if items]
         self._namespaces = [namespace for namespace, _, _ in self._globals.values()]
@@ -209,7 +218,7 @@ class Watch:
         self._only_cells = [cell for cell, _ in self._cells]
 
     def holds(self) -> bool:
-        if any(self._empty) or list(map(len, self._full)) != self._lengths:
+        if any(self._bare) or list(map(len, self._full)) != self._lengths:
             return False
         now = [
             *chain.from_iterable(self._full),
@@ -224,18 +233,21 @@ class Watch:
 
     def agrees_with(self, other: Watch) -> bool:
         """Whether both saw the same in what they share. A model may set a global for each block."""
-        ours, theirs = self._by_place(), other._by_place()
+        shared = {*self._copies, *self._empty} & {*other._copies, *other._empty}
+        ours, theirs = self._by_place(shared), other._by_place(shared)
         return all(_equal(ours[key], theirs[key]) for key in ours.keys() & theirs.keys())
 
-    def _by_place(self) -> dict[object, object]:
+    def _by_place(self, containers: set[int]) -> dict[object, object]:
         places: dict[object, object] = {key: found[2] for key, found in self._globals.items()}
-        for target, saved in self._copies:
-            places[id(target)] = [*saved, *saved.values()] if type(saved) is dict else saved
+        for key in containers:
+            saved = self._copies[key][1] if key in self._copies else []
+            places[key] = [*saved, *saved.values()] if type(saved) is dict else saved
         return places | {id(cell): value for cell, value in self._cells}
 
     def restore(self) -> None:
         """Takes back what a run that the user did not ask for has written."""
-        for target, saved in self._copies:
+        filled = [(target, {}) for target in self._empty.values() if target]
+        for target, saved in [*self._copies.values(), *filled]:
             if isinstance(target, type):
                 _restore_class(target, vars(target), saved)
             elif isinstance(target, _Slots):

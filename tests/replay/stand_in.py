@@ -1,5 +1,6 @@
 """A CUDA graph for the CPU: it repeats the recorded operators on the same memory, and no Python."""
 
+import contextlib
 import threading
 
 import torch
@@ -39,7 +40,19 @@ class Recorder(TorchDispatchMode):
                     tensor.data.copy_(results[i])
 
 
+class Timer:
+    """By it, every replay pays, however busy the machine is."""
+
+    seconds = 0.0
+    timing = contextlib.nullcontext
+
+    def least(self):
+        return self.seconds
+
+
 class RecordingPool:
+    timer = Timer
+
     def __init__(self, device, size):
         self.generator, self.lock = torch.default_generator, threading.RLock()
 
