@@ -49,6 +49,7 @@ class Observer:
 
     Attributes:
         watch: covers the block, and the globals of each function from just before it first ran.
+        has_own_backward: a backward has run Python that is neither ours nor the forward's.
         direct: the strings in code that looks into an object's `__dict__`, where no spy can follow.
     """
 
@@ -56,14 +57,20 @@ class Observer:
         self.watch, self.direct = Watch(), set[str]()
         self.watch.add(block)
         self.effect: Outcome = None
+        self.has_own_backward = False
         # By id, because a code object is hashed anew each time, with all its instructions.
         self._codes: dict[int, CodeType] = {}
+
+    @property
+    def known(self) -> int:
+        """How many functions it has seen run."""
+        return len(self._codes)
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         if sys.getprofile() is not None:
             raise Unsupported(Reason.PROFILED)
-        generators, known = HostGenerators(), len(self._codes)
+        generators, known = HostGenerators(), self.known
         # A collection runs other libraries' callbacks and finalisers, which are not the block's.
         with no_collections():
             sys.setprofile(self._on_event)
@@ -71,7 +78,7 @@ class Observer:
                 yield
             finally:
                 sys.setprofile(None)
-                if len(self._codes) > known:
+                if self.known > known:
                     self.watch.seal()
         if self.watch.has_generator or (self.watch.may_draw and generators.have_moved()):
             self.effect = Reason.HOST_GENERATOR
@@ -85,13 +92,17 @@ class Observer:
             if caller not in TRUSTED or caller == "logging":
                 self.effect = Reason.CALLS(function.__name__)
         elif event == "call" and id(code := frame.f_code) not in self._codes:
-            self._codes[id(code)] = code
-            tensors = self.watch.tensors
-            self.watch.add_code(code, frame.f_globals)
-            if self.watch.tensors > tensors and is_in_backward() and code.co_name == "backward":
+            self._meet(code, frame.f_globals)
+
+    def _meet(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        self._codes[id(code)], tensors = code, self.watch.tensors
+        self.watch.add_code(code, namespace)
+        if is_in_backward() and (package := package_of(namespace.get("__name__"))) != "normswap":
+            self.has_own_backward |= package not in TRUSTED or code.co_name == "backward"
+            if self.watch.tensors > tensors and code.co_name == "backward":
                 # It is a trial's, and could write a made-up gradient there.
                 raise Unsupported(Reason.OUTSIDE_TENSOR)
-            if code in _HOOKING or code.co_name == "manual_seed":
-                self.effect = Reason.CALLS(code.co_name)
-            if "__dict__" in code.co_names or "vars" in code.co_names:
-                self.direct.update(c for c in code.co_consts if isinstance(c, str))
+        if code in _HOOKING or code.co_name == "manual_seed":
+            self.effect = Reason.CALLS(code.co_name)
+        if "__dict__" in code.co_names or "vars" in code.co_names:
+            self.direct.update(c for c in code.co_consts if isinstance(c, str))

@@ -258,6 +258,8 @@ class Stack:
             except Unsupported as error:
                 raise block.refuse(error.fallback) from None
             if graphs is None:
+                # Its siblings will not be noted, and it would seem to have no twin.
+                self._calls.pop()
                 raise Unsupported(Reason.NO_GAIN)
             self._graphs[proof.kind, call.signature] = graphs
         block.outcome, block.failures = None, max(block.failures - 1, 0)
@@ -271,7 +273,7 @@ class Stack:
         pool, is_first = graphs.pool if graphs else self._pool_for(call), graphs is None
         expected = None
         if call.signature not in proof.tried:
-            expected = trial.Trial(call, pool.generator, proof.observer)
+            expected = trial.Trial(call, pool.generator, proof)
             if proof.observer.effect or not proof.observer.watch.holds():
                 raise Unsupported(proof.observer.effect or Reason.CHANGES_STATE)
         if graphs is None:

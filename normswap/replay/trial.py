@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
 import torch
@@ -11,8 +12,8 @@ from normswap.reasons import Reason, Unsupported
 from normswap.replay import tensors
 from normswap.replay.audit import audit
 from normswap.replay.call import Call
-from normswap.replay.effects import Observer
 from normswap.replay.graphs import Graphs, rewound, without_autocast
+from normswap.replay.kinds import Proof
 
 _NOISE = 0.01
 """Of a gradient's norm. Attention's backward adds with atomics, and does not repeat its bits."""
@@ -23,16 +24,22 @@ class Trial:
     """An audit, and then a forward and a backward without graphs, on copies of the call's tensors.
 
     It also lets kernels compile, tune and plan for a new shape, which they cannot in a capture.
-    The backward, or a new shape, may run code that `observer` has not seen yet.
     """
 
-    def __init__(self, call: Call, generator: torch.Generator, observer: Observer) -> None:
+    def __init__(self, call: Call, generator: torch.Generator, proof: Proof) -> None:
         self.call, self.generator, self.before = call, generator, generator.get_state()
         with torch.no_grad():
             copies = tensors.clone_all(call.tensors)
-        with observer.following():
+        observer, known = proof.observer, proof.observer.known
+        with contextlib.ExitStack() as following:
+            # The backward, or a new shape, may run code that the observer has not seen yet.
+            following.enter_context(observer.following())
             with rewound(generator):
                 audit(call, copies)
+            is_familiar = bool(proof.tried) and observer.known == known
+            if is_familiar and not (call.is_reentrant or observer.has_own_backward):
+                # All that is left of the block's Python repeats what the audit has just run.
+                following.close()
             self._run(copies)
         with torch.no_grad():
             if not _all_true(list(map(_same_bits, copies, call.tensors))):

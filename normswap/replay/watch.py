@@ -246,7 +246,7 @@ class Watch:
 
     def restore(self) -> None:
         """Takes back what a run that the user did not ask for has written."""
-        filled = [(target, {}) for target in self._empty.values() if target]
+        filled: list[tuple[Any, Any]] = [(target, {}) for target in self._empty.values() if target]
         for target, saved in [*self._copies.values(), *filled]:
             if isinstance(target, type):
                 _restore_class(target, vars(target), saved)

@@ -149,6 +149,24 @@ class LogsInItsBackward(Block):
         return Logging.apply(h)
 
 
+class LoggingLong(Logging):
+    @staticmethod
+    def backward(ctx, gradient):
+        if gradient.shape[1] > 10:
+            log(gradient)
+        return gradient
+
+
+class LogsLongGradients(Block):
+    def extra(self, h):
+        return LoggingLong.apply(h)
+
+
+class LogsInTheBackwardOfLongInputs(Block):
+    def extra(self, h):
+        return Logging.apply(h) if h.shape[1] > 10 else h
+
+
 class Prints(Block):
     def extra(self, h):
         print("called")
@@ -304,6 +322,8 @@ def everything(model, step):
         (LogsLongInputs, Reason.CHANGES_STATE),
         (LogsItsGradient, Reason.CALLS),
         (LogsInItsBackward, Reason.CHANGES_STATE),
+        (LogsLongGradients, Reason.CHANGES_STATE),
+        (LogsInTheBackwardOfLongInputs, Reason.CHANGES_STATE),
         (HidesATensorFromTheCheckpoint, Reason.KEEPS_TENSOR),
         (ReadsAGlobalTensor, Reason.OUTSIDE_TENSOR),
         (ScalesByLayer, Reason.DIFFERS),
@@ -323,6 +343,39 @@ def everything(model, step):
 )
 def test_it_behaves_as_without_replay_and_the_report_says_why(block, reason):
     assert_refused(assert_same_bits(Tower(block), everything, steps=6, prepare=reset), reason)
+
+
+def test_a_block_that_logs_long_inputs_only_in_a_reentrant_checkpoints_first_run():
+    class LogsOnce(Block):
+        def extra(self, h):
+            if h.shape[1] > 10 and not torch.is_grad_enabled():
+                log(h)
+            return h
+
+    model = assert_same_bits(Tower(LogsOnce, reentrant=True), everything, steps=6, prepare=reset)
+    assert_refused(model, Reason.CHANGES_STATE)
+
+
+@pytest.mark.parametrize(
+    "container", [list, set, dict, collections.deque, collections.OrderedDict, collections.Counter]
+)
+def test_what_a_trial_puts_into_an_empty_container_is_taken_out(container):
+    class Collects(Block):
+        def __init__(self, index):
+            super().__init__(index)
+            self.seen = container()
+
+        def extra(self, h):
+            if h.shape[1] > 10:
+                add = getattr(self.seen, "extend", None) or self.seen.update
+                add({len(self.seen): 1})
+            return h
+
+    def script(model, step):
+        return everything(model, step), [len(layer.seen) for layer in model.layers]
+
+    model = assert_same_bits(Tower(Collects), script, steps=5, prepare=reset)
+    assert_refused(model, Reason.CHANGES_STATE)
 
 
 def test_a_block_that_counts_in_a_thread_local():
