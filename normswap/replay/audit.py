@@ -7,14 +7,13 @@ import gc
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from normswap.reasons import Outcome, Reason, Unsupported
-from normswap.replay.call import Call
 from normswap.replay.values import CONSTANTS
 from normswap.torch_internals import TorchDispatchMode, is_conversion, written_arguments
 
@@ -120,15 +119,14 @@ class _Audit(TorchDispatchMode):
         return torch.device(device).type != self.device.type
 
 
-def audit(call: Call, copies: Sequence[Tensor]) -> None:
-    """Runs the forward, and raises `Unsupported` unless it only turns its tensors into results.
-
-    It runs on `copies`, because an operator may write to a tensor without declaring it.
-    """
+def audit(
+    forward: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], cast_once: Sequence[Tensor]
+) -> None:
+    """Runs `forward`, and raises `Unsupported` unless it only turns `inputs` into its results."""
     dropping = torch.autograd.graph.saved_tensors_hooks(lambda t: None, lambda t: t)
-    with call.on(copies) as run, dropping, _Audit(run.leaves) as seen:
-        outputs = run.forward(is_checkpointed=False)
-    if any(seen.casts[id(run.leaves[i])] > 1 for i in call.cached_casts()):
+    with dropping, _Audit(inputs) as seen:
+        outputs = forward()
+    if any(seen.casts[id(t)] > 1 for t in cast_once):
         raise Unsupported(Reason.SHARED_CAST)
     # With nothing saved for the backward, whatever else still lives has been stored somewhere.
     expected = {id(t.untyped_storage()) for t in outputs}

@@ -97,7 +97,9 @@ class Observer:
     def _meet(self, code: CodeType, namespace: dict[str, Any]) -> None:
         self._codes[id(code)], tensors = code, self.watch.tensors
         self.watch.add_code(code, namespace)
-        if is_in_backward() and (package := package_of(namespace.get("__name__"))) != "normswap":
+        package = package_of(namespace.get("__name__"))
+        # A named tuple's constructor has a module name of its own.
+        if is_in_backward() and package != "normswap" and not package.startswith("namedtuple_"):
             self.has_own_backward |= package not in TRUSTED or code.co_name == "backward"
             if self.watch.tensors > tensors and code.co_name == "backward":
                 # It is a trial's, and could write a made-up gradient there.

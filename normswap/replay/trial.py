@@ -23,6 +23,7 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 class Trial:
     """An audit, and then a forward and a backward without graphs, on copies of the call's tensors.
 
+    On copies, because an operator may write to a tensor without declaring it.
     It also lets kernels compile, tune and plan for a new shape, which they cannot in a capture.
     """
 
@@ -34,8 +35,7 @@ class Trial:
         with contextlib.ExitStack() as following:
             # The backward, or a new shape, may run code that the observer has not seen yet.
             following.enter_context(observer.following())
-            with rewound(generator):
-                audit(call, copies)
+            self._audit(copies)
             is_familiar = bool(proof.tried) and observer.known == known
             if is_familiar and not (call.is_reentrant or observer.has_own_backward):
                 # All that is left of the block's Python repeats what the audit has just run.
@@ -44,6 +44,11 @@ class Trial:
         with torch.no_grad():
             if not _all_true(list(map(_same_bits, copies, call.tensors))):
                 raise Unsupported(Reason.WRITES_TENSOR)
+
+    def _audit(self, copies: Sequence[Tensor]) -> None:
+        with rewound(self.generator), self.call.on(copies) as run:
+            cast_once = [run.leaves[i] for i in self.call.cached_casts()]
+            audit(lambda: run.forward(is_checkpointed=False), run.leaves, cast_once)
 
     def _run(self, copies: Sequence[Tensor]) -> None:
         call, generator = self.call, self.generator

@@ -73,7 +73,7 @@ def _matcher(firsts: tuple[int | None, ...]) -> Any:
     source = _MATCHER.format(
         names=", ".join(names), conditions=" and ".join(conditions), distinct=", ".join(distinct)
     )
-    exec(source, namespace := {"PLAIN": PLAIN_TYPES})
+    exec(source, namespace := {"PLAIN": PLAIN_TYPES, "__name__": __name__})
     return namespace["make"]
 
 

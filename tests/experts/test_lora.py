@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils import parametrize
 
 import normswap
-from normswap.replay import effects
+from normswap.replay.audit import audit
 from tests.experts.support import (
     BF16,
     BOTH,
@@ -110,7 +110,7 @@ def test_second_order_gradients():
 def test_an_adapter_passes_replays_audit(merges):
     model = patched(with_lora(Mixture(**GPT_OSS)))
     given = inputs(model)
-    effects.audit(lambda: [model(*given)], [*given, *model.parameters()], [])
+    audit(lambda: [model(*given)], [*given, *model.parameters()], [])
     assert not merges
 
 

@@ -1,12 +1,16 @@
 """Real families, bit for bit against `replay=False`."""
 
+import sys
+
 import peft
 import pytest
 import torch
 import transformers
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+import normswap
 from normswap.reasons import Reason
+from normswap.replay.trial import Trial
 from tests import models
 from tests.replay.support import (
     assert_refused,
@@ -98,6 +102,23 @@ def test_our_kernel_draws_loras_dropout_in_the_graph(monkeypatch):
     assert_same_bits(model, script, steps=1)
     monkeypatch.setattr("normswap.lora.dropout.Dropout.in_pytorch", refuse)
     assert_replayed(assert_same_bits(model, script))
+
+
+@needs_gpu
+def test_our_backward_plans_a_new_length_outside_the_profiling_hook(monkeypatch):
+    hooks, run = [], Trial._run
+
+    def noting(*args):
+        hooks.append(sys.getprofile())
+        run(*args)
+
+    model = normswap.patch(with_lora(build("qwen3").bfloat16()), replay=True)
+    for length in (9, 9, 9, 11, 13):
+        finish(model, loss_of(model, length=length))
+    monkeypatch.setattr(Trial, "_run", noting)
+    finish(model, loss_of(model, length=15))
+    assert hooks == [None]
+    assert_replayed(model)
 
 
 @needs_gpu
