@@ -67,7 +67,18 @@ def memory() -> dict[str, Any]:
         require_replayed(model)
         block = sum(p.nbytes for p in model.get_base_model().layers[0].parameters())
         del model
-    return {"reserved_gib": reserved, "block_gib": round(block / 2**30, 3)}
+    sizes = {"block_gib": block, "activations_gib": _activations()}
+    return {"reserved_gib": reserved} | {name: round(n / 2**30, 3) for name, n in sizes.items()}
+
+
+def _activations() -> int:
+    """The most bytes that a step of one layer holds besides the weights, at the largest shape."""
+    model = build(1, replay=False)
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step(model, LARGEST)
+    return torch.cuda.max_memory_allocated() - before
 
 
 def main() -> None:
