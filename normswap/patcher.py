@@ -21,6 +21,8 @@ from normswap.swap.exclude import as_rules
 from normswap.swap.reporting import Report, report
 
 GPU = "cuda"
+_PATIENCE = 20
+"""Steps to wait for a smaller batch, if the first are too large to gain by replay."""
 
 
 class Patcher:
@@ -45,7 +47,7 @@ class Patcher:
             raise ValueError("recompute=True needs fuse=True.")
         self.kernel, self.fuse, self.strict = as_kernel(kernel), fuse, strict
         self.exclude, self.recompute = as_rules(exclude), recompute
-        self.replay, self._has_judged_replay = replay, False
+        self.replay, self._has_judged_replay, self._patience = replay, False, _PATIENCE
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._said: set[str] = set()
         self._stepped = False
@@ -102,6 +104,9 @@ class Patcher:
         """Blocks take some passes to be proved, so this may have to wait for a later step."""
         found = [outcome for model in self._models for _, _, outcome in outcomes(model)]
         if None not in found and Reason.PROVING in found:
+            return
+        if None not in found and Reason.NO_GAIN in found and self._patience:
+            self._patience -= 1
             return
         self._has_judged_replay = True
         if None not in found:

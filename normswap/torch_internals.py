@@ -80,7 +80,9 @@ always_called_hooks_of = attrgetter("_forward_hooks_always_called")
 BUFFERS = "_buffers"
 foreach_copy = _find("_foreach_copy_", lambda to, sources: list(map(Tensor.copy_, to, sources)))
 backward_keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
-_graph_task = _find("_C._current_graph_task_id", lambda: -1)
+BACKWARD_QUERY = "_current_graph_task_id"
+"""The function by which code finds out whether a backward is running."""
+_graph_task = _find(f"_C.{BACKWARD_QUERY}", lambda: -1)
 
 _OPERATOR_HOMES = [
     _find(f"_C.{name}", None) for name in ("_VariableFunctions", "_nn", "_linalg", "_special")

@@ -121,7 +121,7 @@ class _Audit(TorchDispatchMode):
 
 def audit(
     forward: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], cast_once: Sequence[Tensor]
-) -> None:
+) -> Sequence[Tensor]:
     """Runs `forward`, and raises `Unsupported` unless it only turns `inputs` into its results."""
     dropping = torch.autograd.graph.saved_tensors_hooks(lambda t: None, lambda t: t)
     with dropping, _Audit(inputs) as seen:
@@ -137,3 +137,4 @@ def audit(
         sys.setprofile(follower)
     if seen.alive() - expected:
         raise Unsupported(Reason.KEEPS_TENSOR)
+    return outputs

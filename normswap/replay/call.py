@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import traceback
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -45,6 +45,7 @@ class Call:
         tensors: the arguments' tensors, each once, and then the block's weights.
         positional: the positions of those that a reentrant checkpoint would take as its inputs.
         size: the bytes of the first of those.
+        load: the bytes of all the arguments.
         settings: what stays the same from batch to batch. A change calls for a new proof.
         signature: equal for two calls of like blocks if one graph serves both.
     """
@@ -67,7 +68,7 @@ class Call:
         self.positional = sorted({position(a, found) for a in args if isinstance(a, Tensor)})
         self.count, self.tensors = len(found), found + traits.weights
         self.layouts = layouts(self.tensors, device)
-        self.size = next(a for a in args if isinstance(a, Tensor)).nbytes
+        self.size, self.load = found[self.positional[0]].nbytes, sum([t.nbytes for t in found])
         code = getattr(forward.func, "__func__", forward.func)
         self.settings = code, is_reentrant, self.autocast, self.layouts[self.count :]
         self.signature = (
@@ -174,14 +175,23 @@ def _tap_edges(outputs: Sequence[Tensor], leaves: dict[int, Tensor]) -> Gradient
     def tap(edges: list[tuple[int, int]], gradients: Sequence[Tensor | None], _: object) -> None:
         found.extend((i, g) for edge, i in edges if (g := gradients[edge]) is not None)
 
+    for node, following in autograd_nodes(outputs, ends):
+        if not following:
+            raise Unsupported(Reason.OUTSIDE_TENSOR)
+        if edges := [(edge, ends[n]) for edge, n in enumerate(following) if n in ends]:
+            node.register_hook(functools.partial(tap, edges))
+    return found
+
+
+def autograd_nodes(
+    outputs: Sequence[Tensor], ends: Iterable[object] = ()
+) -> Iterator[tuple[Any, list[Any]]]:
+    """Each node from `outputs` up to `ends`, with those that it passes its gradients to."""
     waiting: list[Any] = [output.grad_fn for output in outputs]
     seen = {None, *ends}
     while waiting:
         if (node := waiting.pop()) not in seen:
             seen.add(node)
-            if not (following := [after for after, _ in node.next_functions]):
-                raise Unsupported(Reason.OUTSIDE_TENSOR)
-            if edges := [(edge, ends[n]) for edge, n in enumerate(following) if n in ends]:
-                node.register_hook(functools.partial(tap, edges))
+            following = [after for after, _ in node.next_functions]
+            yield node, following
             waiting += following
-    return found

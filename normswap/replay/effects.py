@@ -15,9 +15,7 @@ from torch import Tensor, nn
 from normswap.reasons import Outcome, Reason, Unsupported
 from normswap.replay.garbage import no_collections
 from normswap.replay.watch import TRUSTED, Watch, package_of
-from normswap.torch_internals import (
-    is_in_backward,
-)
+from normswap.torch_internals import BACKWARD_QUERY, is_in_backward
 
 _HOOKING = (Tensor.register_hook.__code__, Tensor.register_post_accumulate_grad_hook.__code__)
 _EFFECTS = {"print", "write", "retain_grad", "register_hook", "register_prehook"}
@@ -49,7 +47,9 @@ class Observer:
 
     Attributes:
         watch: covers the block, and the globals of each function from just before it first ran.
-        has_own_backward: a backward has run Python that is neither ours nor the forward's.
+        codes: all that it has seen run. By id, since a code object is hashed anew each time.
+        has_own_backward: a backward runs Python that is neither ours nor just the forward's.
+        backwards: the types of the nodes in each autograd graph whose backward it has followed.
         direct: the strings in code that looks into an object's `__dict__`, where no spy can follow.
     """
 
@@ -57,20 +57,15 @@ class Observer:
         self.watch, self.direct = Watch(), set[str]()
         self.watch.add(block)
         self.effect: Outcome = None
+        self.codes: dict[int, CodeType] = {}
         self.has_own_backward = False
-        # By id, because a code object is hashed anew each time, with all its instructions.
-        self._codes: dict[int, CodeType] = {}
-
-    @property
-    def known(self) -> int:
-        """How many functions it has seen run."""
-        return len(self._codes)
+        self.backwards: dict[tuple[type, ...], None] = {}
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         if sys.getprofile() is not None:
             raise Unsupported(Reason.PROFILED)
-        generators, known = HostGenerators(), self.known
+        generators, known = HostGenerators(), len(self.codes)
         # A collection runs other libraries' callbacks and finalisers, which are not the block's.
         with no_collections():
             sys.setprofile(self._on_event)
@@ -78,7 +73,7 @@ class Observer:
                 yield
             finally:
                 sys.setprofile(None)
-                if self.known > known:
+                if len(self.codes) > known:
                     self.watch.seal()
         if self.watch.has_generator or (self.watch.may_draw and generators.have_moved()):
             self.effect = Reason.HOST_GENERATOR
@@ -91,15 +86,19 @@ class Observer:
             caller = package_of(frame.f_globals.get("__name__"))
             if caller not in TRUSTED or caller == "logging":
                 self.effect = Reason.CALLS(function.__name__)
-        elif event == "call" and id(code := frame.f_code) not in self._codes:
+        elif event == "call" and id(code := frame.f_code) not in self.codes:
             self._meet(code, frame.f_globals)
 
     def _meet(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        self._codes[id(code)], tensors = code, self.watch.tensors
+        self.codes[id(code)], tensors = code, self.watch.tensors
         self.watch.add_code(code, namespace)
         package = package_of(namespace.get("__name__"))
         # A named tuple's constructor has a module name of its own.
-        if is_in_backward() and package != "normswap" and not package.startswith("namedtuple_"):
+        is_ours = package == "normswap" or package.startswith("namedtuple_")
+        if not is_ours and not is_in_backward():
+            # Such a forward can tell that it is being recomputed.
+            self.has_own_backward |= BACKWARD_QUERY in code.co_names
+        elif not is_ours:
             self.has_own_backward |= package not in TRUSTED or code.co_name == "backward"
             if self.watch.tensors > tensors and code.co_name == "backward":
                 # It is a trial's, and could write a made-up gradient there.

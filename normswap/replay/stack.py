@@ -110,9 +110,10 @@ class Stack:
         self._is_first_call = False
         self._graphs: dict[Hashable, Graphs] = {}
         self._busy_from: dict[int | None, int] = {}
-        """For each kind, the bytes of the smallest input at which a replay was no faster."""
+        """For each kind, the least load at which a replay was no faster."""
         self._passes = 0
         self._calls: list[tuple[Block, Hashable, list[int]]] = []
+        self._unnoted: Counter[Block] = Counter()
         self._probe: tuple[Tensor, object] | None = None
         self._shares_autocast = 0
         """For how many more passes autocast's cache is taken to outlive a pass."""
@@ -137,10 +138,8 @@ class Stack:
 
     def close(self) -> None:
         self._end()
-        had_pool = self._pool is not None
-        self.blocks, self._kinds, self._pool, self._busy_from = {}, Kinds(), None, {}
-        if had_pool:
-            capture.Pool.release_closed()
+        self.blocks, self._kinds, self._busy_from = {}, Kinds(), {}
+        self._close_pool()
 
     def _begin(self, owner: nn.Module) -> None:
         # Without a cycle, deleting the model frees its weights at once.
@@ -153,7 +152,7 @@ class Stack:
                 block.checkpoint = checkpointing.exchange(module, block)
         self._kinds.update([block.proof for block in self.blocks.values() if block.proof])
         self._is_first_call, self._passes = True, self._passes + 1
-        if self._passes % _LONGEST_WAIT == 0:
+        if self._passes >= _LONGEST_WAIT and self._passes.bit_count() == 1:
             # The GPU may have been busy with other work.
             self._busy_from = {}
 
@@ -165,10 +164,12 @@ class Stack:
                 checkpointing.exchange(module, block.checkpoint)
         signatures = Counter(signature for _, signature, _ in self._calls)
         casts = Counter(cast for _, _, each in self._calls for cast in each)
+        for block in self._unnoted.elements() if casts else ():
+            casts.update(map(id, block.module.parameters()))
         for block, signature, each in self._calls:
             block.has_twin = signatures[signature] > 1
             block.shares_cast = any(casts[cast] > 1 for cast in each)
-        self.thread, self._graphs, self._calls = None, {}, []
+        self.thread, self._graphs, self._calls, self._unnoted = None, {}, [], Counter()
 
     def choose(
         self, block: Block, forward: Any, args: tuple[object, ...], usual: Callable[[], object]
@@ -176,6 +177,7 @@ class Stack:
         """What is to run. Raises `Unsupported` if that is `usual`."""
         if not torch.is_grad_enabled():
             return usual
+        self._unnoted[block] += 1
         first = next((arg for arg in args if isinstance(arg, Tensor)), None)
         is_reentrant = checkpointing.is_reentrant(block.checkpoint, forward, block.module)
         if first is None or is_reentrant is None:
@@ -194,8 +196,6 @@ class Stack:
             return Call(forward, args, traits, is_reentrant, device)
 
         if proof := block.proof:
-            if first.nbytes >= self._busy_from.get(proof.kind, math.inf):
-                raise Unsupported(Reason.NO_GAIN)
             is_same = proof.observer.watch.holds()
             if is_same and (call := describe(proof.traits)).settings == proof.settings:
                 return self._replay(block, proof, call)
@@ -240,6 +240,7 @@ class Stack:
     def _note(self, block: Block, call: Call) -> list[int]:
         casts = [] if call.is_reentrant else [id(call.tensors[i]) for i in call.cached_casts()]
         self._calls.append((block, hash(call.signature), casts))
+        self._unnoted[block] -= 1
         return casts
 
     def _replay(self, block: Block, proof: Proof, call: Call) -> Callable[[], object]:
@@ -251,6 +252,9 @@ class Stack:
         if not block.has_twin:
             raise Unsupported(Reason.OTHER_CALLS)
         graphs = self._graphs.get((proof.kind, call.signature))
+        if graphs is None and call.signature not in proof.tried:
+            if call.load >= self._busy_from.get(proof.kind, math.inf):
+                raise Unsupported(Reason.NO_GAIN)
         if graphs is None or not proof.tried:
             try:
                 with signals.deferred(), _without_effects(proof.observer.watch):
@@ -258,8 +262,8 @@ class Stack:
             except Unsupported as error:
                 raise block.refuse(error.fallback) from None
             if graphs is None:
-                # Its siblings will not be noted, and it would seem to have no twin.
-                self._calls.pop()
+                if self._pool and self._pool.size == call.size:
+                    self._close_pool()
                 raise Unsupported(Reason.NO_GAIN)
             self._graphs[proof.kind, call.signature] = graphs
         block.outcome, block.failures = None, max(block.failures - 1, 0)
@@ -281,18 +285,21 @@ class Stack:
             self._kinds.add_read(graphs.read)
         if expected:
             if expected.check(graphs) > graphs.host_seconds and is_first:
-                self._busy_from[proof.kind] = call.size
+                self._busy_from[proof.kind] = call.load
                 return None
             remember(proof.tried, call.signature, None)
         return graphs
 
     def _pool_for(self, call: Call) -> capture.Pool:
         if self._pool is None or not self._pool.serves(call.device, call.size):
-            had_pool, self._pool = self._pool is not None, None
-            if had_pool:
-                capture.Pool.release_closed()
+            self._close_pool()
             self._pool = capture.Pool(call.device, call.size)
         return self._pool
+
+    def _close_pool(self) -> None:
+        if self._pool is not None:
+            self._pool = None
+            capture.Pool.release_closed()
 
     def _probe_autocast(self, device: torch.device) -> None:
         """Finds out whether autocast's cache has lived since the pass before.

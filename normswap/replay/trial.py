@@ -11,19 +11,19 @@ from torch import Tensor
 from normswap.reasons import Reason, Unsupported
 from normswap.replay import tensors
 from normswap.replay.audit import audit
-from normswap.replay.call import Call
+from normswap.replay.call import Call, autograd_nodes
 from normswap.replay.graphs import Graphs, rewound, without_autocast
 from normswap.replay.kinds import Proof
+from normswap.runtime.cache import remember
 
 _NOISE = 0.01
 """Of a gradient's norm. Attention's backward adds with atomics, and does not repeat its bits."""
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Trial:
-    """An audit, and then a forward and a backward without graphs, on copies of the call's tensors.
+    """An audit, and then a forward and a backward without graphs.
 
-    On copies, because an operator may write to a tensor without declaring it.
+    They run on copies, because an operator may write to a tensor without declaring it.
     It also lets kernels compile, tune and plan for a new shape, which they cannot in a capture.
     """
 
@@ -31,24 +31,33 @@ class Trial:
         self.call, self.generator, self.before = call, generator, generator.get_state()
         with torch.no_grad():
             copies = tensors.clone_all(call.tensors)
-        observer, known = proof.observer, proof.observer.known
+        observer, known = proof.observer, len(proof.observer.codes)
         with contextlib.ExitStack() as following:
             # The backward, or a new shape, may run code that the observer has not seen yet.
             following.enter_context(observer.following())
-            self._audit(copies)
-            is_familiar = bool(proof.tried) and observer.known == known
+            backward = self._audit(copies)
+            is_familiar = len(observer.codes) == known and backward in observer.backwards
             if is_familiar and not (call.is_reentrant or observer.has_own_backward):
                 # All that is left of the block's Python repeats what the audit has just run.
                 following.close()
+            else:
+                # Now as well, because a second write may undo the first.
+                self._require_unchanged(copies)
             self._run(copies)
-        with torch.no_grad():
-            if not _all_true(list(map(_same_bits, copies, call.tensors))):
-                raise Unsupported(Reason.WRITES_TENSOR)
+        remember(observer.backwards, backward, None)
+        self._require_unchanged(copies)
 
-    def _audit(self, copies: Sequence[Tensor]) -> None:
+    def _audit(self, copies: Sequence[Tensor]) -> tuple[type, ...]:
+        """Returns the types of the nodes that the backward will run."""
         with rewound(self.generator), self.call.on(copies) as run:
             cast_once = [run.leaves[i] for i in self.call.cached_casts()]
-            audit(lambda: run.forward(is_checkpointed=False), run.leaves, cast_once)
+            outputs = audit(lambda: run.forward(is_checkpointed=False), run.leaves, cast_once)
+        return tuple([type(node) for node, _ in autograd_nodes(outputs)])
+
+    @torch.no_grad()
+    def _require_unchanged(self, copies: Sequence[Tensor]) -> None:
+        if not _all_true(list(map(_same_bits, copies, self.call.tensors))):
+            raise Unsupported(Reason.WRITES_TENSOR)
 
     def _run(self, copies: Sequence[Tensor]) -> None:
         call, generator = self.call, self.generator
@@ -98,9 +107,7 @@ def _all_true(flags: Sequence[Tensor]) -> bool:
 def _same_bits(a: Tensor, b: Tensor) -> Tensor:
     if not tensors.lie_alike(a, b):
         raise Unsupported(Reason.REPLAY_DIFFERS)
-    if a.is_floating_point():
-        a, b = a.view(_INTEGERS[a.itemsize]), b.view(_INTEGERS[a.itemsize])
-    return (a == b).all()
+    return ((a == b) | ((a != a) & (b != b))).all()
 
 
 def _close(gradients: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:

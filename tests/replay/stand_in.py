@@ -54,7 +54,7 @@ class RecordingPool:
     timer = Timer
 
     def __init__(self, device, size):
-        self.generator, self.lock = torch.default_generator, threading.RLock()
+        self.size, self.generator, self.lock = size, torch.default_generator, threading.RLock()
 
     @staticmethod
     def device_for(tensor):

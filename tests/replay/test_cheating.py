@@ -15,7 +15,7 @@ import numpy
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import _get_current_dispatch_mode
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 
 import normswap
 from normswap.reasons import Reason
@@ -294,8 +294,8 @@ class Ordinary(Block):
         return h * SETTINGS.scale * SETTINGS.table.get(self, 1)
 
 
-def everything(model, step):
-    result = finish(model, model(inputs(8 if step < 3 else 12)))
+def everything(model, step, length=None):
+    result = finish(model, model(inputs(length or (8 if step < 3 else 12))))
     kept = [(getattr(layer, "calls", 0), getattr(layer, "map", None)) for layer in model.layers]
     logged, LOG[:] = list(LOG), []
     outside = SETTINGS.tensor.grad
@@ -343,6 +343,103 @@ def everything(model, step):
 )
 def test_it_behaves_as_without_replay_and_the_report_says_why(block, reason):
     assert_refused(assert_same_bits(Tower(block), everything, steps=6, prepare=reset), reason)
+
+
+class LogsWhenRecomputed(Block):
+    def extra(self, h):
+        if h.shape[1] > 10 and torch._C._current_graph_task_id() != -1:
+            log(h.detach())
+        return h
+
+
+class SumsLongGradients(Block):
+    def extra(self, h):
+        return Summed.apply(h) if h.shape[1] > 10 else h
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        LogsLongInputs,
+        LogsLongGradients,
+        LogsInTheBackwardOfLongInputs,
+        LogsWhenRecomputed,
+        SumsLongGradients,
+    ],
+)
+@pytest.mark.parametrize("first", [8, 12])
+def test_an_effect_that_comes_after_several_harmless_shapes(block, first):
+    """If the first batches are long, the forward's code is known, and only the backward's new."""
+
+    def script(model, step):
+        return everything(model, step, [first, first, 7, 8, 9, 10, 12][step])
+
+    assert reasons(assert_same_bits(Tower(block), script, steps=7, prepare=reset))[0]
+
+
+def test_a_backward_that_first_runs_when_an_argument_is_unfrozen():
+    class Reads(Block):
+        def extra(self, h, memory):
+            return h + Logging.apply(memory)
+
+    def script(model, step):
+        memory = torch.ones(2 * WIDTH, device=DEVICE, requires_grad=step > 4)
+        result = finish(model, model(inputs(4 + step), memory=memory))
+        return result, list(LOG)
+
+    assert_same_bits(Tower(Reads), script, steps=7, prepare=reset)
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_an_undeclared_write_that_a_second_one_undoes(is_trained):
+    class Toggles(Block):
+        def __init__(self, index):
+            super().__init__(index)
+            self.register_buffer("sign", torch.ones(4))
+
+        def extra(self, h):
+            with _disable_current_modes():
+                self.sign.data.neg_()
+            return h
+
+    def script(model, step):
+        return model(inputs()).detach(), [layer.sign.clone() for layer in model.layers]
+
+    model = Tower(Toggles).requires_grad_(is_trained)
+    assert_refused(assert_same_bits(model, script), Reason.WRITES_TENSOR)
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2] * 2, [0, 1, 2] * 3, [0, 1, 2, 0, 1]])
+def test_layers_that_run_several_times_under_autocast(order):
+    class Looped(Tower):
+        def forward(self, x):
+            x = self.stem(x).float()
+            for index in order:
+                x = self.layers[index](x)
+            return x.square().mean()
+
+    def script(model, step):
+        with autocast():
+            loss = model(inputs())
+        return finish(model, loss)
+
+    assert reasons(assert_same_bits(Looped(), script))[:2] == [str(Reason.SHARED_CAST)] * 2
+
+
+def test_a_weight_that_is_shared_with_a_refused_block():
+    def tie(model):
+        for layer, other in zip(model.layers[:2], model.layers[2:], strict=True):
+            other.up.weight = layer.up.weight
+            other.down.register_forward_hook(lambda *_: None)
+        return model
+
+    def script(model, step):
+        with autocast():
+            loss = model(inputs())
+        return finish(model, loss)
+
+    model = assert_same_bits(Tower(depth=4), script, prepare=tie)
+    assert reasons(model)[:2] == [str(Reason.SHARED_CAST)] * 2
 
 
 def test_a_block_that_logs_long_inputs_only_in_a_reentrant_checkpoints_first_run():

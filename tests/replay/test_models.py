@@ -104,8 +104,8 @@ def test_our_kernel_draws_loras_dropout_in_the_graph(monkeypatch):
     assert_replayed(assert_same_bits(model, script))
 
 
-@needs_gpu
-def test_our_backward_plans_a_new_length_outside_the_profiling_hook(monkeypatch):
+def test_a_new_lengths_backward_runs_outside_the_profiling_hook(monkeypatch):
+    """Planning it is much Python, which would take three times as long there."""
     hooks, run = [], Trial._run
 
     def noting(*args):
