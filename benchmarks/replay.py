@@ -15,6 +15,7 @@ import normswap
 from benchmarks import store
 from benchmarks.models import MODELS
 from normswap.cli import timing
+from normswap.replay import capture
 
 PASSES, SHAPES = 4, 1000
 LARGEST = (4, 512)
@@ -55,6 +56,8 @@ def start() -> dict[str, Any]:
 def memory() -> dict[str, Any]:
     """Reserved GiB of four layers, after a tenth of the shapes and after all. None comes twice."""
     every = [(batch, n) for batch in range(1, LARGEST[0] + 1) for n in range(16, LARGEST[1] + 1)]
+    # Every shape is replayed, also if other work keeps the GPU busy.
+    capture.Timer.least = lambda timer: 0.0  # type: ignore[assignment, method-assign]
     shapes, reserved = random.Random(0).sample(every, SHAPES), {}
     for variant in ("ours", "replay"):
         gc.collect()

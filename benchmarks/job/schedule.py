@@ -114,9 +114,12 @@ def run(tasks: Sequence[tuple[Job, str]], settings: Settings) -> Iterator[Row]:
             stack.callback(workers[-1].stop)
         yield from _advance(workers, Stage.REHEARSED, settings.start_timeout)
         for wave in waves([worker for worker in workers if not worker.failed], _free_gib()):
-            for worker in wave:
-                worker.proceed()
-            yield from _advance(wave, Stage.WARM, settings.timeout)
+            # Replay times the GPU while it warms up, and would find it busy with the others.
+            alone = [worker for worker in wave if worker.row["peer"] == "replay"]
+            for group in [[w for w in wave if w not in alone], *[[w] for w in alone]]:
+                for worker in group:
+                    worker.proceed()
+                yield from _advance(group, Stage.WARM, settings.timeout)
             for worker in wave:
                 worker.proceed()
                 yield from _advance([worker], Stage.TIMED, settings.timeout)
