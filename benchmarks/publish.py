@@ -124,7 +124,8 @@ def replay() -> dict[str, str]:
     text = (
         f"Replay adds {added[0]:.1f} s to the first two micro-batches, and {added[1]:.1f} s to "
         f"the first four. After 100 and 1,000 new shapes, four layers reserve {graphs} GiB, "
-        f"against {ours} without it."
+        f"against {ours} without it. One block's weights are {parts['memory']['block_gib']:.2f} GiB, "
+        f"and its activations {parts['memory']['activations_gib']:.2f}."
     )
     return {"replay": _paragraph(f"{text} {_machine('replay')}")}
 
