@@ -93,7 +93,7 @@ def judge_class(cls: type[nn.Module], modules: list[nn.Module]) -> dict[str, str
     findings = survey(modules[0])
     if not is_leaf_like(modules[0]) or any(m is not modules[0] for m in findings):
         finding = findings.get(modules[0])
-        return finding and {"status": "skipped", "reason": finding.reason}
+        return finding and {"status": "skipped", "reason": str(finding.reason or "")}
     formulas = [recognize(module) for module in modules]
     if refusals := [formula.reason for formula in formulas if formula.reason]:
         return {"status": "skipped" if formulas[0].is_norm else "no norm", "reason": refusals[0]}

@@ -73,7 +73,8 @@ def _manual(census: Mapping[str, Any], transformers: str, diffusers: str) -> lis
                 "median tensor's if that is larger. In bf16, with `recompute=True`, its mean "
                 "relative error against fp32 must be at most twice stock's. A model that refuses "
                 "checkpointing takes the mixed step without it, and a step over 25 s is not "
-                "counted.",
+                "counted. A mixture of experts can fail in bf16 if rounding sends one token to "
+                "another expert, as it also does in stock.",
             )
         ),
     ]
