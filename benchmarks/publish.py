@@ -119,13 +119,14 @@ def replay() -> dict[str, str]:
     if parts.keys() != {"start", "memory"}:
         return {}
     seconds, reserved = parts["start"]["seconds"], parts["memory"]["reserved_gib"]
+    weights, activations = parts["memory"]["block_gib"], parts["memory"]["activations_gib"]
     added = [sum(seconds["replay"][:count]) - sum(seconds["ours"][:count]) for count in (2, 4)]
     ours, graphs = (" and ".join(f"{gib:.2f}" for gib in reserved[n]) for n in ("ours", "replay"))
     text = (
         f"Replay adds {added[0]:.1f} s to the first two micro-batches, and {added[1]:.1f} s to "
         f"the first four. After 100 and 1,000 new shapes, four layers reserve {graphs} GiB, "
-        f"against {ours} without it. One block's weights are {parts['memory']['block_gib']:.2f} GiB, "
-        f"and its activations {parts['memory']['activations_gib']:.2f}."
+        f"against {ours} without it. One block's weights are {weights:.2f} GiB, "
+        f"and its activations {activations:.2f}."
     )
     return {"replay": _paragraph(f"{text} {_machine('replay')}")}
 
