@@ -6,6 +6,7 @@ import argparse
 import gc
 import random
 from typing import Any
+from unittest import mock
 
 import peft
 import torch
@@ -53,11 +54,11 @@ def start() -> dict[str, Any]:
     return {"seconds": seconds}
 
 
+# Every shape is replayed, also if other work keeps the GPU busy.
+@mock.patch.object(capture.Timer, "least", lambda timer: 0.0)
 def memory() -> dict[str, Any]:
     """Reserved GiB of four layers, after a tenth of the shapes and after all. None comes twice."""
     every = [(batch, n) for batch in range(1, LARGEST[0] + 1) for n in range(16, LARGEST[1] + 1)]
-    # Every shape is replayed, also if other work keeps the GPU busy.
-    capture.Timer.least = lambda timer: 0.0  # type: ignore[assignment, method-assign]
     shapes, reserved = random.Random(0).sample(every, SHAPES), {}
     for variant in ("ours", "replay"):
         gc.collect()

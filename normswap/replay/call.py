@@ -44,8 +44,6 @@ class Call:
     Attributes:
         tensors: the arguments' tensors, each once, and then the block's weights.
         positional: the positions of those that a reentrant checkpoint would take as its inputs.
-        size: the bytes of the first of those.
-        load: the bytes of all the arguments.
         settings: what stays the same from batch to batch. A change calls for a new proof.
         signature: equal for two calls of like blocks if one graph serves both.
     """
@@ -68,7 +66,6 @@ class Call:
         self.positional = sorted({position(a, found) for a in args if isinstance(a, Tensor)})
         self.count, self.tensors = len(found), found + traits.weights
         self.layouts = layouts(self.tensors, device)
-        self.size, self.load = found[self.positional[0]].nbytes, sum([t.nbytes for t in found])
         code = getattr(forward.func, "__func__", forward.func)
         self.settings = code, is_reentrant, self.autocast, self.layouts[self.count :]
         self.signature = (
@@ -77,6 +74,16 @@ class Call:
             self.skeleton,
             _kernel_settings(),
         )
+
+    @property
+    def size(self) -> int:
+        """The bytes of the first positional tensor."""
+        return self.tensors[self.positional[0]].nbytes
+
+    @property
+    def load(self) -> int:
+        """The bytes of all the arguments."""
+        return sum(t.nbytes for t in self.tensors[: self.count])
 
     def cached_casts(self) -> list[int]:
         """The positions of the tensors that autocast would cast once for all their uses."""

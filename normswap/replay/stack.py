@@ -114,6 +114,7 @@ class Stack:
         self._passes = 0
         self._calls: list[tuple[Block, Hashable, list[int]]] = []
         self._unnoted: Counter[Block] = Counter()
+        """This pass's calls that are not in `_calls`. They share autocast's casts all the same."""
         self._probe: tuple[Tensor, object] | None = None
         self._shares_autocast = 0
         """For how many more passes autocast's cache is taken to outlive a pass."""
@@ -277,7 +278,7 @@ class Stack:
         pool, is_first = graphs.pool if graphs else self._pool_for(call), graphs is None
         expected = None
         if call.signature not in proof.tried:
-            expected = trial.Trial(call, pool.generator, proof)
+            expected = trial.Trial(call, pool.generator, proof.observer)
             if proof.observer.effect or not proof.observer.watch.holds():
                 raise Unsupported(proof.observer.effect or Reason.CHANGES_STATE)
         if graphs is None:

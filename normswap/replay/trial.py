@@ -12,8 +12,8 @@ from normswap.reasons import Reason, Unsupported
 from normswap.replay import tensors
 from normswap.replay.audit import audit
 from normswap.replay.call import Call, autograd_nodes
+from normswap.replay.effects import Observer
 from normswap.replay.graphs import Graphs, rewound, without_autocast
-from normswap.replay.kinds import Proof
 from normswap.runtime.cache import remember
 
 _NOISE = 0.01
@@ -27,11 +27,11 @@ class Trial:
     It also lets kernels compile, tune and plan for a new shape, which they cannot in a capture.
     """
 
-    def __init__(self, call: Call, generator: torch.Generator, proof: Proof) -> None:
+    def __init__(self, call: Call, generator: torch.Generator, observer: Observer) -> None:
         self.call, self.generator, self.before = call, generator, generator.get_state()
         with torch.no_grad():
             copies = tensors.clone_all(call.tensors)
-        observer, known = proof.observer, len(proof.observer.codes)
+        known = len(observer.codes)
         with contextlib.ExitStack() as following:
             # The backward, or a new shape, may run code that the observer has not seen yet.
             following.enter_context(observer.following())

@@ -105,7 +105,7 @@ def test_our_kernel_draws_loras_dropout_in_the_graph(monkeypatch):
 
 
 def test_a_new_lengths_backward_runs_outside_the_profiling_hook(monkeypatch):
-    """Planning it is much Python, which would take three times as long there."""
+    """Planning it is much Python, which the hook slows down."""
     hooks, run = [], Trial._run
 
     def noting(*args):
