@@ -8,14 +8,17 @@ Each file holds a patched model that has trained for a step, an input, and the m
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 os.environ["TRITON_INTERPRET"] = "1"
 
 import peft
 import torch
 from torch import nn
-from transformers import Qwen3Config
+from transformers import Qwen3Config, Qwen3MoeConfig, ViTConfig
 from transformers.models.qwen3 import modeling_qwen3
+from transformers.models.qwen3_moe import modeling_qwen3_moe
+from transformers.models.vit import modeling_vit
 
 import normswap
 
@@ -33,6 +36,27 @@ def models():
         config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
         return peft.inject_adapter_in_model(config, qwen3())
 
+    def experts():
+        sizes = {"hidden_size": 16, "moe_intermediate_size": 8, "num_experts_per_tok": 2}
+        block = modeling_qwen3_moe.Qwen3MoeSparseMoeBlock(Qwen3MoeConfig(num_experts=2, **sizes))
+        block.experts.config = SimpleNamespace(_experts_implementation="grouped_mm")
+        for parameter in block.parameters():
+            nn.init.normal_(parameter, std=0.1)
+        return nn.Sequential(modeling_qwen3.Qwen3RMSNorm(16), block)
+
+    def lora_on_experts():
+        targets = {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]}
+        config = peft.LoraConfig(r=2, init_lora_weights=False, **targets)
+        return peft.inject_adapter_in_model(config, experts())
+
+    def blocks():
+        config = ViTConfig(hidden_size=16, intermediate_size=8, num_attention_heads=2)
+        stack = nn.Sequential(modeling_vit.ViTLayer(config), modeling_vit.ViTLayer(config))
+        for module in stack.modules():
+            if hasattr(module, "config"):
+                module.config = SimpleNamespace(_attn_implementation="sdpa")
+        return stack
+
     layers = nn.Sequential(
         normswap.FusedLayerNorm(16, kernel="triton"),
         normswap.SwishLayerNorm(16, kernel="triton"),
@@ -45,6 +69,9 @@ def models():
         "qwen3": (qwen3(), {"kernel": "triton"}),
         "recompute": (qwen3(), {"kernel": "triton", "recompute": True}),
         "lora": (lora(), {"kernel": "triton"}),
+        "experts": (experts(), {"kernel": "triton"}),
+        "lora_on_experts": (lora_on_experts(), {"kernel": "triton"}),
+        "replay": (blocks(), {"kernel": "triton", "replay": True}),
         "layers": (layers, {"kernel": "triton"}),
     }
 
