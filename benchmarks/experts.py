@@ -21,9 +21,10 @@ from benchmarks.models import Model, Row, variant
 from benchmarks.profiler import beside_floor, kernel_microseconds
 from benchmarks.step import FLOOR, Step
 from normswap.cli import liger, timing
-from normswap.experts import kernels
+from normswap.experts import launcher
+from normswap.experts.gate import ExpertGate, GateNumbers
 from normswap.experts.routing import route
-from normswap.spec import ExpertGate, GateNumbers, Kernel
+from normswap.spec import Kernel
 
 BF16 = torch.bfloat16
 _QWEN = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
@@ -177,13 +178,13 @@ def prepare_kernel(case: Case) -> Callable[[], dict[str, Any]]:
     tensors |= routing._asdict() if count > 1 else {}
     tensors |= {"weights": weights} if "weights" in case.operands else {}
     if "dweights" in case.operands:
-        tensors["dweights"] = kernels.shares(case.launch, weights, sizes[1])
+        tensors["dweights"] = launcher.shares(case.launch, weights, sizes[1])
 
     def ours() -> None:
         if name == "per_expert":
-            kernels.sum_per_expert(Kernel.TRITON, tensors["x"], routing.ends)
+            launcher.sum_per_expert(Kernel.TRITON, tensors["x"], routing.ends)
         else:
-            kernels.launch(name, Kernel.TRITON, sizes, **tensors)
+            launcher.launch(name, Kernel.TRITON, sizes, **tensors)
 
     ours()
     steps = {"floor": lambda: [copy.copy_(source) for _ in range(4)]}

@@ -50,16 +50,16 @@ def row_candidates(problem: tiles.Problem, chosen: tiles.Tile) -> Iterator[tiles
         yield chosen._replace(reloads_weight=not chosen.reloads_weight)
 
 
-def group_candidates(x: Any, group_size: int, transposes: bool) -> Iterator[groups.Tile]:
+def group_candidates(x: Any, group_size: int, transposes: bool) -> Iterator[groups.GroupTile]:
     sizes = itertools.product(
         (1, 2, 4, 8, 16, 32, 64, 128), (32, 64, 128, 256, 1024, 2048, 4096), (2, 4, 8, 16, 32)
     )
     for rows, columns, warps in sizes:
         if 8 <= rows * columns / (32 * warps) <= 64 and columns <= math.prod(x.shape[2:]):
             if (rows >= 32) if transposes else (columns >= 256 and rows * columns >= 1024):
-                yield groups.Tile(rows, columns, warps, whole=False)
+                yield groups.GroupTile(rows, columns, warps, whole=False)
             if not transposes and columns >= 256 and group_size % rows == 0:
-                yield groups.Tile(rows, columns, warps, whole=True)
+                yield groups.GroupTile(rows, columns, warps, whole=True)
 
 
 def part_of(case: Any) -> tuple[Spec, TensorMetas]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from normswap.layout import describe
-from normswap.reasons import Unsupported
-from normswap.runtime import backend
+from normswap.reasons import Fallback
+from normswap.runtime import backend, launcher
 from normswap.runtime.autograd import draw_seed
 from normswap.runtime.cache import LayoutCache
 from normswap.runtime.modes import blocking_mode
@@ -23,7 +23,7 @@ from normswap.torch_internals import assert_async
 _SMALL = 2**22
 """Below this many elements the launch is most of the time, and ATen's is cheaper."""
 
-_launches: LayoutCache[Callable[..., None]] = LayoutCache()
+_launches: LayoutCache[launcher.Run | Fallback] = LayoutCache()
 
 
 def normal(
@@ -148,10 +148,6 @@ def _uses_triton(kernel: Kernel, tensors: Sequence[Tensor | None]) -> bool:
     return not backend.why_not_triton(kernel, out.device) and has_data and not is_small
 
 
-def _in_pytorch(tensors: object) -> None:
-    """Stands in the cache for a launch that Triton could not build."""
-
-
 def _launch(
     kernel: Kernel,
     out: Tensor,
@@ -162,23 +158,14 @@ def _launch(
     """Writes draws to `out` if there is a `seed`, else its logits. Returns whether Triton could."""
     from normswap.launch import pointwise
 
-    tensors, context = pointwise.IO(out, *moments, seed), (kernel, pointwise.Numbers(**numbers))  # type: ignore[call-arg]
+    tensors = pointwise.IO._make((out, *moments, seed))
+    context = kernel, pointwise.Numbers(**numbers)
     if (run := _launches.get(tensors, context)) is None:
         views = describe(tensors) or ()
-        named = {name: view for name, view in zip(tensors._fields, views, strict=True) if view}
-        places = {name: place for place, name in enumerate(tensors._fields)}
-        try:
-            built = backend.build(
-                kernel,
-                out.device,
-                lambda card: pointwise.launch(named, context[1], card).bind(card, places),
-            )
-        except Unsupported:
-            built = _in_pytorch
-        run = _launches.put(tensors, views, context, built)
-    if run is _in_pytorch:
+        run = launcher.bind(pointwise.launch, kernel, out.device, pointwise.IO(*views), context[1])
+        _launches.put(tensors, views, context, run)
+    if isinstance(run, Fallback):
         return False
-    with torch.cuda.device(out.device.index if out.is_cuda else -1):
-        run(tensors)
+    run(tensors)
     torch.autograd.graph.increment_version(out)
     return True

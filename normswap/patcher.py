@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 import weakref
 from collections import Counter
@@ -13,16 +14,13 @@ from torch import nn
 
 import normswap
 from normswap import machine
-from normswap.reasons import Reason
-from normswap.replay.hooks import outcomes
-from normswap.spec import Kernel, as_kernel
+from normswap.patched.options import Options
+from normswap.spec import Kernel
 from normswap.swap import patching
-from normswap.swap.exclude import as_rules
+from normswap.swap.features import FEATURES
 from normswap.swap.reporting import Report, report
 
 GPU = "cuda"
-_PATIENCE = 20
-"""Steps to wait for a smaller batch, if the first are too large to gain by replay."""
 
 
 class Patcher:
@@ -43,14 +41,12 @@ class Patcher:
         recompute: bool = False,
         replay: bool = False,
     ) -> None:
-        if recompute and not fuse:
-            raise ValueError("recompute=True needs fuse=True.")
-        self.kernel, self.fuse, self.strict = as_kernel(kernel), fuse, strict
-        self.exclude, self.recompute = as_rules(exclude), recompute
-        self.replay, self._has_judged_replay, self._patience = replay, False, _PATIENCE
+        flags = {"fuse": fuse, "strict": strict, "recompute": recompute, "replay": replay}
+        self.options = Options.parse(kernel, exclude, **flags)
+        self._unjudged = list(range(len(FEATURES)))
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._said: set[str] = set()
-        self._stepped = False
+        self._steps = 0
 
     def __getstate__(self) -> dict[str, Any]:
         """Launchers that spawn pickle the callback, which must not take the models along."""
@@ -59,9 +55,13 @@ class Patcher:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _models=weakref.WeakSet())
 
+    @property
+    def strict(self) -> bool:
+        return self.options.strict
+
     def _apply(self, model: nn.Module, strict: bool) -> list[str]:
-        options = self.kernel, self.fuse, self.exclude, strict, self.recompute, self.replay
-        return patching.apply(model, *options, self.expects_norm)
+        options = dataclasses.replace(self.options, strict=strict)
+        return patching.apply(model, options, self.expects_norm)
 
     def _patch(self, model: nn.Module, is_main: bool) -> None:
         complaints = self._apply(model, self.strict)
@@ -82,37 +82,33 @@ class Patcher:
 
     def _cache_key(self) -> str:
         """What decides how a patched model rounds, for libraries that cache its results."""
-        return f"normswap {normswap.__version__} {self.kernel.value} {self.fuse} {self.exclude}"
+        kernel, fuse, exclude = self.options.kernel, self.options.fuse, self.options.exclude
+        return f"normswap {normswap.__version__} {kernel.value} {fuse} {exclude}"
 
     def _after_step(self, device: torch.device, is_main: bool) -> None:
-        if self.replay and not self._has_judged_replay and is_main and device.type == GPU:
-            self._judge_replay()
-        if self._stepped:
+        self._steps += 1
+        if is_main and device.type == GPU:
+            self._warn_of_idle_features()
+        if self._steps > 1:
             return
-        self._stepped = True
         reports = [self._report(model) for model in self._models]
         entries = [entry for each in reports for entry in (*each.swapped, *each.skipped)]
         if is_main and device.type == "cpu" and (problem := machine.why_gpu_is_unusable()):
             self._warn(f"normswap: this job runs on the CPU, because {problem}.")
-        expected = is_main and device.type == GPU and self.kernel is not Kernel.PYTORCH
+        expected = is_main and device.type == GPU and self.options.kernel is not Kernel.PYTORCH
         if expected and entries and all(entry.backend != "triton" for entry in entries):
             reasons = Counter(entry.reason or "it was not called" for entry in entries)
             why = "; ".join(f"{reason} ({count} norms)" for reason, count in reasons.most_common(3))
             self._warn(f"normswap: no norm ran on Triton in the first step: {why}.")
 
-    def _judge_replay(self) -> None:
-        """Blocks take some passes to be proved, so this may have to wait for a later step."""
-        found = [outcome for model in self._models for _, _, outcome in outcomes(model)]
-        if None not in found and Reason.PROVING in found:
-            return
-        if None not in found and Reason.NO_GAIN in found and self._patience:
-            self._patience -= 1
-            return
-        self._has_judged_replay = True
-        if None not in found:
-            reasons = Counter(str(outcome) for outcome in found).most_common(3)
-            why = "; ".join(f"{reason} ({count} blocks)" for reason, count in reasons)
-            self._warn(f"normswap: no block was replayed: {why or Reason.NO_BLOCKS}.")
+    def _warn_of_idle_features(self) -> None:
+        """A feature may take some steps to warm up, so each is asked until it can tell."""
+        for i in list(self._unjudged):
+            why = FEATURES[i].why_idle(list(self._models), self.options, self._steps)
+            if why is not None:
+                self._unjudged.remove(i)
+            if why:
+                self._warn(f"normswap: {why}.")
 
     def _report(self, model: nn.Module) -> Report:
         result = report(model)

@@ -6,9 +6,20 @@ import enum
 from typing import NamedTuple
 
 
-class Reason(enum.Enum):
-    """Each value is the report's text. Call a member to fill in its details."""
+class Reasons(enum.Enum):
+    """The base of `Reason`, and of each feature's own reasons.
 
+    Each value is the report's text. Call a member to fill in its details.
+    """
+
+    def __call__(self, *details: object) -> Detailed:
+        return Detailed(self, tuple(map(str, details)))
+
+    def __str__(self) -> str:
+        return self.value
+
+
+class Reason(Reasons):
     NOT_RUN = "not run yet"
 
     # The device, the back end and the thread's modes.
@@ -79,88 +90,31 @@ class Reason(enum.Enum):
     INLINE = "it normalises inline, between layers of its own"
     EXCLUDED = "excluded by {}"
     NOT_PATCHED = "it has not been patched"
+    NOT_FUSED = "it was added after `patch`, or `fuse` is off"
     OTHER_LIBRARY = "{} computes it"
 
-    # Experts.
-    EXPERTS_BACKEND = "their back end is `{}`, and only transformers' own `grouped_mm` is fused"
-    EXPERTS_PICKED = "transformers picked `{}` for this call"
-    EXPERT_PARALLEL = "they are split over several ranks"
-    EXPERTS_ARGUMENTS = "the call passes something other than tokens, their experts and weights"
-    EXPERTS_NOT_SWAPPED = "a module that it wraps is excluded, or was not patched"
-    WRAPPED_HOOKED = "a module that it wraps has hooks or a `forward` of its own"
-    ADAPTER_ELSEWHERE = "`{}` has an adapter, and is not the weight of one of the two matmuls"
-    ADAPTED_WEIGHT_READ = "its own code reads `{}`, which has an adapter"
-
-    # LoRA.
-    OTHER_LORA_LAYER = "it runs the forward of {}, and only PEFT's linear layers are fused"
-    LORA_NOT_PATCHED = "it was added after `patch`, or `fuse` is off"
-    LORA_ARGUMENTS = "the call passes more than its input, as a batch of mixed adapters does"
+    # PEFT's adapters, on any kind of layer.
     ADAPTERS = "{} of its adapters are active, not one"
     ADAPTERS_DISABLED = "its adapters are disabled"
     ADAPTERS_MERGED = "its adapters are merged"
-    LORA_VARIANT = "the adapter is a variant of LoRA, {}"
-    LORA_DROPOUT = "its dropout is not a plain one, works in place or drops everything"
     ADAPTER_NOT_LINEAR = "the adapter is not two plain linear layers and a number"
-    ADAPTER_BIAS = "the adapter has a bias of its own"
-    ADAPTER_HOOKED = "a part of the adapter has hooks or a `forward` of its own"
     ADAPTER_NOT_PLAIN = "the adapter's weights are not plain tensors on the input's device"
-    ADAPTER_DTYPES = "the adapter's weights and its input differ in dtype"
 
     # Recompute.
     NOT_SAVED = "no linear layer saved this output itself, so there was nothing to drop"
     SAVED_TENSOR_HOOKS = "checkpointing or offloading already decides what is kept"
     NO_BACKWARD = "the call has no backward, whose tensors could make the output again"
 
-    # Replay.
-    PROVING = "a block runs as usual in its first two passes, and for one after a change"
-    NO_BLOCKS = "the model has no layer that uses transformers' gradient checkpointing"
-    NOT_CHECKPOINTED = "it is not checkpointed; turn gradient checkpointing on"
-    OTHER_CHECKPOINT = "its checkpoint offloads, is selective, or is not PyTorch's plain one"
-    NESTED = "it runs inside another checkpoint, a backward or saved-tensor hooks"
-    ALREADY_CAPTURING = "another CUDA graph is being captured"
-    PROFILED = "a Python profiler is running, so the block cannot be observed"
-    BLOCK_HOOKED = "{} has a hook or is compiled, and a replay would skip that"
-    OUTPUT_WANTED = "the model was asked for its `{}`, which hooks in the block collect"
-    TENSOR_KIND = "it has a {} that is quantised, sharded or otherwise not a plain dense tensor"
-    OTHER_DEVICE = "it uses a tensor on {}"
-    MISALIGNED = "one of its tensors does not start at a multiple of 16 bytes"
-    OBJECT_PASSED = "it takes or returns a {}, which is neither a tensor nor a constant"
-    TOO_MUCH_STATE = "it can reach too many Python objects to check on each call"
-    CHANGES_STATE = "it changes an attribute or a global"
-    CHANGES_ARGUMENT = "it changes a list or a dictionary that it is given"
-    CALLS = "it calls `{}`, which a replay would skip"
-    HOST_GENERATOR = "it uses a random generator other than the GPU's default one"
-    RANDOM_BACKWARD = "its backward draws random numbers"
-    WAITS = "it waits for the GPU's data, in {}"
-    WRITES_TENSOR = "it writes to an argument, a weight or a buffer"
-    KEEPS_TENSOR = "it keeps a tensor that it has computed"
-    OUTSIDE_TENSOR = "it reads a tensor that is neither an argument nor one of its own"
-    RETURNS_ALIAS = "it returns an argument, or two views of one tensor"
-    SHARED_CAST = "autocast casts a weight once for several uses, whose gradients it adds in half"
-    NO_SIBLING = "no other block that can be replayed has the same layers and sees the same globals"
-    DIFFERS = "no other block agrees with it on {}, which it reads"
-    OTHER_CALLS = "no other block is called with like arguments and weights"
-    NO_GAIN = "a replay is no faster on a batch of this size, as when the GPU is busy already"
-    CAPTURE_FAILED = "capturing it failed with {}: {}"
-    REPLAY_DIFFERS = "a trial replay did not give what the block's own code gives"
-    EAGER_BACKWARD = "only its forward was replayed: in the backward, {}"
-
-    def __call__(self, *details: object) -> Detailed:
-        return Detailed(self, tuple(map(str, details)))
-
-    def __str__(self) -> str:
-        return self.value
-
 
 class Detailed(NamedTuple):
-    reason: Reason
+    reason: Reasons
     details: tuple[str, ...]
 
     def __str__(self) -> str:
         return self.reason.value.format(*self.details)
 
 
-Fallback = Reason | Detailed
+Fallback = Reasons | Detailed
 Outcome = Fallback | None
 """How a call went: `None` if our code took it."""
 

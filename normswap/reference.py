@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -213,26 +213,3 @@ def _quantize(
 
 def _widen(value: Tensor) -> Tensor:
     return value.to(torch.promote_types(value.dtype, torch.float32))
-
-
-def expert_gate(formula: stages.ExpertGate, x: Tensor) -> tuple[Any, ...]:
-    """What its clamps read (the gate, the activated gate, `up`), the clamped gate, the result."""
-
-    def clamp(value: Tensor, low: float | None, high: float | None) -> Tensor:
-        return value if low is None and high is None else value.clamp(low, high)
-
-    n, gate, up = formula.numbers, x, None
-    if formula.parts > 1:
-        pair = x.chunk(2, -1) if formula.layout == "halves" else (x[..., ::2], x[..., 1::2])
-        gate, up = pair[::-1] if formula.is_up_first else pair
-    activated = bounded = clamp(gate, n.gate_low, n.gate_high)
-    if n.alpha is not None:
-        activated = bounded * torch.sigmoid(bounded * n.alpha)
-    elif formula.function == "relu2":
-        activated = bounded.relu().square()
-    elif formula.function != "identity":
-        activated = ACTIVATIONS[formula.function](bounded)  # type: ignore[index]
-    result = clamp(activated, n.result_low, n.result_high)
-    if up is not None:
-        result = result * (clamp(up, n.up_low, n.up_high) + (n.offset or 0))
-    return gate, activated, up, bounded, result

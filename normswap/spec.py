@@ -378,38 +378,3 @@ def _read_in_backward(stages: Sequence[Stage], needs_value: bool) -> tuple[set[s
             names.update(stage.operands)
         needs_value |= stage.reads_value
     return names, needs_value
-
-
-class GateNumbers(NamedTuple):
-    """`None` leaves a number out. With `alpha`, SiLU is `x * sigmoid(alpha * x)`."""
-
-    alpha: float | None = None
-    offset: float | None = None
-    gate_low: float | None = None
-    gate_high: float | None = None
-    result_low: float | None = None
-    result_high: float | None = None
-    up_low: float | None = None
-    up_high: float | None = None
-
-
-class ExpertGate(NamedTuple):
-    """`clamp(function(clamp(gate))) * (clamp(up) + offset)`, between the matmuls of experts.
-
-    Attributes:
-        layout: how a row holds `gate` and `up`: "halves", "interleaved", or "whole" with no `up`.
-        function: an `Activation`, "relu2" for a squared ReLU, or "identity".
-    """
-
-    layout: str
-    function: str
-    is_up_first: bool = False
-    numbers: GateNumbers = GateNumbers()
-
-    @property
-    def parts(self) -> int:
-        return 1 if self.layout == "whole" else 2
-
-    @property
-    def has_kink(self) -> bool:
-        return self.function == "relu" or any(bound is not None for bound in self.numbers[2:])

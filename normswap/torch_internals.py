@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as module_globals
 from torch.torch_version import TorchVersion
@@ -303,51 +303,3 @@ def compiler_allows_side_effects() -> bool:
         return _trace().current_tracer.parent is None and not _trace().export
     except (AttributeError, ImportError):
         return False
-
-
-def graph_for_inductor(transform: Callable[[fx.GraphModule], None]) -> fx.Graph | None:
-    """The graph that Dynamo is writing, if Inductor will get it. `transform` then gets it first.
-
-    That is arranged for this one compilation, and changes no setting.
-    """
-    try:
-        trace = _trace()
-        graph, backend = trace.current_tracer.graph, trace.compiler_fn
-        if getattr(backend, "_normswap_transform", None) is transform:
-            return graph
-        # Under DDP, a method cuts the graph in pieces for the real back end.
-        real = getattr(getattr(backend, "__self__", None), "backend_compile_fn", backend)
-        if trace.export or real._compiler_name != "inductor":
-            return None
-    except (AttributeError, ImportError):
-        return None
-
-    @functools.wraps(backend)
-    def compile_transformed(module: fx.GraphModule, *args: object, **kwargs: object) -> Any:
-        transform(module)
-        return backend(module, *args, **kwargs)
-
-    compile_transformed._normswap_transform = transform  # type: ignore[attr-defined]
-    trace.compiler_fn = compile_transformed
-    return graph
-
-
-def traced_value(node: fx.Node) -> Any:
-    """The stand-in that Dynamo ran the node on."""
-    return node.meta.get("example_value")
-
-
-def is_plain_traced(value: object) -> bool:
-    """Whether this stands in for a dense tensor of no subclass, which no transform has wrapped."""
-    from torch._subclasses import FakeTensor
-
-    return type(value) is FakeTensor and value.layout is torch.strided and not value.is_nested
-
-
-def size_now(size: int | torch.SymInt) -> int | None:
-    """What a size is in the call being traced, unless it depends on data. This adds no guard."""
-    return size if isinstance(size, int) else size.node.hint
-
-
-def is_checkpoint_operator(target: object) -> bool:
-    return getattr(target, "__name__", "") == "tag_activation_checkpoint"

@@ -21,11 +21,11 @@ from torch import nn
 from benchmarks.census import sources
 from normswap.cli import checklist
 from normswap.cli.verify import Unchecked
+from normswap.experts.feature import foresee_gate
 from normswap.fuse.fusions import gated, rotary
 from normswap.fuse.method import Fusion, Place
 from normswap.reasons import Fallback
 from normswap.swap import block
-from normswap.swap.experts import foresee_gate
 
 _ATTENTION = r"Attention|Attn|MLA"
 _MLP = r"MLP|Mlp|FeedForward|Feedforward|FFN|Ffn|GLU|Glu|Dense|Expert$"
@@ -66,7 +66,7 @@ def count_experts(only: Sequence[str], workers: int) -> dict[str, str]:
             configs = map(_with_experts, _configs(source.cls))
             if (module := next(_instances(source.cls, configs), None)) is None:
                 reason = "its arguments could not be guessed"
-            elif not (reason := outcome(checklist.experts_item("", module), source.cls)):
+            elif not (reason := outcome(checklist.feature_item("", "", module), source.cls)):
                 gate = foresee_gate(module)
                 reason = f"only its gate is left, as {gate}" if isinstance(gate, Fallback) else ""
             outcomes[source.cls.__name__] = reason

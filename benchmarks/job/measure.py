@@ -23,7 +23,7 @@ from benchmarks.job.jobs import ACCUMULATION, Job
 from benchmarks.job.stages import Link, Stage
 from benchmarks.job.trainers import DEVICE
 from benchmarks.step import FLOOR
-from normswap.reasons import Reason
+from normswap.replay.reasons import ReplayReason
 
 _LIBRARIES = ("transformers", "trl", "peft", "accelerate")
 
@@ -153,7 +153,7 @@ class _Meter(transformers.TrainerCallback):
             figures["report"] = report.summary
             figures["norms_on_triton"] = sum(norm.backend == "triton" for norm in report.swapped)
             reasons = [site.reason for site in report.sites if site.computes == "replay"]
-            left = [reason for reason in reasons if reason not in ("", str(Reason.NO_GAIN))]
+            left = [reason for reason in reasons if reason not in ("", str(ReplayReason.NO_GAIN))]
             if left and DEVICE == "cuda":
                 raise RuntimeError(f"a block was not replayed: {left[0]}")
         self.link.tell(Stage.TIMED, **figures)

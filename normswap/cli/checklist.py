@@ -11,17 +11,16 @@ from torch import nn
 
 from normswap.cli import verify
 from normswap.cli.accuracy import Check
-from normswap.cli.experts import verify_experts
 from normswap.fuse.callees import callee_of
 from normswap.fuse.fusions import gated, modulation, rotary
 from normswap.fuse.method import Place
+from normswap.patched.state import state_of
 from normswap.recognize import activation
 from normswap.recognize.modules import original_class
 from normswap.recognize.probe import recognize
 from normswap.swap.block import BlockState
-from normswap.swap.experts import EXPERTS, foresee_gate
+from normswap.swap.features import FEATURES
 from normswap.swap.reporting import Entry, report
-from normswap.swap.state import state_of
 
 
 class Item(NamedTuple):
@@ -45,9 +44,10 @@ def distinct_items(model: nn.Module) -> list[Item]:
     placed = set()
     for prefix, module in modules.items():
         state = state_of(module)
-        if (prefix, EXPERTS) in taken:
-            items.append(experts_item(prefix, module))
-            placed.add((prefix, EXPERTS))
+        if state and (prefix, state.computes) in taken:
+            if item := feature_item(prefix, state.computes, module):
+                items.append(item)
+                placed.add((prefix, state.computes))
         for place in state.block.places if isinstance(state, BlockState) and state.block else ():
             name = f"{prefix}.{place.name}" if prefix else place.name
             if (name, place.fusion.name) in taken and not place.refusal:
@@ -73,9 +73,12 @@ def site_item(name: str, module: nn.Module, place: Place) -> Item:
     return _unchecked(name, computes, (original_class(module).__qualname__, place.name))
 
 
-def experts_item(name: str, module: nn.Module) -> Item:
-    key = (original_class(module), foresee_gate(module))
-    return Item(name, EXPERTS, key, functools.partial(verify_experts, module))
+def feature_item(name: str, computes: str, module: nn.Module) -> Item | None:
+    """`None` unless a feature can make an example of the module."""
+    for example in filter(None, (feature.example(module) for feature in FEATURES)):
+        run = functools.partial(verify.verify_example, module, example)
+        return Item(name, computes, example.key, run)
+    return None
 
 
 def _norm_item(entry: Entry, norm: nn.Module) -> Item:

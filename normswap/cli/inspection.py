@@ -13,6 +13,8 @@ from torch import nn
 from normswap.cli import checklist, folders
 from normswap.cli.errors import UsageError
 from normswap.cli.verify import Unchecked
+from normswap.patched.options import Options
+from normswap.spec import Kernel
 from normswap.swap import patching
 from normswap.swap.reporting import report
 
@@ -29,7 +31,7 @@ class Verification:
 
 def run(options: argparse.Namespace) -> int:
     model = folders.load_on_meta(options.model, options.trust_remote_code)
-    patching.apply(model, "auto", fuse=True, exclude=(), strict=False)
+    patching.apply(model, Options(Kernel.AUTO))
     found = report(model)
     checks = _verify(model) if options.verify else Verification()
     if options.json:

@@ -9,14 +9,16 @@ from torch import nn
 
 from normswap.cli.advice import NOISE
 from normswap.cli.timing import Step
-from normswap.replay.hooks import outcomes
+from normswap.reasons import Reason
+from normswap.swap.reporting import report
 
 _BUSY = 0.7
 """If the GPU works for a larger share of a step, copying the weights costs most of the gain."""
 
 
 def measured(model: nn.Module, seconds: float, without: float) -> str:
-    found = [outcome for _, _, outcome in outcomes(model)]
+    entries = [entry for entry in report(model).sites if entry.computes == "replay"]
+    found = [None if e.backend == "graph" else e.reason or Reason.NOT_RUN for e in entries]
     line = f"{found.count(None)} of {len(found)} blocks were replayed"
     for reason, _ in Counter(filter(None, found)).most_common(1):
         line += f"; of the others, {reason}"

@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 from normswap.cli import checkpointing
+from normswap.patched import subclass
 from normswap.recognize.modules import original_class
-from normswap.swap import subclass
 from normswap.swap.survey import survey
 
 Step = Callable[[], Any]

@@ -18,6 +18,8 @@ from normswap.cli.accuracy import Check, Noise, device, evaluate, evaluate_exact
 from normswap.fuse.fusions import gated, modulation
 from normswap.fuse.fusions.rotary import Arguments, site_for
 from normswap.fuse.method import Fusion
+from normswap.patched.feature import Example
+from normswap.patched.options import Options
 from normswap.recognize.modules import argument_names, original_class
 from normswap.recognize.probe import recognize
 from normswap.spec import Kernel
@@ -30,6 +32,20 @@ _BATCH, _HEADS, _TOKENS, _HEAD = 2, 3, 5, 32
 
 class Unchecked(Exception):
     """Why no check can be made."""
+
+
+def verify_example(module: nn.Module, example: Example, dtype: torch.dtype) -> Check:
+    """A module that a feature takes over."""
+    original, inputs = example.shrink(patching.unpatch(copy.deepcopy(module)), Noise(dtype))
+    try:
+        theirs = evaluate(original, inputs, dtype)
+    except RuntimeError as error:
+        raise Unchecked(f"its own code does not run with smaller weights ({error})") from None
+    patched = copy.deepcopy(original)
+    patching.apply(patched, Options(Kernel.TRITON))
+    ours = evaluate(patched, inputs, dtype)
+    reason = report(patched).sites[0].reason
+    return judge(ours, theirs, evaluate_exactly(original.double(), inputs, dtype), reason)
 
 
 class _Norm(nn.Module):
@@ -167,7 +183,7 @@ def _compare(original: nn.Module, inputs: list[Tensor], fusion: Fusion | None) -
         # Some norms are written for parameters that stay in fp32.
         theirs = evaluate(original.float(), inputs, dtype)
     patched = copy.deepcopy(original)
-    patching.apply(patched, Kernel.TRITON, fuse=fusion is not None, exclude=(), strict=False)
+    patching.apply(patched, Options(Kernel.TRITON, fuse=fusion is not None))
     ours = evaluate(patched, inputs, dtype)
     found = report(patched)
     entries = [e for e in found.sites if e.computes == fusion.name] if fusion else found.swapped

@@ -11,18 +11,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
 
-from normswap.experts import node
-from normswap.experts.routing import Kept, Routing, route
-from normswap.experts.steps import Collect, Gate, Operands, Spread, Step
-from normswap.integrations import experts
-from normswap.integrations.experts import Matmul, Projection
-from normswap.integrations.peft_parameters import Factors
+from normswap.experts import interface, node, recognize
+from normswap.experts.gate import ExpertGate
+from normswap.experts.interface import Matmul, Projection
+from normswap.experts.peft import Factors
+from normswap.experts.reasons import ExpertsReason
+from normswap.experts.routing import Routing, SavedRouting, route
+from normswap.experts.steps import CollectStep, GateStep, Operands, SpreadStep, Step
 from normswap.layout import TensorMeta, describe
 from normswap.reasons import Fallback, Outcome, Reason, Unsupported
-from normswap.recognize import gate as gates
 from normswap.runtime import backend
-from normswap.runtime.modes import as_at_first, blocking_mode
-from normswap.spec import ExpertGate, Kernel
+from normswap.runtime.modes import blocking_mode, same_on_recompute
+from normswap.spec import Kernel
 from normswap.torch_internals import PARAMETERS, dispatch_mode_count, dispatch_modes, parameters_of
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -43,13 +43,15 @@ class FusedExperts:
         try:
             # Replay's audit must see every operator, and PEFT's merge would not pass it.
             is_audited = bool(adapters) and _is_audited()
-            if reason := experts.why_not(module) or (None if is_audited else blocking_mode()):
+            if reason := interface.why_not(module) or (None if is_audited else blocking_mode()):
                 raise Unsupported(reason)
             up, down = self._admit(module, x, choices, weights, adapters)
             # A checkpoint ends its recomputation by raising, so the outcome is noted first.
             self.outcome = None
             routing, weights = route(choices, weights, len(up.weight))
-            call = _Call(self.kernel, experts.grouped_matmul(), routing, adapters, is_audited)
+            call = _ExpertsCall(
+                self.kernel, interface.grouped_matmul(), routing, adapters, is_audited
+            )
             return call.run(module, x, weights, up, down, self._gate(module, up))
         except Unsupported as error:
             self.outcome = error.fallback
@@ -62,14 +64,14 @@ class FusedExperts:
             raise Unsupported(Reason.NOT_PLAIN)
         if reason := backend.why_not_triton(self.kernel, x.device):
             raise Unsupported(reason)
-        up, down = experts.projections(module)
+        up, down = interface.projections(module)
         factors = [tensor for adapter in adapters.values() for tensor in adapter[:2]]
         floats = [x, weights, up.weight, up.bias, down.weight, down.bias, *factors]
         if reason := why_unreadable(floats, choices) or _why_unfit(x, choices, weights, up, down):
             raise Unsupported(reason)
         if others := adapters.keys() - {up.name, down.name}:
-            raise Unsupported(Reason.ADAPTER_ELSEWHERE(*others))
-        if reason := experts.why_not_grouped(module, x, choices, bool(adapters)):
+            raise Unsupported(ExpertsReason.ADAPTER_ELSEWHERE(*others))
+        if reason := interface.why_not_grouped(module, x, choices, bool(adapters)):
             raise Unsupported(reason)
         return up, down
 
@@ -77,7 +79,7 @@ class FusedExperts:
         weight = up.weight
         rows = TensorMeta((weight.shape[2],), (), weight.dtype, weight.device)
         # Both runs of a checkpoint take the same gate, also if a hook has come or gone.
-        found = as_at_first(id(module), gates.solve(module, rows))  # type: ignore[arg-type]
+        found = same_on_recompute(id(module), recognize.solve(module, rows))  # type: ignore[arg-type]
         self.gate_outcome = found if isinstance(found, Fallback) else None
         return found if isinstance(found, ExpertGate) else None
 
@@ -126,7 +128,7 @@ class _Withheld(dict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         if name in self.names:
-            raise Unsupported(Reason.ADAPTED_WEIGHT_READ(name))
+            raise Unsupported(ExpertsReason.ADAPTED_WEIGHT_READ(name))
         return super().__getitem__(name)
 
 
@@ -144,7 +146,7 @@ def _withholding(module: Any, adapted: Collection[str]) -> Iterator[None]:
 
 
 @dataclass
-class _Call:
+class _ExpertsCall:
     kernel: Kernel
     matmul: Matmul
     routing: Routing
@@ -160,9 +162,11 @@ class _Call:
         down: Projection,
         gate: ExpertGate | None,
     ) -> Tensor:
-        kernel, routing, post_norm = self.kernel, self.routing, experts.post_norm_of(module)
-        first, last = Kept(routing), Kept(routing)
-        rows = self._step(Spread(kernel, up.weight.dtype), first, Operands(x), self._consumers(up))
+        kernel, routing, post_norm = self.kernel, self.routing, interface.post_norm_of(module)
+        first, last = SavedRouting(routing), SavedRouting(routing)
+        rows = self._step(
+            SpreadStep(kernel, up.weight.dtype), first, Operands(x), self._consumers(up)
+        )
         wide = self._project(up, rows)
         del rows
         # Where only a linear map follows the gate, the gate applies the weights. The second
@@ -172,13 +176,13 @@ class _Call:
         is_early &= down.weight.dtype != torch.float16
         if gate is None:
             with _withholding(module, self.adapters):
-                gated = experts.apply_gate(module, self._sum(wide))
+                gated = interface.apply_gate(module, self._sum(wide))
             rows = (self._checked(gated, down.weight.shape[1]),)
             del gated
         else:
             wide = wide._replace(weights=weights if is_early else None)
-            step = Gate(kernel, down.weight.dtype, gate)
-            rows = self._step(step, Kept(routing), wide, self._consumers(down))
+            step = GateStep(kernel, down.weight.dtype, gate)
+            rows = self._step(step, SavedRouting(routing), wide, self._consumers(down))
         del wide
         result = self._project(down, rows)
         del rows
@@ -187,10 +191,10 @@ class _Call:
                 normed = post_norm(self._sum(result), routing.experts.long())
             result = Operands(self._checked(normed, x.shape[1]))
         result = result._replace(weights=None if is_early else weights)
-        return self._step(Collect(kernel, x.dtype, len(x)), last, result)[0]
+        return self._step(CollectStep(kernel, x.dtype, len(x)), last, result)[0]
 
     def _step(
-        self, step: Step, routing: Kept, given: Operands, consumers: int = 1
+        self, step: Step, routing: SavedRouting, given: Operands, consumers: int = 1
     ) -> tuple[Tensor, ...]:
         if self.is_in_pytorch:
             return (step.formula(self.routing, given).to(step.dtype),)
@@ -218,8 +222,8 @@ class _Call:
     def _sum(self, addends: Operands) -> Tensor:
         if addends.more is None and addends.bias is None:
             return addends.x
-        step = Gate(self.kernel, addends.x.dtype, _NO_GATE)
-        return self._step(step, Kept(self.routing), addends)[0]
+        step = GateStep(self.kernel, addends.x.dtype, _NO_GATE)
+        return self._step(step, SavedRouting(self.routing), addends)[0]
 
 
 def _padded(adapter: Factors, projection: Projection) -> tuple[Tensor, Tensor]:

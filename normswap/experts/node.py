@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
-from normswap.experts.routing import Kept
+from normswap.experts.routing import SavedRouting
 from normswap.experts.steps import Gradients, Operands, Step
 from normswap.layout import describe
 from normswap.reasons import Unsupported
@@ -17,7 +17,9 @@ from normswap.runtime.modes import blocking_mode_now
 from normswap.torch_internals import direct_apply
 
 
-def run(step: Step, routing: Kept, given: Operands, consumers: int = 1) -> tuple[Tensor, ...]:
+def run(
+    step: Step, routing: SavedRouting, given: Operands, consumers: int = 1
+) -> tuple[Tensor, ...]:
     """The result, once for each consumer. A kernel then adds their gradients as it reads them."""
     if not is_grad_enabled():
         return (step.forward(routing.take(), given),) * consumers
@@ -28,7 +30,9 @@ def run(step: Step, routing: Kept, given: Operands, consumers: int = 1) -> tuple
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Step, Kept, int], *tensors: Any) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, call: tuple[Step, SavedRouting, int], *tensors: Any
+    ) -> tuple[Tensor, ...]:
         (ctx.step, ctx.routing, consumers), given = call, Operands(*tensors)
         ctx.like = Operands(*[t if t is None else (t.shape, t.dtype) for t in given])
         ctx.save_for_backward(*ctx.step.kept(given, Operands(*ctx.needs_input_grad[1:])))

@@ -44,7 +44,7 @@ def route(choices: Tensor, weights: Tensor, count: int) -> tuple[Routing, Tensor
     )
 
 
-class Kept:
+class SavedRouting:
     """A routing for one node's backward, which is saved now and not when that node is made.
 
     A checkpoint's second run stops at the last tensor that is saved. It so skips the last matmul.

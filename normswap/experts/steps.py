@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from normswap import reference
-from normswap.experts.kernels import launch, shares, sum_per_expert
-from normswap.spec import ExpertGate, Kernel
+from normswap.experts.gate import ExpertGate, expert_gate
+from normswap.experts.launcher import launch, shares, sum_per_expert
+from normswap.spec import Kernel
 
 
 class Operands(NamedTuple):
@@ -61,7 +61,7 @@ class Step:
 
 
 @dataclass
-class Spread(Step):
+class SpreadStep(Step):
     """From tokens to sorted rows."""
 
     def forward(self, routing: Any, given: Operands) -> Tensor:
@@ -84,7 +84,7 @@ class Spread(Step):
 
 
 @dataclass
-class Gate(Step):
+class GateStep(Step):
     gate: ExpertGate
 
     def kept(self, given: Operands, wanted: Operands) -> Operands:
@@ -112,12 +112,12 @@ class Gate(Step):
         value = given.total(routing)
         if self.gate.has_kink and given.more is None:
             value = value.to(given.x.dtype).float()
-        value = reference.expert_gate(self.gate, value)[-1]
+        value = expert_gate(self.gate, value)[-1]
         return value if given.weights is None else value * given.weights[routing.order, None]
 
 
 @dataclass
-class Collect(Step):
+class CollectStep(Step):
     """From sorted rows to the weighted sum for each of `tokens`."""
 
     tokens: int

@@ -46,7 +46,6 @@ class Fusion:
         calls: the role of its callee, unless `finds` finds that. Where the source cannot be read,
             each such callee is reported as left.
         is_part_of_norm: the report lists it with its norm, in `fused` or `unfused`.
-        compiles: `compiled/` looks for it in the graph of a method that has it.
     """
 
     name: str
@@ -56,7 +55,6 @@ class Fusion:
     resembles: Callable[[object], bool] = lambda callee: True
     calls: Role | None = None
     is_part_of_norm: bool = False
-    compiles: bool = False
 
 
 Roles = Mapping[str, Role | Fusion]

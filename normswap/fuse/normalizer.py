@@ -74,7 +74,7 @@ class Normalizer(Producer):
     """One norm's state. Its callee is the module, or the function with its other arguments.
 
     Attributes:
-        outcome: of the latest call. A compiled call leaves a token of `compiled/marks.py`.
+        outcome: of the latest call.
         small_width: if not zero, `auto` leaves inputs that are small for this width to ATen.
     """
 
@@ -83,7 +83,7 @@ class Normalizer(Producer):
 
     def __init__(self, kernel: Kernel, recompute: bool) -> None:
         super().__init__(kernel, recompute)
-        self.outcome: Outcome | str = Reason.NOT_RUN
+        self.outcome: Outcome = Reason.NOT_RUN
         self.small_width = 0
 
     def adopt(self, formula: NormFormula) -> None:

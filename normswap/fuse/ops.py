@@ -19,7 +19,7 @@ from normswap.reasons import Outcome, Reason
 from normswap.recognize import activation
 from normswap.recognize.modules import is_plain_call
 from normswap.recognize.probe import FunctionCall
-from normswap.runtime.modes import as_at_first
+from normswap.runtime.modes import same_on_recompute
 from normswap.torch_internals import tensor_hooks_of
 
 if TYPE_CHECKING:
@@ -134,7 +134,7 @@ class Activation(Op):
     def check(self, call: Deferred, operands: Indices) -> Outcome:
         callee = call.values[operands[0]]
         is_plain = not isinstance(callee, nn.Module) or is_plain_call(callee)
-        if reason := as_at_first(id(callee), None if is_plain else Reason.HOOKED):
+        if reason := same_on_recompute(id(callee), None if is_plain else Reason.HOOKED):
             return reason
         formula = activation.recognize(callee)
         call.settings += (formula,)
@@ -160,7 +160,7 @@ class Norm(Op):
         if self.keywords is None:
             if (normalizer := normalizer_of(callee)) is None:
                 return Reason.NOT_SWAPPED
-            if reason := as_at_first(
+            if reason := same_on_recompute(
                 id(callee), None if normalizer.admits(callee) else Reason.HOOKED
             ):
                 return reason
@@ -176,7 +176,7 @@ class Norm(Op):
         if call.inner:
             # If only the sum is used, autograd would call a hook on a parameter with `None`.
             is_hooked = any(p is not None and tensor_hooks_of(p) for p in parameters)
-            if reason := as_at_first(
+            if reason := same_on_recompute(
                 (id(normalizer), "weight"), Reason.HOOKED if is_hooked else None
             ):
                 return reason

@@ -19,7 +19,7 @@ from normswap.runtime import dtensor, latest
 from normswap.runtime.cache import LayoutCache
 from normswap.runtime.cached_cast import as_addend
 from normswap.runtime.call import Route
-from normswap.runtime.modes import as_at_first, blocking_mode
+from normswap.runtime.modes import blocking_mode, same_on_recompute
 from normswap.spec import Kernel, Operands
 from normswap.torch_internals import any_autocast, children_of
 
@@ -123,7 +123,7 @@ class Site(Producer):
         call = self._start(owner, leaves)
         if call.is_open:
             crosses = self.expression.crosses
-            if crosses and (reason := as_at_first(self, why_not_harmless(owner, crosses))):
+            if crosses and (reason := same_on_recompute(self, why_not_harmless(owner, crosses))):
                 call.close(self.finish(call))
                 call.reason = reason
             elif call.inner:
@@ -183,7 +183,7 @@ class Site(Producer):
 
     def _is_private(self, owner: nn.Module, maker: str) -> bool:
         is_private = not maker or is_linear(children_of(owner).get(maker))
-        return not as_at_first((self, maker), None if is_private else Reason.HOOKED)
+        return not same_on_recompute((self, maker), None if is_private else Reason.HOOKED)
 
     def finish(self, call: Deferred) -> Any:
         """Computes an open call: in one kernel, or else by the original code."""

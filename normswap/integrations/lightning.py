@@ -45,7 +45,7 @@ class Hooks:
     A loop on Fabric may call any of them with arguments of its own, and is then ignored.
     """
 
-    strict: bool
+    strict: Any
     _apply: Callable[..., list[str]]
     _patch: Callable[..., None]
     _after_step: Callable[..., None]

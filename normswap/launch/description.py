@@ -6,6 +6,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import triton
+
 from normswap.kernels.partials import sum_partials
 from normswap.launch import tiles
 from normswap.launch.compile import DeviceProperties, Integer, Launch, Pointer
@@ -50,5 +52,5 @@ class Description:
             rows,
             columns,
         )
-        grid = (-(-width // columns), 1)
+        grid = (triton.cdiv(width, columns), 1)
         self.launches.append(Launch(sum_partials, grid, arguments, 4 if rows <= 256 else 8))

@@ -55,7 +55,7 @@ class Function(NamedTuple):
     shared_memory: int
 
 
-class _Block(threading.local):
+class _PackedLaunch(threading.local):
     """A launch in memory: its configuration, its arguments and a table of their addresses.
 
     The driver reads it without the GIL, so each thread has its own.
@@ -97,7 +97,7 @@ def bind(
     config = _CONFIG.pack(*grid, 1, threads, 1, 1, shared_memory)
     words = [struct.pack(*scalar).ljust(_WORD, b"\0") for scalar in scalars]
     contents = b"".join([config.ljust(_START + _WORD * len(slots), b"\0"), *words])
-    block = _Block(handle, contents, len(slots) + per_call)
+    block = _PackedLaunch(handle, contents, len(slots) + per_call)
     launch, address, pick = library().cuLaunchKernelEx, Tensor.data_ptr, picker(*slots)
     fallback: Run | None = None
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import triton
 
 from normswap import spec as stages
 from normswap.kernels.access import Sizes
@@ -229,7 +230,9 @@ class Folded:
     def _constants(self, tile: tiles.Tile) -> Constants:
         spec, quant, norm = self.spec, self.spec.quant or links.NO_QUANT, self.spec.normalize
         rotation = spec.rotation
-        pieces = rotation.head // rotation.run if rotation else -(-self.width // tile.columns)
+        pieces = (
+            rotation.head // rotation.run if rotation else triton.cdiv(self.width, tile.columns)
+        )
         wide = torch.float64 if torch.float64 in (self.dtype, spec.out_dtype) else torch.float32
         linked = links.link(spec, self.views, self.shared, self.gradients)
         return Constants(

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
+import triton
 
 from normswap.kernels import groups as kernels
 from normswap.kernels.channels import Sizes, Strides
@@ -26,7 +27,7 @@ _LONGEST_WHOLE_GROUP = 2**17
 """Bytes. One program reads a group twice, and all programs' groups should stay in the cache."""
 
 
-class Tile(NamedTuple):
+class GroupTile(NamedTuple):
     """`rows` channels by `columns` positions. `whole`: one program takes all of a group's tiles."""
 
     rows: int
@@ -105,7 +106,7 @@ def backward(
 
 def choose(
     x: TensorMeta, group_size: int, transposes: bool, is_backward: bool, card: DeviceProperties
-) -> Tile:
+) -> GroupTile:
     """`transposes`: some tensor of the launch has its channels last."""
     samples, channels, positions = x.shape[0], x.shape[1], math.prod(x.shape[2:])
     # Few widths, so that images of many sizes compile few kernels.
@@ -113,17 +114,19 @@ def choose(
     columns = max(fitting, default=_WIDTHS[0])
     if transposes:
         rows = min(power_of_two(channels), 64)
-        return Tile(rows, min((4096 if is_backward else 8192) // rows, columns), 4, whole=False)
+        return GroupTile(
+            rows, min((4096 if is_backward else 8192) // rows, columns), 4, whole=False
+        )
     fills_card = samples * channels // group_size >= card.processors
     if not fills_card or group_size * positions * x.dtype.itemsize > _LONGEST_WHOLE_GROUP:
         columns = min(columns, 2048)
-        return Tile(min(2048 // columns, power_of_two(channels)), columns, 4, whole=False)
+        return GroupTile(min(2048 // columns, power_of_two(channels)), columns, 4, whole=False)
     # With large programs few groups are under way, and more of each is still in the cache.
     tile_bytes, per_thread = (2**15, 8) if is_backward else (2**14, 16)
     rows = math.gcd(group_size, max(tile_bytes // x.dtype.itemsize // columns, 1))
     lanes = 32 if card.target is None else card.target.warp_size
     threads = min(rows * columns // per_thread, 1024)
-    return Tile(rows, columns, max(threads // lanes, 2), whole=True)
+    return GroupTile(rows, columns, max(threads // lanes, 2), whole=True)
 
 
 def _position_stride(view: TensorMeta) -> int | None:
@@ -166,8 +169,8 @@ class _Problem:
         self.groups = x.shape[0] * spec.groups
         self.last = [name for name, s in self.strides.items() if s.channel == 1 != s.position]
         self.tile = choose(x, self.group_size, bool(self.last), gradients is not None, card)
-        self.chunks = -(-self.positions // self.tile.columns)
-        self.tiles = x.shape[0] * -(-x.shape[1] // self.tile.rows) * self.chunks
+        self.chunks = triton.cdiv(self.positions, self.tile.columns)
+        self.tiles = x.shape[0] * triton.cdiv(x.shape[1], self.tile.rows) * self.chunks
         if (
             max(self.tiles, self.positions + self.tile.columns, 3 * x.shape[0] * x.shape[1])
             >= 2**31
@@ -191,7 +194,7 @@ class _Problem:
             name: Strides(*[1 if step == 1 else _integer(step, "i64") for step in steps])
             for name, steps in self.strides.items()
         }
-        own_tiles = -(-self.group_size // self.tile.rows) * self.chunks
+        own_tiles = triton.cdiv(self.group_size, self.tile.rows) * self.chunks
         counts = [Integer(count, type="i32") for count in (self.chunks, own_tiles)]
         arguments = (
             IO._make(map(pointers.get, IO._fields)),

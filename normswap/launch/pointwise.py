@@ -6,18 +6,25 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+import triton
 
 from normswap.kernels.pointwise import BLOCK, logit_kernel, normal_kernel
-from normswap.launch.compile import TRITON_DTYPES, DeviceProperties, Integer, Launch, Pointer
+from normswap.launch.compile import (
+    TRITON_DTYPES,
+    DeviceProperties,
+    Integer,
+    Launch,
+    Pointer,
+    device_properties,
+)
 from normswap.launch.geometry import merge
-from normswap.layout import TensorMetas
 
 
 class IO(NamedTuple):
     out: Any
-    mean: Any
-    std: Any
-    seed: Any
+    mean: Any = None
+    std: Any = None
+    seed: Any = None
 
 
 class Numbers(NamedTuple):
@@ -26,8 +33,10 @@ class Numbers(NamedTuple):
     eps: float = -1.0
 
 
-def launch(views: TensorMetas, numbers: Numbers, card: DeviceProperties) -> Launch:
+def launch(metas: IO, numbers: Numbers, card: DeviceProperties | None = None) -> Launch:
     """A launch over "out" in memory order: draws if there is a seed, else logits."""
+    views = {name: meta for name, meta in metas._asdict().items() if meta}
+    card = card or device_properties(metas.out.device)
     out, strided = views["out"], [name for name in views if name != "seed"]
     sizes, levels = merge(out.shape, out.order, [views[name].strides for name in strided])
     count, wide = math.prod(sizes), torch.promote_types(out.dtype, torch.float32)
@@ -48,7 +57,7 @@ def launch(views: TensorMetas, numbers: Numbers, card: DeviceProperties) -> Laun
     kernel = normal_kernel if "seed" in views else logit_kernel
     # Keeps the logarithm of a subnormal number finite.
     options = (("enable_reflect_ftz", kernel is normal_kernel),)
-    return Launch(kernel, (-(-count // BLOCK.value), 1), arguments, 4, options)
+    return Launch(kernel, (triton.cdiv(count, BLOCK.value), 1), arguments, 4, options)
 
 
 def _integer(value: int) -> Integer:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Sequence
 
 import torch
+import triton
 
 from normswap.launch import tiles
 from normswap.launch.compile import DeviceProperties
@@ -46,7 +47,7 @@ def forward(spec: Spec, operands: TensorMetas, card: DeviceProperties) -> Descri
 
     folded = Folded(spec, x, views, _shared(spec, operands, x.shape, None))
     tile = tiles.choose(folded.problem(), card)
-    result.launches.append(folded.launch(tile, -(-folded.rows // tile.rows)))
+    result.launches.append(folded.launch(tile, triton.cdiv(folded.rows, tile.rows)))
     return result
 
 

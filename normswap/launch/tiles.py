@@ -9,6 +9,8 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
+import triton
+
 from normswap.launch.compile import DeviceProperties
 
 
@@ -69,14 +71,14 @@ IN_FLIGHT = 36 * 1024
 
 def power_of_two(n: int) -> int:
     """The smallest one that is at least `n`."""
-    return 1 << max(n - 1, 0).bit_length()
+    return triton.next_power_of_2(max(n, 1))
 
 
 @functools.cache
 def choose(problem: Problem, card: DeviceProperties) -> Tile:
     """The rules are fitted to `python -m benchmarks.tune`."""
     columns = problem.columns or _columns(problem)
-    covered = (problem.pieces or -(-problem.width // columns)) * columns
+    covered = (problem.pieces or triton.cdiv(problem.width, columns)) * columns
     # A transposed tile needs eight rows to read whole memory sectors.
     fewest_rows = 8 if problem.transposed else 1
     if fewest_rows * covered * (problem.live - problem.backward) > REGISTERS:
@@ -99,7 +101,7 @@ def _columns(problem: Problem) -> int:
     width, columns = problem.width, max(power_of_two(problem.width), 4)
     is_cheap_to_pad = problem.backward and not problem.transposed and 640 < width <= 4096
     waste = 1.34 if is_cheap_to_pad else 1.15
-    while columns > 32 and -(-width // columns) * columns > waste * width:
+    while columns > 32 and triton.cdiv(width, columns) * columns > waste * width:
         columns //= 2
     return columns
 
@@ -125,7 +127,7 @@ def _backward(problem: Problem, columns: int, covered: int, card: DeviceProperti
         # A thread adds up the gradients of its adjacent rows at once: eight leave room for more.
         per_warp *= 2 if problem.vector == 8 else 1
         rows = _clamp(_fitting(8 * per_warp, covered), 8, 32)
-        warps = _clamp(power_of_two(-(-rows * covered // per_warp)), 2, 16)
+        warps = _clamp(power_of_two(triton.cdiv(rows * covered, per_warp)), 2, 16)
         # A row in one piece takes three times the shuffles.
         columns = problem.columns or min(columns, 16 * warps)
     else:
@@ -140,7 +142,7 @@ def _backward(problem: Problem, columns: int, covered: int, card: DeviceProperti
         fewest = 1 if covered > 4 * columns and is_light else 2
         # A row that overflows the registers anyway spills least with the fewest threads.
         most = 16 if 40960 < covered * problem.live <= REGISTERS else 8
-        warps = _clamp(power_of_two(-(-wanted // per_warp)), fewest, most)
+        warps = _clamp(power_of_two(triton.cdiv(wanted, per_warp)), fewest, most)
         rows = _fitting(warps * per_warp, covered)
     reloads_weight = not problem.transposed and rows * covered * problem.live > 0.75 * REGISTERS
     tile_bytes = rows * covered * (problem.loaded + reloads_weight * problem.parameter_bytes)

@@ -15,20 +15,21 @@ import torch
 from torch import Tensor
 
 from normswap.layout import TensorMeta, meta_of
-from normswap.lora import kernels, philox
+from normswap.lora import host, launches
 from normswap.lora.mask import Mask
-from normswap.runtime import backend
+from normswap.runtime import backend, philox
+from normswap.runtime.launcher import Run
 from normswap.spec import Kernel
 
 
 class Settings(NamedTuple):
-    """`dropout(x.to(drawn_in), p).to(dtype)`. With a `rank`, our kernel multiplies that by `a`.
+    """`dropout(x.to(dropout_dtype), p).to(dtype)`. With a `rank`, that is multiplied by `a`.
 
     `at` says where `a` and the product lie among the factors.
     """
 
     p: float
-    drawn_in: torch.dtype
+    dropout_dtype: torch.dtype
     dtype: torch.dtype
     kernel: Kernel
     rank: int = 0
@@ -40,11 +41,11 @@ class Dropout:
 
     def __init__(self, x: TensorMeta, settings: Settings, grid: philox.Grid | None = None) -> None:
         self.x, self.settings, self._grid = x, settings, grid
-        self.scale = philox.scale_of(settings.p, settings.drawn_in)
-        self._may_draw = x.device.type == "cuda" and kernels.can_read(x)
-        self._runs: dict[tuple[bool, bool], kernels.Run | None] = {}
-        self._new_rows = kernels.allocator(x.shape, settings.dtype, x.device)
-        self._new_mask = kernels.allocator((math.prod(x.shape) // 8,), torch.int8, x.device)
+        self.scale = philox.scale_of(settings.p, settings.dropout_dtype)
+        self._may_draw = x.device.type == "cuda" and host.can_read(x)
+        self._runs: dict[tuple[bool, bool], Run | None] = {}
+        self._new_rows = host.allocator(x.shape, settings.dtype, x.device)
+        self._new_mask = host.allocator((math.prod(x.shape) // 8,), torch.int8, x.device)
 
     def on_triton(
         self, x: Tensor, factors: Tensor | None, needs_mask: bool = True, needs_rows: bool = True
@@ -65,11 +66,11 @@ class Dropout:
 
     def in_pytorch(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The dropped input, and a `Mask`'s data."""
-        p, drawn_in, dtype, kernel, *_ = self.settings
-        dropped, is_kept = torch.native_dropout(x.detach().to(drawn_in), p, True)
+        p, dropout_dtype, dtype, kernel, *_ = self.settings
+        dropped, is_kept = torch.native_dropout(x.detach().to(dropout_dtype), p, True)
         return dropped.to(dtype).contiguous(), Mask.of(is_kept, self.scale, kernel).data
 
-    def _bind(self, needs_mask: bool, needs_rows: bool) -> kernels.Run | None:
+    def _bind(self, needs_mask: bool, needs_rows: bool) -> Run | None:
         x, (p, _, dtype, kernel, rank, at) = self.x, self.settings
         checked = self.settings._replace(p=0.3, at=(0, 0))
         if not (grid := self._grid or _checked_grid(x.device, x.dtype, checked)):
@@ -77,7 +78,7 @@ class Dropout:
         self._draws = philox.Draws(x.device, math.prod(x.shape), p, grid)
         sizes = math.prod(x.shape[:-1]), x.shape[-1], rank, at
         settings = *sizes, x.dtype, dtype, needs_mask, needs_rows, self.scale
-        return kernels.bind("down", kernel, x.device, *settings, *grid)
+        return host.bind(launches.down, kernel, x.device, *settings, *grid)
 
 
 @functools.cache
@@ -85,12 +86,12 @@ def _checked_grid(
     device: torch.device, source: torch.dtype, settings: Settings
 ) -> philox.Grid | None:
     """The grid with which our kernel repeats ATen's for these dtypes, if there is one."""
-    drawn_in = settings.drawn_in
+    dropout_dtype = settings.dropout_dtype
     # ATen rounds to the dtype that it drops, and our kernel only to the last one.
-    is_exact = drawn_in is torch.float32 or source is drawn_in is settings.dtype
+    is_exact = dropout_dtype is torch.float32 or source is dropout_dtype is settings.dtype
     if torch.version.hip or not is_exact:
         return None
-    for grid in philox.likely_grids(device, drawn_in):
+    for grid in philox.likely_grids(device, dropout_dtype):
         # Part of one turn of ATen's threads, and an odd and an even number of turns.
         turn = 4 * grid.threads // 1024
         counts = [3, 2 * turn + 3, 4 * turn - 3]
@@ -98,7 +99,7 @@ def _checked_grid(
         if all(_repeats_aten(x.to(source), settings, grid) for x in inputs):
             return grid
     backend.warn_once(
-        f"normswap leaves LoRA's dropout in {drawn_in} to PyTorch, which is slower: "
+        f"normswap leaves LoRA's dropout in {dropout_dtype} to PyTorch, which is slower: "
         "its kernel does not draw the masks that this PyTorch does."
     )
     return None

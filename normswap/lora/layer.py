@@ -5,26 +5,25 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled, nn
 
-from normswap.integrations import peft
 from normswap.layout import PLAIN_TYPES, TensorMeta, describe
-from normswap.lora import node
-from normswap.lora.plan import Layer, Plan, plan_for
+from normswap.lora import node, peft
+from normswap.lora.reasons import LoraReason
 from normswap.reasons import Fallback, Outcome, Reason
 from normswap.runtime import backend, latest
 from normswap.runtime.cache import LayoutCache
 from normswap.runtime.cached_cast import LINEAR_FORWARD, take_cast
 from normswap.runtime.modes import (
-    as_at_first,
     autocast_dtype,
     blocking_mode_now,
     device_type,
     keeps_saved_tensors,
+    same_on_recompute,
 )
 from normswap.runtime.recompute import Layout, Recomputation
 from normswap.spec import Kernel
@@ -37,13 +36,16 @@ from normswap.torch_internals import (
     weight_and_bias,
 )
 
+if TYPE_CHECKING:
+    from normswap.lora.plan import AdapterPlan
+
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _SKIPPED = (LINEAR_FORWARD, nn.Dropout.forward, F.linear, F.dropout)
 """The functions that PEFT's code would call, as they were before anybody replaced them."""
 _CALL_BASE = Reason.NOT_PLAIN
 """In place of a plan, if the base layer's tensors stand in the way, or the result that it gave."""
 
-_plans: defaultdict[object, LayoutCache[Plan | Fallback]] = defaultdict(LayoutCache)
+_plans: defaultdict[object, LayoutCache[AdapterPlan | Fallback]] = defaultdict(LayoutCache)
 """By the adapter's shapes, so that a layer meets the plan that its sibling has just used."""
 
 
@@ -61,7 +63,9 @@ class FusedLora:
         if not isinstance(adapter, peft.Adapter):
             self.outcome = adapter
             return None
-        self.outcome = as_at_first(id(layer), _why_watched(adapter)) or _why_not(x, self.kernel)
+        self.outcome = same_on_recompute(id(layer), _why_watched(adapter)) or _why_not(
+            x, self.kernel
+        )
         if not adapter.is_disabled:
             self._was_watched = bool(self.outcome)
         elif self._was_watched and not is_grad_enabled():
@@ -71,12 +75,12 @@ class FusedLora:
             return None
         base, output, weight, addend = adapter.base, latest.unchanged(x), None, None
         if type(base) is nn.Linear:
-            if not as_at_first(id(base), None if is_called_plainly(base) else Reason.HOOKED):
+            if not same_on_recompute(id(base), None if is_called_plainly(base) else Reason.HOOKED):
                 weight, addend = weight_and_bias(base)
         plan = self._find(adapter, x, weight, addend, output)
         if plan is _CALL_BASE:
             plan, weight = self._find(adapter, x, None, None, output), None
-        if not isinstance(plan, Plan):
+        if isinstance(plan, Fallback):
             self.outcome = plan
             return None
         if weight is not None:
@@ -94,8 +98,8 @@ class FusedLora:
             if isinstance(again := peft.active_adapter(layer), peft.Adapter):
                 adapter = again
             is_tensor = type(addend) in PLAIN_TYPES
-            if not is_tensor or not isinstance(
-                plan := self._find(adapter, x, None, addend, output), Plan
+            if not is_tensor or isinstance(
+                plan := self._find(adapter, x, None, addend, output), Fallback
             ):
                 self.outcome = Reason.NOT_PLAIN
                 return peft.add_adapter(adapter, x, addend)
@@ -103,7 +107,7 @@ class FusedLora:
 
     def _find(
         self, adapter: peft.Adapter, x: Tensor, weight: Any, addend: Any, output: Any
-    ) -> Plan | Fallback:
+    ) -> AdapterPlan | Fallback:
         _, a, b, scale, p, _, _, casts_input, casts_result = adapter
         if type(a) not in PLAIN_TYPES or type(b) not in PLAIN_TYPES:
             return Reason.ADAPTER_NOT_PLAIN
@@ -123,7 +127,7 @@ class FusedLora:
 
     def _fuse(
         self,
-        plan: Plan,
+        plan: AdapterPlan,
         adapter: peft.Adapter,
         x: Tensor,
         weight: Tensor | None,
@@ -154,7 +158,7 @@ def _why_watched(adapter: peft.Adapter) -> Outcome:
         # FLOP counters and selective checkpoints know a linear layer by its operator.
         return Reason.MODE(type(dispatch_modes()[0]).__name__)
     if not is_called_plainly(*adapter.parts):
-        return Reason.ADAPTER_HOOKED
+        return LoraReason.ADAPTER_HOOKED
     if (now := (nn.Linear.forward, nn.Dropout.forward, F.linear, F.dropout)) == _SKIPPED:
         return None
     return Reason.REPLACED(
@@ -172,7 +176,10 @@ def _why_not(x: Any, kernel: Kernel) -> Outcome:
 
 def _plan(
     adapter: peft.Adapter, metas: Sequence[Any], autocast: torch.dtype | None, kernel: Kernel
-) -> Plan | Fallback:
+) -> AdapterPlan | Fallback:
+    # This imports Triton.
+    from normswap.lora.plan import LayerMeta, plan_for
+
     def computed_in(dtype: torch.dtype) -> torch.dtype:
         return autocast if autocast and dtype is not torch.float64 else dtype
 
@@ -188,9 +195,9 @@ def _plan(
         return Reason.NO_DATA
     if x.shape[-1:] != a.shape[1:] or b.shape[1:] != a.shape[:1]:
         return Reason.SHAPES(x.shape, a.shape)
-    drawn_in, narrow = adapter.input_dtype(x.dtype), computed_in(a.dtype)
-    if not (computed_in(drawn_in) is narrow is computed_in(b.dtype)):
-        return Reason.ADAPTER_DTYPES
+    dropout_dtype, adapter_dtype = adapter.input_dtype(x.dtype), computed_in(a.dtype)
+    if not (computed_in(dropout_dtype) is adapter_dtype is computed_in(b.dtype)):
+        return LoraReason.ADAPTER_DTYPES
     dtype = given = computed_in(x.dtype)
     if weight:
         shapes = [(weight, (b.shape[0], a.shape[1])), (addend, b.shape[:1])]
@@ -201,9 +208,9 @@ def _plan(
     elif addend:
         if not is_plain(addend) or addend.shape != (*x.shape[:-1], b.shape[0]):
             return _CALL_BASE
-        dtype = adapter.result_dtype(addend.dtype, narrow)
-    settings = float(adapter.scale), adapter.p, given, drawn_in, narrow, dtype, kernel
-    return plan_for(Layer(x, addend, a, b, *settings))
+        dtype = adapter.result_dtype(addend.dtype, adapter_dtype)
+    settings = float(adapter.scale), adapter.p, given, dropout_dtype, adapter_dtype, dtype, kernel
+    return plan_for(LayerMeta(x, addend, a, b, *settings))
 
 
 def _cast(x: Tensor, dtype: torch.dtype, linear: nn.Module) -> Tensor:
@@ -215,12 +222,12 @@ def _cast(x: Tensor, dtype: torch.dtype, linear: nn.Module) -> Tensor:
 
 
 def _drop_inputs(
-    y: Any, x: Tensor, recomputation: Recomputation, plan: Plan, mask: Tensor | None
+    y: Any, x: Tensor, recomputation: Recomputation, plan: AdapterPlan, mask: Tensor | None
 ) -> None:
     """`recompute=True`: the node keeps the mask, and gets `x` from the kernel that made it."""
 
     def dropped(layout: Layout) -> Tensor:
-        again, dtype = recomputation.unpack(layout), plan.layer.narrow
+        again, dtype = recomputation.unpack(layout), plan.layer.adapter_dtype
         return again.to(dtype) if mask is None else plan.mask(mask).apply(again, dtype)
 
     saved, handles = y.grad_fn.saved_tensors, saved_tensor_handles(y.grad_fn)

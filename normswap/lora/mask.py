@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from normswap.layout import meta_of
-from normswap.lora import kernels
+from normswap.lora import host, launches
 from normswap.spec import Kernel
 
 _LARGEST_RANK = 128
@@ -38,14 +38,14 @@ class Mask(NamedTuple):
 
     def _serves(self, rows: Tensor) -> bool:
         """Whether a kernel can take both."""
-        is_readable = self.is_packed and kernels.is_dense(meta_of(self.data))
-        return is_readable and kernels.can_read(meta_of(rows))
+        is_readable = self.is_packed and host.is_dense(meta_of(self.data))
+        return is_readable and host.can_read(meta_of(rows))
 
     def apply(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
         """The dropped `rows` in `dtype`, without a gradient."""
         if self._serves(rows):
             settings = (rows.numel(), rows.dtype, dtype, self.scale)
-            if run := kernels.bind("apply", self.kernel, rows.device, *settings):
+            if run := host.bind(launches.apply, self.kernel, rows.device, *settings):
                 out = torch.empty_like(rows, dtype=dtype)
                 run((rows, self.data, out))
                 return out
@@ -62,10 +62,10 @@ class Mask(NamedTuple):
         """`apply(low @ a)`, for a fresh `low`."""
         (rows, rank), width = low.shape, a.shape[1]
         out = low.new_empty((rows, width))
-        fits = a.dtype in kernels.HALF and rank <= _LARGEST_RANK and kernels.is_dense(meta_of(a))
+        fits = a.dtype in host.HALF and rank <= _LARGEST_RANK and host.is_dense(meta_of(a))
         if fits and self._serves(out):
             settings = (rows, width, rank, (0, 0), low.dtype, self.scale, True)
-            if run := kernels.bind("up", self.kernel, low.device, *settings):
+            if run := host.bind(launches.up, self.kernel, low.device, *settings):
                 run((low, a, self.data, None, out))
                 return out
         return self.apply(torch.mm(low, a, out=out), low.dtype)

@@ -10,22 +10,24 @@ and `addend` is the bias. Without a `weight`, `addend` is that layer's whole res
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
 from normswap.layout import describe
-from normswap.lora.plan import Down, Plan
 from normswap.torch_internals import direct_apply, dispatch_mode_count, dual_level, set_grad_enabled
+
+if TYPE_CHECKING:
+    from normswap.lora.plan import AdapterPlan, Down
 
 SAVED_INPUTS = (0, 4)
 """Where `dropped` and `x` lie among the node's saved tensors."""
 
 
 def run(
-    plan: Plan,
+    plan: AdapterPlan,
     down: Down,
     x: Tensor,
     weight: Tensor | None,
@@ -68,7 +70,7 @@ class _Node(torch.autograd.Function):
     """It returns `dropped` and the factors too, so that a double backward can pass through them."""
 
     @staticmethod
-    def forward(ctx: Any, computed: tuple[Plan, Tensor, Down], *operands: Any) -> Any:
+    def forward(ctx: Any, computed: tuple[AdapterPlan, Tensor, Down], *operands: Any) -> Any:
         ctx.plan, y, (factors, dropped, mask, _) = computed
         _, for_x, for_weight, _, for_a, for_b = ctx.needs_input_grad
         ctx.save_for_backward(
@@ -121,7 +123,7 @@ def _plus(first: Tensor | None, second: Tensor) -> Tensor:
 
 
 def _in_pytorch(
-    plan: Plan,
+    plan: AdapterPlan,
     dy: Tensor | None,
     dropped: Any,
     factors: Tensor,

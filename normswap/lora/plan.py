@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from normswap.layout import TensorMeta, describe
-from normswap.lora import dropout, kernels
+from normswap.lora import dropout, host, launches
 from normswap.lora.mask import Mask
 from normswap.runtime.cache import LayoutCache, Tensors
 from normswap.spec import Kernel
@@ -32,13 +32,13 @@ None has a gradient. The last two tensors may be unwritten, if the call did not 
 Backward = Callable[..., tuple[Tensor | None, Tensor | None, Tensor | None]]
 
 
-class Layer(NamedTuple):
+class LayerMeta(NamedTuple):
     """What a plan is made for.
 
     Attributes:
         x: the input, as it is given. It is cast to `given` for the matmuls.
         addend: the base layer's bias, or the whole result of one that was called.
-        drawn_in, narrow, dtype: those of the dropout, of the factors and of the result.
+        dropout_dtype, adapter_dtype, dtype: those of the dropout, of the factors and of the result.
     """
 
     x: TensorMeta
@@ -48,44 +48,46 @@ class Layer(NamedTuple):
     scale: float
     p: float
     given: torch.dtype
-    drawn_in: torch.dtype
-    narrow: torch.dtype
+    dropout_dtype: torch.dtype
+    adapter_dtype: torch.dtype
     dtype: torch.dtype
     kernel: Kernel
 
 
-def plan_for(layer: Layer) -> Plan:
+def plan_for(layer: LayerMeta) -> AdapterPlan:
     x, addend, a, b, *_ = layer
     y = x._replace(shape=(*x.shape[:-1], b.shape[0])).dense()
     # Triton's products of fp32 are either less exact or slower than cuBLAS's.
-    is_half = layer.narrow in kernels.HALF and layer.dtype is layer.given is layer.narrow
+    is_half = layer.adapter_dtype in host.HALF and layer.dtype is layer.given is layer.adapter_dtype
     fits = a.shape[0] <= _LARGEST_RANK and math.prod(x.shape[:-1]) * a.shape[0] < 2**30
     result = addend if addend and addend.shape == y.shape else y
-    is_readable = all(map(kernels.can_read, [x, y, a, result])) and kernels.is_dense(b)
+    is_readable = all(map(host.can_read, [x, y, a, result])) and host.is_dense(b)
     if is_half and fits and is_readable and (plan := KernelPlan(layer)).is_built:
         return plan
-    return Plan(layer)
+    return AdapterPlan(layer)
 
 
-class Plan:
+class AdapterPlan:
     """The narrow matmuls are PyTorch's. Only the dropout may be a kernel of ours."""
 
     multiplies_in_kernels = False
 
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: LayerMeta) -> None:
         self.layer, x = layer, layer.x
         (self.rank, self.width), self.out = layer.a.shape, layer.b.shape[0]
         self.rows = math.prod(x.shape[:-1])
         self.b_at = self.rank * self.width
         self.low_at = self.b_at + self.rank * self.out
         size = self.low_at + self.rank * self.rows
-        self.new_factors = kernels.allocator((size,), layer.narrow, x.device)
-        self.new_y = kernels.allocator((*x.shape[:-1], self.out), layer.dtype, x.device)
+        self.new_factors = host.allocator((size,), layer.adapter_dtype, x.device)
+        self.new_y = host.allocator((*x.shape[:-1], self.out), layer.dtype, x.device)
         product = (self.rank, (0, self.low_at)) if self.multiplies_in_kernels else ()
-        settings = dropout.Settings(layer.p, layer.drawn_in, layer.narrow, layer.kernel, *product)
+        settings = dropout.Settings(
+            layer.p, layer.dropout_dtype, layer.adapter_dtype, layer.kernel, *product
+        )
         self.dropout = dropout.Dropout(x, settings) if layer.p else None
         # Where PEFT saves a cast, the caller is free to write to the input afterwards.
-        self.copies = layer.given is x.dtype and layer.drawn_in is not x.dtype
+        self.copies = layer.given is x.dtype and layer.dropout_dtype is not x.dtype
 
     def split(self, factors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`a`, `b.T` and `low`."""
@@ -108,7 +110,7 @@ class Plan:
             drawn = self.dropout.on_triton(x, None, needs_mask)
             dropped, mask = drawn or self.dropout.in_pytorch(x)
         else:
-            dropped = given.detach().to(self.layer.narrow, copy=needs_rows and self.copies)
+            dropped = given.detach().to(self.layer.adapter_dtype, copy=needs_rows and self.copies)
         torch.mm(dropped.reshape(self.rows, -1), own_a.t(), out=low)
         return factors, dropped, mask, drawn is not None
 
@@ -133,31 +135,39 @@ class Plan:
         return None
 
 
-class KernelPlan(Plan):
+class KernelPlan(AdapterPlan):
     """A launch of ours costs the host a fraction of a cast or a matmul of PyTorch's."""
 
     multiplies_in_kernels = True
 
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: LayerMeta) -> None:
         super().__init__(layer)
-        rows, narrow, adds = self.rows, layer.narrow, bool(layer.addend)
+        rows, adapter_dtype, adds = self.rows, layer.adapter_dtype, bool(layer.addend)
         self._cast = self._bind(
-            "cast", self.width, self.out, self.rank, layer.a.dtype, layer.b.dtype, narrow
+            launches.cast,
+            self.width,
+            self.out,
+            self.rank,
+            layer.a.dtype,
+            layer.b.dtype,
+            adapter_dtype,
         )
         at = (self.b_at, self.low_at)
-        self._up = self._bind("up", rows, self.out, self.rank, at, narrow, layer.scale, False, adds)
+        self._up = self._bind(
+            launches.up, rows, self.out, self.rank, at, adapter_dtype, layer.scale, False, adds
+        )
         self.is_built = bool(self._cast and self._up)
-        self._new_rows = kernels.allocator(layer.x.shape, narrow, layer.x.device)
+        self._new_rows = host.allocator(layer.x.shape, adapter_dtype, layer.x.device)
         self._downs: dict[bool, Any] = {}
         self._backwards: LayoutCache[tuple[Backward | None]] = LayoutCache()
 
-    def _bind(self, name: str, *settings: object) -> Any:
-        return kernels.bind(name, self.layer.kernel, self.layer.x.device, *settings)
+    def _bind(self, describe: Callable[..., Any], *settings: object) -> Any:
+        return host.bind(describe, self.layer.kernel, self.layer.x.device, *settings)
 
     def _bind_down(self, width: int, at: tuple[int, int], copies: bool, scale: float) -> Any:
-        narrow = self.layer.narrow
+        adapter_dtype = self.layer.adapter_dtype
         sizes = self.rows, width, self.rank, at
-        return self._bind("down", *sizes, narrow, narrow, False, copies, scale)
+        return self._bind(launches.down, *sizes, adapter_dtype, adapter_dtype, False, copies, scale)
 
     def down(
         self, x: Tensor, given: Tensor, a: Tensor, b: Tensor, needs_mask: bool, needs_rows: bool
@@ -189,9 +199,9 @@ class KernelPlan(Plan):
             return found[0]
         if (metas := describe(given)) is None:
             return None
-        dtypes, device = (*[self.layer.narrow] * 3, torch.int8), self.layer.x.device
+        dtypes, device = (*[self.layer.adapter_dtype] * 3, torch.int8), self.layer.x.device
         is_readable = all(
-            not meta or (kernels.is_dense(meta) and (meta.dtype, meta.device) == (dtype, device))
+            not meta or (host.is_dense(meta) and (meta.dtype, meta.device) == (dtype, device))
             for meta, dtype in zip(metas, dtypes, strict=True)
         )
         # A program of ours sums a few columns over all rows. cuBLAS shares the rows out too.
@@ -201,21 +211,23 @@ class KernelPlan(Plan):
 
     def _bind_backward(self, for_x: bool, for_a: bool, for_b: bool) -> Backward | None:
         layer, rows, width, rank = self.layer, self.rows, self.width, self.rank
-        narrow, device, runs = layer.narrow, layer.x.device, {}
+        adapter_dtype, device, runs = layer.adapter_dtype, layer.x.device, {}
         if for_x or for_a:
             runs["dlow"] = self._bind_down(self.out, (self.b_at, 0), False, layer.scale)
         if for_x:
             masking = (self.dropout.scale, True) if self.dropout else (1.0, False)
-            runs["dx"] = self._bind("up", rows, width, rank, (0, 0), narrow, *masking)
+            runs["dx"] = self._bind(launches.up, rows, width, rank, (0, 0), adapter_dtype, *masking)
         if for_a or for_b:
             sizes = rows, width, self.out, rank, self.low_at
             dtypes = layer.a.dtype if for_a else None, layer.b.dtype if for_b else None
-            runs["factors"] = self._bind("factor_gradients", *sizes, narrow, *dtypes, layer.scale)
+            runs["factors"] = self._bind(
+                launches.factor_gradients, *sizes, adapter_dtype, *dtypes, layer.scale
+            )
         if not all(runs.values()):
             return None
         to_low, to_x, to_factors = map(runs.get, ("dlow", "dx", "factors"))
-        new_low = kernels.allocator((rows, rank), narrow, device)
-        new_a, new_b = [kernels.allocator(m.shape, m.dtype, device) for m in (layer.a, layer.b)]
+        new_low = host.allocator((rows, rank), adapter_dtype, device)
+        new_a, new_b = [host.allocator(m.shape, m.dtype, device) for m in (layer.a, layer.b)]
         new_x = self._new_rows
 
         def backward(dy: Tensor, dropped: Tensor | None, factors: Tensor, mask: Any) -> Any:

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from normswap.reasons import Outcome, Reason, Unsupported
+from normswap.reasons import Outcome, Unsupported
+from normswap.replay.reasons import ReplayReason
 from normswap.replay.values import CONSTANTS
 from normswap.torch_internals import TorchDispatchMode, is_conversion, written_arguments
 
@@ -100,19 +101,19 @@ class _Audit(TorchDispatchMode):
         elif facts.sizes_by_data:
             waits = kwargs.get("output_size") is None
         if facts.draws and not read and self._is_elsewhere(kwargs.get("device") or "cpu"):
-            return Reason.HOST_GENERATOR
+            return ReplayReason.HOST_GENERATOR
         if waits or (facts.converts and self._is_elsewhere(kwargs.get("device") or self.device)):
-            return Reason.WAITS(operator)
+            return ReplayReason.WAITS(operator)
         for t in read:
             if t.device != self.device and not operator.is_view:
-                return Reason.OTHER_DEVICE(t.device)
+                return ReplayReason.OTHER_DEVICE(t.device)
             if (key := id(storage := t.untyped_storage())) not in self.inputs:
                 if key not in self.made or self.made[key]() is not storage:
-                    return Reason.OUTSIDE_TENSOR
+                    return ReplayReason.OUTSIDE_TENSOR
         for i, name in facts.written:
             written = _tensors_in([args[i] if i < len(args) else kwargs.get(name)])
             if any(id(t.untyped_storage()) in self.inputs for t in written):
-                return Reason.WRITES_TENSOR
+                return ReplayReason.WRITES_TENSOR
         return None
 
     def _is_elsewhere(self, device: torch.device | str) -> bool:
@@ -127,7 +128,7 @@ def audit(
     with dropping, _Audit(inputs) as seen:
         outputs = forward()
     if any(seen.casts[id(t)] > 1 for t in cast_once):
-        raise Unsupported(Reason.SHARED_CAST)
+        raise Unsupported(ReplayReason.SHARED_CAST)
     # With nothing saved for the backward, whatever else still lives has been stored somewhere.
     expected = {id(t.untyped_storage()) for t in outputs}
     if seen.alive() - expected:
@@ -136,5 +137,5 @@ def audit(
         gc.collect()
         sys.setprofile(follower)
     if seen.alive() - expected:
-        raise Unsupported(Reason.KEEPS_TENSOR)
+        raise Unsupported(ReplayReason.KEEPS_TENSOR)
     return outputs

@@ -14,9 +14,10 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import checkpoint
 
 from normswap.integrations import output_capturing
-from normswap.reasons import Reason, Unsupported
+from normswap.reasons import Unsupported
+from normswap.replay.reasons import ReplayReason
+from normswap.replay.structure import Structure
 from normswap.replay.tensors import layouts
-from normswap.replay.traits import Traits
 from normswap.replay.values import Skeleton, flatten, position, unflatten
 from normswap.runtime.modes import autocast_dtype
 
@@ -38,13 +39,13 @@ def _kernel_settings() -> Hashable:
     )
 
 
-class Call:
+class BlockCall:
     """Raises `Unsupported` for arguments or weights that a graph cannot take.
 
     Attributes:
         tensors: the arguments' tensors, each once, and then the block's weights.
         positional: the positions of those that a reentrant checkpoint would take as its inputs.
-        settings: what stays the same from batch to batch. A change calls for a new proof.
+        settings: what stays the same from batch to batch. A change calls for a new guards.
         signature: equal for two calls of like blocks if one graph serves both.
     """
 
@@ -52,19 +53,19 @@ class Call:
         self,
         forward: functools.partial[Any],
         args: tuple[object, ...],
-        traits: Traits,
+        structure: Structure,
         is_reentrant: bool,
         device: torch.device,
     ) -> None:
-        for output in filter(output_capturing.is_wanted, traits.collected):
-            raise Unsupported(Reason.OUTPUT_WANTED(output))
+        for output in filter(output_capturing.is_wanted, structure.collected):
+            raise Unsupported(ReplayReason.OUTPUT_WANTED(output))
         self.function = functools.partial(forward.func, *forward.args)
-        self.traits, self.is_reentrant, self.device = traits, is_reentrant, device
+        self.structure, self.is_reentrant, self.device = structure, is_reentrant, device
         self.autocast = autocast_dtype(device.type)
         found: list[Tensor] = []
         self.skeleton = flatten((args, forward.keywords), found)
         self.positional = sorted({position(a, found) for a in args if isinstance(a, Tensor)})
-        self.count, self.tensors = len(found), found + traits.weights
+        self.count, self.tensors = len(found), found + structure.weights
         self.layouts = layouts(self.tensors, device)
         code = getattr(forward.func, "__func__", forward.func)
         self.settings = code, is_reentrant, self.autocast, self.layouts[self.count :]
@@ -81,7 +82,7 @@ class Call:
         return self.tensors[self.positional[0]].nbytes
 
     @property
-    def load(self) -> int:
+    def input_bytes(self) -> int:
         """The bytes of all the arguments."""
         return sum(t.nbytes for t in self.tensors[: self.count])
 
@@ -110,7 +111,7 @@ class Call:
                     leaf = tensor.detach().requires_grad_(layout.requires_grad)
                 vars(leaf).update(vars(own))
                 leaves.append(leaf)
-        with self.traits.using(leaves[self.count :]):
+        with self.structure.using(leaves[self.count :]):
             yield Run(self, leaves)
 
 
@@ -119,7 +120,7 @@ class Run:
 
     skeleton: Skeleton
 
-    def __init__(self, call: Call, leaves: list[Tensor]) -> None:
+    def __init__(self, call: BlockCall, leaves: list[Tensor]) -> None:
         self.call, self.leaves = call, leaves
         self.outputs: list[Tensor] = []
 
@@ -146,7 +147,7 @@ class Run:
                 raise
         self.skeleton = flatten(result, self.outputs)
         if flatten((args, kwargs), given) != call.skeleton:
-            raise Unsupported(Reason.CHANGES_ARGUMENT)
+            raise Unsupported(ReplayReason.CHANGES_ARGUMENT)
         return self.outputs
 
     def backward(self, upstream: Sequence[Tensor | None], create_graph: bool = False) -> Gradients:
@@ -184,7 +185,7 @@ def _tap_edges(outputs: Sequence[Tensor], leaves: dict[int, Tensor]) -> Gradient
 
     for node, following in autograd_nodes(outputs, ends):
         if not following:
-            raise Unsupported(Reason.OUTSIDE_TENSOR)
+            raise Unsupported(ReplayReason.OUTSIDE_TENSOR)
         if edges := [(edge, ends[n]) for edge, n in enumerate(following) if n in ends]:
             node.register_hook(functools.partial(tap, edges))
     return found

@@ -11,9 +11,10 @@ from typing import TypeVar
 
 import torch
 
-from normswap.lora import philox
 from normswap.reasons import Reason, Unsupported
 from normswap.replay.garbage import no_collections
+from normswap.replay.reasons import ReplayReason
+from normswap.runtime import philox
 from normswap.torch_internals import GRAPHS_KEEP_WORKSPACES, abandon_capture
 
 T = TypeVar("T")
@@ -81,7 +82,7 @@ class Pool:
         if not tensor.is_cuda:
             raise Unsupported(Reason.NOT_CUDA(tensor.device))
         if torch.cuda.is_current_stream_capturing():
-            raise Unsupported(Reason.ALREADY_CAPTURING)
+            raise Unsupported(ReplayReason.ALREADY_CAPTURING)
         return torch.device("cuda", torch.cuda.current_device())
 
     @staticmethod

@@ -12,14 +12,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from normswap.reasons import Outcome, Reason, Unsupported
+from normswap.reasons import Outcome, Unsupported
 from normswap.replay.garbage import no_collections
-from normswap.replay.watch import TRUSTED, Watch, package_of
+from normswap.replay.reasons import ReplayReason
+from normswap.replay.snapshot import TRUSTED, Snapshot, package_of
 from normswap.torch_internals import BACKWARD_QUERY, is_in_backward
 
 _HOOKING = (Tensor.register_hook.__code__, Tensor.register_post_accumulate_grad_hook.__code__)
 _EFFECTS = {"print", "write", "retain_grad", "register_hook", "register_prehook"}
-"""Functions in C that a replay would not call, and that change nothing which a `Watch` sees."""
+"""Functions in C that a replay would not call, and that change nothing which a `Snapshot` sees."""
 
 
 class HostGenerators:
@@ -46,7 +47,7 @@ class Observer:
     """Follows the Python of a block's runs, and changes nothing in them.
 
     Attributes:
-        watch: covers the block, and the globals of each function from just before it first ran.
+        snapshot: covers the block, and the globals of each function from just before it first ran.
         codes: all that it has seen run. By id, since a code object is hashed anew each time.
         has_own_backward: a backward runs Python that is neither ours nor just the forward's.
         backwards: the types of the nodes in each autograd graph whose backward it has followed.
@@ -54,8 +55,8 @@ class Observer:
     """
 
     def __init__(self, block: nn.Module) -> None:
-        self.watch, self.direct = Watch(), set[str]()
-        self.watch.add(block)
+        self.snapshot, self.direct = Snapshot(), set[str]()
+        self.snapshot.add(block)
         self.effect: Outcome = None
         self.codes: dict[int, CodeType] = {}
         self.has_own_backward = False
@@ -64,7 +65,7 @@ class Observer:
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         if sys.getprofile() is not None:
-            raise Unsupported(Reason.PROFILED)
+            raise Unsupported(ReplayReason.PROFILED)
         generators, known = HostGenerators(), len(self.codes)
         # A collection runs other libraries' callbacks and finalisers, which are not the block's.
         with no_collections():
@@ -74,24 +75,24 @@ class Observer:
             finally:
                 sys.setprofile(None)
                 if len(self.codes) > known:
-                    self.watch.seal()
-        if self.watch.has_generator or (self.watch.may_draw and generators.have_moved()):
-            self.effect = Reason.HOST_GENERATOR
-        if not self.watch.is_complete:
-            self.effect = Reason.TOO_MUCH_STATE
+                    self.snapshot.seal()
+        if self.snapshot.has_generator or (self.snapshot.may_draw and generators.have_moved()):
+            self.effect = ReplayReason.HOST_GENERATOR
+        if not self.snapshot.is_complete:
+            self.effect = ReplayReason.TOO_MUCH_STATE
 
     def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "c_call" and getattr(function, "__name__", "") in _EFFECTS:
             # Triton writes files when it compiles, and a trial hooks its own nodes.
             caller = package_of(frame.f_globals.get("__name__"))
             if caller not in TRUSTED or caller == "logging":
-                self.effect = Reason.CALLS(function.__name__)
+                self.effect = ReplayReason.CALLS(function.__name__)
         elif event == "call" and id(code := frame.f_code) not in self.codes:
             self._meet(code, frame.f_globals)
 
     def _meet(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        self.codes[id(code)], tensors = code, self.watch.tensors
-        self.watch.add_code(code, namespace)
+        self.codes[id(code)], tensors = code, self.snapshot.tensors
+        self.snapshot.add_code(code, namespace)
         package = package_of(namespace.get("__name__"))
         # A named tuple's constructor has a module name of its own.
         is_ours = package == "normswap" or package.startswith("namedtuple_")
@@ -100,10 +101,10 @@ class Observer:
             self.has_own_backward |= BACKWARD_QUERY in code.co_names
         elif not is_ours:
             self.has_own_backward |= package not in TRUSTED or code.co_name == "backward"
-            if self.watch.tensors > tensors and code.co_name == "backward":
+            if self.snapshot.tensors > tensors and code.co_name == "backward":
                 # It is a trial's, and could write a made-up gradient there.
-                raise Unsupported(Reason.OUTSIDE_TENSOR)
+                raise Unsupported(ReplayReason.OUTSIDE_TENSOR)
         if code in _HOOKING or code.co_name == "manual_seed":
-            self.effect = Reason.CALLS(code.co_name)
+            self.effect = ReplayReason.CALLS(code.co_name)
         if "__dict__" in code.co_names or "vars" in code.co_names:
             self.direct.update(c for c in code.co_consts if isinstance(c, str))

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from normswap.layout import describe
-from normswap.reasons import Fallback, Outcome, Reason, Unsupported
+from normswap.reasons import Fallback, Outcome, Unsupported
 from normswap.replay import tensors
-from normswap.replay.call import Call, Gradients
+from normswap.replay.call import BlockCall, Gradients
 from normswap.replay.capture import Pool
-from normswap.replay.traits import Key
+from normswap.replay.reasons import ReplayReason
+from normswap.replay.structure import Key
 from normswap.replay.values import unflatten
 from normswap.runtime.modes import autocast_dtype, blocking_mode
 from normswap.torch_internals import backward_keeps_graph, dispatch_mode_count
@@ -47,11 +48,11 @@ class Graphs:
         sources: the position of the tensor that each gradient belongs to.
     """
 
-    def __init__(self, pool: Pool, call: Call, hidden: Collection[Key]) -> None:
+    def __init__(self, pool: Pool, call: BlockCall, hidden: Collection[Key]) -> None:
         self.pool, self.read = pool, set[Key]()
         with torch.no_grad():
             self.slots = tensors.clone_all(call.tensors)
-        with pool.lock, call.on(self.slots) as run, call.traits.spying(hidden, self.read):
+        with pool.lock, call.on(self.slots) as run, call.structure.spying(hidden, self.read):
             start = time.perf_counter()
             # The generator's state cannot be read in a capture, so `backward` sets it back.
             self._forward, outputs = pool.capture(lambda: run.forward(preserves_rng=False))
@@ -82,24 +83,24 @@ class Graphs:
             self._backward()
             return tensors.clone_all(self.gradients)
 
-    def replay(self, call: Call, tell: Callable[[Fallback], None]) -> object:
+    def replay(self, call: BlockCall, tell: Callable[[Fallback], None]) -> object:
         """What the block would return. `tell` hears of a backward that cannot be replayed."""
         edges = call.positional if call.is_reentrant else self.sources
         outputs = _Replay.apply((self, call, tell), *[call.tensors[i] for i in edges])
         return unflatten(self.skeleton, outputs)
 
-    def why_not_backward(self, call: Call, upstream: Sequence[Tensor | None]) -> Outcome:
+    def why_not_backward(self, call: BlockCall, upstream: Sequence[Tensor | None]) -> Outcome:
         if torch.is_grad_enabled() and not call.is_reentrant:
-            return Reason.EAGER_BACKWARD("it creates a graph")
+            return ReplayReason.EAGER_BACKWARD("it creates a graph")
         if autocast_dtype(call.device.type) or dispatch_mode_count() or blocking_mode():
-            return Reason.EAGER_BACKWARD("it runs under autocast or a mode")
+            return ReplayReason.EAGER_BACKWARD("it runs under autocast or a mode")
         if describe(upstream) is None:
-            return Reason.EAGER_BACKWARD("a gradient is not a plain tensor")
+            return ReplayReason.EAGER_BACKWARD("a gradient is not a plain tensor")
         for slot, gradient in zip(self.upstream, upstream, strict=True):
             if gradient is None or not tensors.lie_alike(slot, gradient):
-                return Reason.EAGER_BACKWARD("a gradient is missing or has another layout")
+                return ReplayReason.EAGER_BACKWARD("a gradient is missing or has another layout")
         if not all(map(tensors.lie_alike, self.slots, call.tensors)):
-            return Reason.EAGER_BACKWARD("a tensor has changed its layout since the forward")
+            return ReplayReason.EAGER_BACKWARD("a tensor has changed its layout since the forward")
         return None
 
 
@@ -108,7 +109,7 @@ def _check_outputs(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
     given = {t.untyped_storage().data_ptr() for t in inputs}
     made = {t.untyped_storage().data_ptr() for t in outputs}
     if given & made or len(made) < len(outputs):
-        raise Unsupported(Reason.RETURNS_ALIAS)
+        raise Unsupported(ReplayReason.RETURNS_ALIAS)
     tensors.layouts(outputs, inputs[0].device)
 
 
@@ -116,7 +117,7 @@ class _Replay(torch.autograd.Function):
     """It takes a tensor once for each of its gradients."""
 
     @staticmethod
-    def forward(ctx: Any, job: tuple[Graphs, Call, object], *inputs: Tensor) -> Any:
+    def forward(ctx: Any, job: tuple[Graphs, BlockCall, object], *inputs: Tensor) -> Any:
         graphs, call, _ = ctx.job = job
         ctx.state = graphs.pool.generator.get_state()
         # As under a checkpoint, the backward raises if one of these is changed in place.
@@ -152,7 +153,7 @@ class _Replay(torch.autograd.Function):
 
 
 def _recompute(
-    graphs: Graphs, call: Call, upstream: Sequence[Tensor | None], state: Tensor
+    graphs: Graphs, call: BlockCall, upstream: Sequence[Tensor | None], state: Tensor
 ) -> Gradients:
     create_graph = torch.is_grad_enabled() and not call.is_reentrant
     with call.on(call.tensors, stays_connected=create_graph) as run:

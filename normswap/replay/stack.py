@@ -25,13 +25,14 @@ from torch.compiler import is_compiling
 from normswap.fuse.normalizer import STATE
 from normswap.integrations import checkpointing
 from normswap.reasons import Fallback, Outcome, Reason, Unsupported
-from normswap.replay import capture, effects, signals, trial
-from normswap.replay.call import Call
+from normswap.replay import capture, effects, signals, verification
+from normswap.replay.call import BlockCall
 from normswap.replay.graphs import Graphs
-from normswap.replay.kinds import Kinds, Proof
-from normswap.replay.traits import Traits
+from normswap.replay.kinds import Guards, Kinds
+from normswap.replay.reasons import ReplayReason
+from normswap.replay.snapshot import Snapshot
+from normswap.replay.structure import Structure
 from normswap.replay.values import flatten
-from normswap.replay.watch import Watch
 from normswap.runtime.cache import remember
 from normswap.runtime.modes import autocast_dtype, blocking_mode
 from normswap.torch_internals import (
@@ -48,23 +49,23 @@ _LONGEST_WAIT = 64
 
 
 @dataclass(eq=False)
-class Block:
+class BlockRunner:
     """Stands in for a block's checkpointing function during a pass.
 
     Attributes:
         outcome: that of its latest call in training.
         wait: how many more of its calls run as usual, unexamined.
-        has_twin: whether another call in its latest pass could have shared its graphs.
+        has_peer: whether another call in its latest pass could have shared its graphs.
     """
 
     stack: Stack
     module: nn.Module
     checkpoint: Any = None
     outcome: Outcome = Reason.NOT_RUN
-    proof: Proof | None = None
+    guards: Guards | None = None
     wait: int = 1
     failures: int = 0
-    has_twin: bool = False
+    has_peer: bool = False
     shares_cast: bool = False
 
     def __call__(self, forward: Any, *args: object, **kwargs: object) -> object:
@@ -93,7 +94,7 @@ class Block:
 
     def refuse(self, reason: Fallback) -> Unsupported:
         """Examining a block takes longer than running it, so each refusal doubles the pause."""
-        self.outcome, self.proof, self.has_twin = reason, None, False
+        self.outcome, self.guards, self.has_peer = reason, None, False
         self.wait = min(2**self.failures // 2, _LONGEST_WAIT)
         self.failures = min(self.failures + 1, _LONGEST_WAIT.bit_length())
         return Unsupported(reason)
@@ -103,7 +104,7 @@ class Stack:
     """The blocks that one module calls. It is that module's pre-hook and its forward hook."""
 
     def __init__(self) -> None:
-        self.blocks: dict[nn.Module, Block] = {}
+        self.blocks: dict[nn.Module, BlockRunner] = {}
         self.thread: int | None = None
         self._kinds = Kinds()
         self._pool: capture.Pool | None = None
@@ -112,8 +113,8 @@ class Stack:
         self._busy_from: dict[int | None, int] = {}
         """For each kind, the least load at which a replay was no faster."""
         self._passes = 0
-        self._calls: list[tuple[Block, Hashable, list[int]]] = []
-        self._unnoted: Counter[Block] = Counter()
+        self._calls: list[tuple[BlockRunner, Hashable, list[int]]] = []
+        self._unnoted: Counter[BlockRunner] = Counter()
         """This pass's calls that are not in `_calls`. They share autocast's casts all the same."""
         self._probe: tuple[Tensor, object] | None = None
         self._shares_autocast = 0
@@ -128,14 +129,14 @@ class Stack:
             self._begin(owner)
 
     def __del__(self) -> None:
-        """A proof has seen its block on the module, and that cycle would keep the weights."""
+        """A guards has seen its block on the module, and that cycle would keep the weights."""
         for block in self.blocks.values():
-            block.proof = None
+            block.guards = None
 
     def outcome_of(self, module: nn.Module) -> Outcome:
         outcome = self.blocks[module].outcome if module in self.blocks else Reason.NOT_RUN
         is_on = checkpointing.is_on(module)
-        return _why_excluded(module) or (outcome if is_on else Reason.NOT_CHECKPOINTED)
+        return _why_excluded(module) or (outcome if is_on else ReplayReason.NOT_CHECKPOINTED)
 
     def close(self) -> None:
         self._end()
@@ -147,11 +148,13 @@ class Stack:
         stack: Any = weakref.proxy(self)
         self.thread, known = threading.get_ident(), self.blocks
         modules = [module for _, module in checkpointing.blocks_of(owner)]
-        self.blocks = {module: known.get(module) or Block(stack, module) for module in modules}
+        self.blocks = {
+            module: known.get(module) or BlockRunner(stack, module) for module in modules
+        }
         for module, block in self.blocks.items():
             if checkpointing.is_on(module) and not _why_excluded(module):
                 block.checkpoint = checkpointing.exchange(module, block)
-        self._kinds.update([block.proof for block in self.blocks.values() if block.proof])
+        self._kinds.update([block.guards for block in self.blocks.values() if block.guards])
         self._is_first_call, self._passes = True, self._passes + 1
         if self._passes >= _LONGEST_WAIT and self._passes.bit_count() == 1:
             # The GPU may have been busy with other work.
@@ -168,12 +171,16 @@ class Stack:
         for block in self._unnoted.elements() if casts else ():
             casts.update(map(id, block.module.parameters()))
         for block, signature, each in self._calls:
-            block.has_twin = signatures[signature] > 1
+            block.has_peer = signatures[signature] > 1
             block.shares_cast = any(casts[cast] > 1 for cast in each)
         self.thread, self._graphs, self._calls, self._unnoted = None, {}, [], Counter()
 
     def choose(
-        self, block: Block, forward: Any, args: tuple[object, ...], usual: Callable[[], object]
+        self,
+        block: BlockRunner,
+        forward: Any,
+        args: tuple[object, ...],
+        usual: Callable[[], object],
     ) -> Callable[[], object]:
         """What is to run. Raises `Unsupported` if that is `usual`."""
         if not torch.is_grad_enabled():
@@ -182,7 +189,7 @@ class Stack:
         first = next((arg for arg in args if isinstance(arg, Tensor)), None)
         is_reentrant = checkpointing.is_reentrant(block.checkpoint, forward, block.module)
         if first is None or is_reentrant is None:
-            raise Unsupported(Reason.OTHER_CHECKPOINT)
+            raise Unsupported(ReplayReason.OTHER_CHECKPOINT)
         device = capture.Pool.device_for(first)
         if reason := _why_not_now():
             raise Unsupported(reason)
@@ -191,23 +198,23 @@ class Stack:
             self._probe_autocast(device)
         if block.wait:
             block.wait -= 1
-            raise Unsupported((block.failures and block.outcome) or Reason.PROVING)
+            raise Unsupported((block.failures and block.outcome) or ReplayReason.WARMING_UP)
 
-        def describe(traits: Traits) -> Call:
-            return Call(forward, args, traits, is_reentrant, device)
+        def describe(structure: Structure) -> BlockCall:
+            return BlockCall(forward, args, structure, is_reentrant, device)
 
-        if proof := block.proof:
-            is_same = proof.observer.watch.holds()
-            if is_same and (call := describe(proof.traits)).settings == proof.settings:
-                return self._replay(block, proof, call)
+        if guards := block.guards:
+            is_same = guards.observer.snapshot.holds()
+            if is_same and (call := describe(guards.structure)).settings == guards.settings:
+                return self._replay(block, guards, call)
             # One change is the user's. Only a block that keeps changing is given a pause.
             refusal = block.refuse(Reason.UNSTABLE)
             if block.wait:
                 raise refusal
         if sys.getprofile() is not None:
-            raise Unsupported(Reason.PROFILED)
+            raise Unsupported(ReplayReason.PROFILED)
         try:
-            call = describe(Traits(block.module, checkpointing.covers_hooks(forward)))
+            call = describe(Structure(block.module, checkpointing.covers_hooks(forward)))
         except Unsupported as error:
             raise block.refuse(error.fallback) from None
         observer, arguments = effects.Observer(block.module), (args, forward.keywords)
@@ -215,83 +222,83 @@ class Stack:
 
     def _observe(
         self,
-        block: Block,
+        block: BlockRunner,
         observer: effects.Observer,
-        call: Call,
+        call: BlockCall,
         usual: Callable[[], object],
         arguments: object,
     ) -> object:
-        """The usual run. If it turns out to have no effects, the block gets a proof."""
+        """The usual run. If it turns out to have no effects, the block gets a guards."""
         with observer.following():
             result = usual()
         try:
-            if observer.effect or not observer.watch.holds():
-                raise Unsupported(observer.effect or Reason.CHANGES_STATE)
+            if observer.effect or not observer.snapshot.holds():
+                raise Unsupported(observer.effect or ReplayReason.CHANGES_STATE)
             if flatten(arguments, call.tensors[: call.count]) != call.skeleton:
-                raise Unsupported(Reason.CHANGES_ARGUMENT)
+                raise Unsupported(ReplayReason.CHANGES_ARGUMENT)
         except Unsupported as error:
             block.refuse(error.fallback)
             return result
-        block.proof = Proof(call.traits, observer, call.settings)
+        block.guards = Guards(call.structure, observer, call.settings)
         # One that keeps being refused keeps its reason.
-        block.outcome = (block.failures > 1 and block.outcome) or Reason.PROVING
+        block.outcome = (block.failures > 1 and block.outcome) or ReplayReason.WARMING_UP
         self._note(block, call)
         return result
 
-    def _note(self, block: Block, call: Call) -> list[int]:
+    def _note(self, block: BlockRunner, call: BlockCall) -> list[int]:
         casts = [] if call.is_reentrant else [id(call.tensors[i]) for i in call.cached_casts()]
         self._calls.append((block, hash(call.signature), casts))
         self._unnoted[block] -= 1
         return casts
 
-    def _replay(self, block: Block, proof: Proof, call: Call) -> Callable[[], object]:
+    def _replay(self, block: BlockRunner, guards: Guards, call: BlockCall) -> Callable[[], object]:
         casts = self._note(block, call)
         if casts and (block.shares_cast or self._shares_autocast):
-            raise Unsupported(Reason.SHARED_CAST)
-        if reason := self._kinds.why_alone(proof):
+            raise Unsupported(ReplayReason.SHARED_CAST)
+        if reason := self._kinds.why_alone(guards):
             raise Unsupported(reason)
-        if not block.has_twin:
-            raise Unsupported(Reason.OTHER_CALLS)
-        graphs = self._graphs.get((proof.kind, call.signature))
-        if graphs is None and call.signature not in proof.tried:
-            if call.load >= self._busy_from.get(proof.kind, math.inf):
-                raise Unsupported(Reason.NO_GAIN)
-        if graphs is None or not proof.tried:
+        if not block.has_peer:
+            raise Unsupported(ReplayReason.OTHER_CALLS)
+        graphs = self._graphs.get((guards.kind, call.signature))
+        if graphs is None and call.signature not in guards.tried:
+            if call.input_bytes >= self._busy_from.get(guards.kind, math.inf):
+                raise Unsupported(ReplayReason.NO_GAIN)
+        if graphs is None or not guards.tried:
             try:
-                with signals.deferred(), _without_effects(proof.observer.watch):
-                    graphs = self._prepare(proof, call, graphs)
+                with signals.deferred(), _without_effects(guards.observer.snapshot):
+                    graphs = self._prepare(guards, call, graphs)
             except Unsupported as error:
                 raise block.refuse(error.fallback) from None
             if graphs is None:
                 if self._pool and self._pool.size == call.size:
                     self._close_pool()
-                raise Unsupported(Reason.NO_GAIN)
-            self._graphs[proof.kind, call.signature] = graphs
+                raise Unsupported(ReplayReason.NO_GAIN)
+            self._graphs[guards.kind, call.signature] = graphs
         block.outcome, block.failures = None, max(block.failures - 1, 0)
         return functools.partial(graphs.replay, call, block.tell)
 
-    def _prepare(self, proof: Proof, call: Call, graphs: Graphs | None) -> Graphs | None:
+    def _prepare(self, guards: Guards, call: BlockCall, graphs: Graphs | None) -> Graphs | None:
         """Captures the block unless a sibling was, and checks what is new: the block or a shape.
 
         Returns `None` if the GPU takes longer for the block than Python does.
         """
         pool, is_first = graphs.pool if graphs else self._pool_for(call), graphs is None
         expected = None
-        if call.signature not in proof.tried:
-            expected = trial.Trial(call, pool.generator, proof.observer)
-            if proof.observer.effect or not proof.observer.watch.holds():
-                raise Unsupported(proof.observer.effect or Reason.CHANGES_STATE)
+        if call.signature not in guards.tried:
+            expected = verification.Verification(call, pool.generator, guards.observer)
+            if guards.observer.effect or not guards.observer.snapshot.holds():
+                raise Unsupported(guards.observer.effect or ReplayReason.CHANGES_STATE)
         if graphs is None:
-            graphs = Graphs(pool, call, self._kinds.hidden(proof))
+            graphs = Graphs(pool, call, self._kinds.hidden(guards))
             self._kinds.add_read(graphs.read)
         if expected:
             if expected.check(graphs) > graphs.host_seconds and is_first:
-                self._busy_from[proof.kind] = call.load
+                self._busy_from[guards.kind] = call.input_bytes
                 return None
-            remember(proof.tried, call.signature, None)
+            remember(guards.tried, call.signature, None)
         return graphs
 
-    def _pool_for(self, call: Call) -> capture.Pool:
+    def _pool_for(self, call: BlockCall) -> capture.Pool:
         if self._pool is None or not self._pool.serves(call.device, call.size):
             self._close_pool()
             self._pool = capture.Pool(call.device, call.size)
@@ -328,21 +335,21 @@ def _why_not_now() -> Outcome:
     if dispatch_mode_count():
         return Reason.MODE(type(dispatch_modes()[0]).__name__)
     if saved_tensor_hooks(True) is not None or is_in_backward():
-        return Reason.NESTED
+        return ReplayReason.NESTED
     if torch.is_anomaly_enabled():
         return Reason.MODE("of anomaly detection")
-    return Reason.BLOCK_HOOKED("every module") if has_global_hooks() else blocking_mode()
+    return ReplayReason.BLOCK_HOOKED("every module") if has_global_hooks() else blocking_mode()
 
 
 def _failure(error: BaseException) -> Fallback:
     """Names the first error. Those after it only say that the capture has been given up."""
     while error.__context__:
         error = error.__context__
-    return Reason.CAPTURE_FAILED(type(error).__name__, str(error).partition("\n")[0])
+    return ReplayReason.CAPTURE_FAILED(type(error).__name__, str(error).partition("\n")[0])
 
 
 @contextlib.contextmanager
-def _without_effects(watch: Watch) -> Iterator[None]:
+def _without_effects(snapshot: Snapshot) -> Iterator[None]:
     """For runs that the model did not ask for. Whatever goes wrong in them is `Unsupported`."""
     generators = effects.HostGenerators()
     reason: Outcome = None
@@ -352,11 +359,11 @@ def _without_effects(watch: Watch) -> Iterator[None]:
         reason = error.fallback
     except Exception as error:
         reason = _failure(error)
-    if not watch.holds():
-        watch.restore()
-        reason = Reason.CHANGES_STATE
-    if watch.may_draw and generators.have_moved():
+    if not snapshot.holds():
+        snapshot.restore()
+        reason = ReplayReason.CHANGES_STATE
+    if snapshot.may_draw and generators.have_moved():
         generators.restore()
-        reason = Reason.HOST_GENERATOR
+        reason = ReplayReason.HOST_GENERATOR
     if reason:
         raise Unsupported(reason)

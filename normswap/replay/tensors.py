@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from normswap.layout import PLAIN_TYPES
-from normswap.reasons import Reason, Unsupported
+from normswap.reasons import Unsupported
+from normswap.replay.reasons import ReplayReason
 from normswap.torch_internals import foreach_copy
 
 _ALIGNMENT = 16
@@ -31,11 +32,11 @@ def layouts(tensors: Sequence[Tensor], device: torch.device) -> tuple[Layout, ..
     """Raises `Unsupported` for a tensor that a fresh one of the same layout could not stand for."""
     for t in tensors:
         if type(t) not in PLAIN_TYPES or t.layout is not torch.strided or t.is_nested:
-            raise Unsupported(Reason.TENSOR_KIND(type(t).__name__))
+            raise Unsupported(ReplayReason.TENSOR_KIND(type(t).__name__))
         if t.device != device:
-            raise Unsupported(Reason.OTHER_DEVICE(t.device))
+            raise Unsupported(ReplayReason.OTHER_DEVICE(t.device))
         if t.data_ptr() % _ALIGNMENT:
-            raise Unsupported(Reason.MISALIGNED)
+            raise Unsupported(ReplayReason.MISALIGNED)
     new = tuple.__new__
     return tuple([new(Layout, (t.shape, t.stride(), t.dtype, t.requires_grad)) for t in tensors])
 

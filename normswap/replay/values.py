@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normswap.reasons import Reason, Unsupported
+from normswap.reasons import Unsupported
+from normswap.replay.reasons import ReplayReason
 
 CONSTANTS = frozenset(
     {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size}
@@ -36,7 +37,7 @@ def flatten(value: Any, tensors: list[Tensor]) -> Skeleton:
     if kind in (tuple, list, dict):
         items = value.items() if kind is dict else value
         return kind, tuple([flatten(item, tensors) for item in items])
-    raise Unsupported(Reason.OBJECT_PASSED(kind.__name__))
+    raise Unsupported(ReplayReason.OBJECT_PASSED(kind.__name__))
 
 
 def unflatten(skeleton: Skeleton, tensors: Sequence[Tensor]) -> Any:

@@ -16,7 +16,7 @@ from torch.compiler import is_compiling
 from normswap.reasons import Reason
 from normswap.runtime import latest
 from normswap.runtime.call import run_spec
-from normswap.runtime.modes import as_at_first, autocast_dtype, blocking_mode_now, device_type
+from normswap.runtime.modes import autocast_dtype, blocking_mode_now, device_type, same_on_recompute
 from normswap.spec import Add, Kernel, Operands, Spec
 from normswap.torch_internals import (
     direct_apply,
@@ -50,7 +50,9 @@ def take_cast(linear: nn.Module, args: tuple[Tensor, ...]) -> Tensor | None:
     if is_compiling() or len(args) != 1:
         return None
     # A selective checkpoint counts operators, and this hook may have come after its first run.
-    if dispatch_mode_count() and as_at_first((id(linear), "cast"), None, unseen=Reason.HOOKED):
+    if dispatch_mode_count() and same_on_recompute(
+        (id(linear), "cast"), None, unseen=Reason.HOOKED
+    ):
         return None
     if (
         (output := latest.unchanged(y := args[0])) is None

@@ -44,7 +44,7 @@ def _has_autocast(device_type: str) -> bool:
 
 def blocking_mode() -> Outcome:
     """Why no raw kernel may run on this thread now. A checkpoint's two runs get the same answer."""
-    return as_at_first("modes", blocking_mode_now())
+    return same_on_recompute("modes", blocking_mode_now())
 
 
 def blocking_mode_now() -> Outcome:
@@ -70,7 +70,7 @@ def keeps_saved_tensors() -> bool:
     return not checkpoint or checkpoint.is_recomputing
 
 
-def as_at_first(decision: Hashable, reason: Outcome, unseen: Outcome = None) -> Outcome:
+def same_on_recompute(decision: Hashable, reason: Outcome, unseen: Outcome = None) -> Outcome:
     """`reason`, but in a checkpoint's recomputation, what its first run had at this point.
 
     Both runs must save the same tensors, also if a hook or a mode has come or gone in between.

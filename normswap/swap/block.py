@@ -13,40 +13,37 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 
-from normswap.compiled.marks import begin, end
-from normswap.compiled.registry import COMPILED, MARKS
 from normswap.fuse import callees
 from normswap.fuse.expression import Expression
 from normswap.fuse.fusions import FUSIONS
 from normswap.fuse.harmless import why_not_harmless
 from normswap.fuse.method import Fusion, Method, Place, Role, Roles
-from normswap.fuse.normalizer import STATE, normalizer_of
 from normswap.fuse.rewrite import replace_marked, rewrite
 from normswap.fuse.site import Sites
 from normswap.fuse.source import read_definition, with_code
+from normswap.patched import forwards
+from normswap.patched.method import generate_method
+from normswap.patched.state import Norms, Row
+from normswap.patched.subclass import (
+    call_stock,
+    subclass,
+    without_subclass_wrapper,
+)
 from normswap.reasons import Fallback, Outcome, Reason, Unsupported
 from normswap.recognize import lookalike
 from normswap.recognize.modules import original_class
 from normswap.runtime import backend
-from normswap.swap import forwards
-from normswap.swap.lora import ParentState, may_get_lora
-from normswap.swap.state import Norms, Row
-from normswap.swap.subclass import (
-    Swapped,
-    call_stock,
-    override,
-    subclass,
-    without_subclass_wrapper,
-)
+from normswap.swap.parent import ParentState, may_get_wrapper
 from normswap.swap.survey import norms_among
 from normswap.swap.uncovered import uncovered
-from normswap.torch_internals import children_of, compiler_allows_side_effects
+from normswap.torch_internals import children_of
+
+_TOO_SMALL = Reason.TOO_SMALL
 
 
 @dataclass(eq=False)
-class Block:
+class Analysis:
     """All that was found in a class's methods. It has a `cls` if any of them was rewritten."""
 
     cls: type[nn.Module] | None = None
@@ -55,17 +52,17 @@ class Block:
 
 
 class BlockState(ParentState):
-    """`bypass` says why the latest call ran the original method, or is a compiled call's token."""
+    """`outcome` says why the latest call ran the original method, if it did."""
 
     kind = "block"
-    block: Block | None
-    bypass: Outcome | str = None
+    block: Analysis | None
+    outcome: Outcome = None
     sites: Sites
 
     def attach(self, module: nn.Module, norms: Norms) -> type[nn.Module] | None:
         self.adopt(block := analyze(module, norms))
         cls = None if forwards.why_hidden(module, is_norm=False) else block.cls
-        if cls is None and self.has_rows(module) and may_get_lora(module):
+        if cls is None and self.has_rows(module) and may_get_wrapper(module):
             with contextlib.suppress(Unsupported):
                 return super().attach(module, norms)
         return cls
@@ -73,7 +70,7 @@ class BlockState(ParentState):
     def has_rows(self, module: nn.Module) -> bool:
         return bool(self.block and self.block.places) or any(uncovered(module, ()))
 
-    def adopt(self, block: Block) -> None:
+    def adopt(self, block: Analysis) -> None:
         if block is not self.block:
             self.sites = Sites(block.expressions, len(block.places), self.kernel, self.recompute)
             self.block = block
@@ -91,22 +88,16 @@ class BlockState(ParentState):
                 yield Row(place.name, fusion.name, found, has_run, "triton", fusion.is_part_of_norm)
         yield from uncovered(module, listed)
         for site in self.sites.at if self.block else ():
-            outcome: Outcome | str = (site.inline or site).recomputed
+            outcome = (site.inline or site).recomputed
             if outcome is not Reason.NOT_RUN:
                 first = next(p for chain in site.expression.chains.values() for p in chain.places)
-                outcome = COMPILED if isinstance(self.bypass, str) else self.bypass or outcome
+                outcome = self.outcome or outcome
                 yield Row(block.places[first].name, "recompute", outcome, has_run=not outcome)
 
-    def _outcome(self, module: nn.Module, place: Place, outcome: Outcome) -> Outcome | str:
+    def _outcome(self, module: nn.Module, place: Place, outcome: Outcome) -> Outcome:
         if place.refusal or forwards.why_hidden(module, is_norm=False):
             return Reason.NOT_RUN
-        if not isinstance(self.bypass, str):
-            return self.bypass or outcome
-        if place.fusion.compiles:
-            return self.bypass
-        norm = normalizer_of(children_of(module).get(place.name))
-        mark = norm and isinstance(norm.outcome, str) and MARKS.get(norm.outcome)
-        return mark.add_reason or None if mark and place.fusion.is_part_of_norm else COMPILED
+        return self.outcome or outcome
 
 
 def foresee(module: nn.Module, place: Place) -> Outcome:
@@ -125,7 +116,7 @@ def foresee(module: nn.Module, place: Place) -> Outcome:
     )
 
 
-def analyze(module: nn.Module, norms: Norms) -> Block:
+def analyze(module: nn.Module, norms: Norms) -> Analysis:
     base: Any = original_class(module)
     # Read anew each time: other libraries replace methods and global functions, and put them back.
     methods = callees.methods_of(base)
@@ -144,8 +135,8 @@ def _analyze(
     methods: tuple[tuple[str, FunctionType], ...],
     codes: object,
     given: tuple[tuple[str, Role | Fusion], ...],
-) -> Block:
-    block, members = Block(), {}
+) -> Analysis:
+    block, members = Analysis(), {}
     for name, method in methods:
         used = callees.names_in(method)
         roles = {callee: role for callee, role in given if callee.removeprefix("self.") in used}
@@ -204,7 +195,7 @@ class _Source:
 
 
 class _Found(NamedTuple):
-    block: Block
+    block: Analysis
     places: list[Place]
     expressions: list[Expression]
 
@@ -217,50 +208,27 @@ def _switch(
     # A notebook that reloads a file gives its old functions the new code.
     function = inspect.unwrap(original)
     code, outer_code, defaults = function.__code__, original.__code__, function.__defaults__
-    is_marked = any(place.fusion.compiles and not place.refusal for place in found.places)
-    role: Any = "rotating block" if is_marked else "block"
     # If each site hangs on a norm that leaves small inputs to ATen, such an input skips them all.
     norm, plain = min(e.norm if e.leaves_small else "" for e in found.expressions), fused
     if norm:
         replace_marked((source := read()).method, [], [])
         plain = source.compile()
 
-    def traced(self: Any, *args: object, **kwargs: object) -> Any:
-        token = begin(role, self._normswap.kernel) if hasattr(self, STATE) else ""
-        if token and compiler_allows_side_effects():
-            self._normswap.bypass = token
-        # Dynamo cannot look into a class that a library has marked, but follows `super`.
-        result = getattr(super(Swapped, self), name)(*args, **kwargs)
-        end(token)
-        return result
-
-    def unusual(self: Any, *args: object, **kwargs: object) -> Any:
-        if type(state := self.__dict__.get(STATE)) is not BlockState:
-            return original(self, *args, **kwargs)
+    def handle(state: BlockState, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if state.block is None:
             state.adopt(block)
-            return method(self, *args, **kwargs)
-        state.bypass = Reason.REPLACED(name)
-        return call_stock(self, name, original, *args, **kwargs)
-
-    compiling, is_small, too_small = is_compiling, _is_small, Reason.TOO_SMALL
-
-    def method(self: Any, *args: object, **kwargs: object) -> Any:
-        if compiling():
-            return traced(self, *args, **kwargs)
-        state = self.__dict__.get("_normswap")
         is_same = function.__code__ is code and original.__code__ is outer_code
         is_same = is_same and function.__defaults__ is defaults
-        if not (state and state.block is block and is_same and stock(base) is original):
-            return unusual(self, *args, **kwargs)
-        if norm and args and is_small(self, norm, args[0]):
-            state.bypass = too_small
-            return plain(self, *args, **kwargs)
-        state.bypass = None
-        return fused(self, *args, **kwargs)
+        if not (state.block is block and is_same and stock(base) is original):
+            state.outcome = Reason.REPLACED(name)
+            return call_stock(module, name, original, *args, **kwargs)
+        if norm and args and _is_small(module, norm, args[0]):
+            state.outcome = _TOO_SMALL
+            return plain(module, *args, **kwargs)
+        state.outcome = None
+        return fused(module, *args, **kwargs)
 
-    traced.__code__ = traced.__code__.replace()
-    return override(original, method)
+    return generate_method(base, name, BlockState, handle)
 
 
 def _is_small(block: nn.Module, norm: str, x: object) -> bool:

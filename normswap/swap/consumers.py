@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from normswap.patched.pickling import RESTORERS, restore
 from normswap.recognize.modules import original_class
 from normswap.runtime.cached_cast import take_cast
 from normswap.runtime.recompute import drop_input
-from normswap.swap.pickles import RESTORERS, restore
 from normswap.swap.survey import has_code
 from normswap.torch_internals import (
     HOOK_KEY,

@@ -8,19 +8,10 @@ from typing import NamedTuple
 
 from torch import nn
 
-Rule = str | type
+from normswap.patched.options import Rule
 
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
 _WRAPPER_CHILD = {"module": (nn.DataParallel, nn.parallel.DistributedDataParallel)}
-
-
-def as_rules(exclude: Rule | Iterable[Rule]) -> tuple[Rule, ...]:
-    single = isinstance(exclude, (str, type, nn.Module)) or not isinstance(exclude, Iterable)
-    rules = (exclude,) if single else tuple(exclude)  # type: ignore[arg-type]
-    for rule in rules:
-        if not isinstance(rule, (str, type)):
-            raise TypeError(f"exclude holds classes or glob patterns, got {type(rule).__name__}.")
-    return rules  # type: ignore[return-value]
 
 
 class Matches(NamedTuple):

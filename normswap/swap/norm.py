@@ -10,19 +10,19 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_variadic
 
-from normswap.compiled.marks import begin, end
 from normswap.fuse.normalizer import STATE, Normalizer
 from normswap.layers import FusedGroupNorm, FusedLayerNorm, FusedRMSNorm, SwishLayerNorm
+from normswap.patched import forwards
+from normswap.patched.method import generate_method
+from normswap.patched.state import Norms, Row, State
+from normswap.patched.subclass import call_stock, subclass
 from normswap.reasons import Reason
 from normswap.recognize.modules import argument_names, is_plain_call, original_class, signature_of
 from normswap.runtime import backend
 from normswap.runtime.autograd import Plan
 from normswap.runtime.request import NormKind
 from normswap.spec import GateInput, Kernel, Operands, Results, Spec
-from normswap.swap import forwards
-from normswap.swap.state import Norms, Row, State
-from normswap.swap.subclass import call_stock, override, subclass
-from normswap.torch_internals import CALL, compiler_allows_side_effects, has_hooks
+from normswap.torch_internals import CALL, has_hooks
 
 if TYPE_CHECKING:
     from normswap.swap.consumers import Consumers
@@ -118,25 +118,13 @@ def norm_class(base: Any, layer: NormKind) -> type[nn.Module]:
         is_usual = passed == names[: min(len(passed), 2)]
         return values if is_usual and all(isinstance(value, Tensor) for value in values) else []
 
-    def forward(self: Any, *args: Any, **kwargs: object) -> Any:
-        if is_compiling():
-            # Each name that is read here becomes a guard, which every compiled call checks.
-            if not hasattr(self, STATE):
-                return base.forward(self, *args, **kwargs)
-            token = begin("norm", self._normswap.kernel)
-            if compiler_allows_side_effects():
-                self._normswap.outcome = token
-            y = base.forward(self, *args, **kwargs)
-            end(token)
-            return y
-        if type(state := self.__dict__.get(STATE)) is not NormState:
-            return original(self, *args, **kwargs)
+    def handle(state: NormState, module: nn.Module, args: Any, kwargs: Any) -> Any:
         is_usual = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
         if not (inputs := args if is_usual else inputs_of(args, kwargs)):
             state.outcome = Reason.OTHER_ARGUMENTS
-        elif (y := state.run(self, *inputs)) is not None:
+        elif (y := state.run(module, *inputs)) is not None:
             return y
-        return call_stock(self, "forward", original, *args, **kwargs)
+        return call_stock(module, "forward", original, *args, **kwargs)
 
     def call(self: Any, *args: Any, **kwargs: object) -> Any:
         """Takes the usual call without `Module`'s Python around it, which pays for our checks."""
@@ -157,7 +145,6 @@ def norm_class(base: Any, layer: NormKind) -> type[nn.Module]:
         return stock_call(self, *args, **kwargs)
 
     # Dynamo caches per code object and gives up after a few entries, so each gets its own.
-    call.__code__, forward.__code__ = call.__code__.replace(), forward.__code__.replace()
-    method = override(original, lambda self, *args, **kwargs: forward(self, *args, **kwargs))
-    members = {"forward": method, CALL: call}
+    call.__code__ = call.__code__.replace()
+    members = {"forward": generate_method(base, "forward", NormState, handle), CALL: call}
     return subclass(base, _normswap_layer=_LAYERS[layer], **members)

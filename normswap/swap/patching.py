@@ -6,38 +6,37 @@ Everything that can fail happens while the changes are planned; only then is the
 from __future__ import annotations
 
 import contextlib
-import copyreg
-import functools
 import logging
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
 
 from normswap.fuse.method import Role
 from normswap.fuse.normalizer import STATE
-from normswap.integrations import peft
+from normswap.patched import forwards
+from normswap.patched.options import Options, Rule
+from normswap.patched.state import Norms, State, state_of
+from normswap.patched.subclass import children_asked_for_type, set_class
 from normswap.reasons import Unsupported
 from normswap.recognize import lookalike
 from normswap.recognize.modules import original_class
-from normswap.replay.hooks import set_stack
-from normswap.replay.stack import Stack
-from normswap.spec import Kernel, as_kernel
-from normswap.swap import consumers, experts, forwards, targets
+from normswap.spec import Kernel
+from normswap.swap import (
+    consumers,
+    pickles,  # noqa: F401  (copying a patched model needs its restorers)
+    targets,
+)
 from normswap.swap import exclude as exclusions
 from normswap.swap.block import BlockState
-from normswap.swap.exclude import Rule
-from normswap.swap.lora import LoraState, ParentState, may_get_lora
+from normswap.swap.features import FEATURES, state_class
 from normswap.swap.norm import NormState, kind_of
-from normswap.swap.pickles import RESTORERS, restore
+from normswap.swap.parent import ParentState, may_get_wrapper
 from normswap.swap.reporting import report
-from normswap.swap.state import Norms, State, state_of
-from normswap.swap.subclass import children_asked_for_type, set_class, subclass
-from normswap.swap.survey import Finding, has_code, norms_among, role_of, survey
-from normswap.torch_internals import CALL
+from normswap.swap.survey import Finding, has_code, role_of, survey
 
 Target = TypeVar("Target")
 
@@ -71,9 +70,10 @@ def patch(
             all beneath a match, and add up over calls until `unpatch`.
         strict: raise, before anything changes, if a norm is skipped or there is none.
         recompute: linear layers do not keep a fused kernel's output for their backward.
-        replay: run like checkpointed blocks from one CUDA graph, to the same bits.
+        replay: run identical checkpointed layers from one CUDA graph, to the same bits.
     """
-    for complaint in apply(model, kernel, fuse, exclude, strict, recompute, replay):
+    flags = {"fuse": fuse, "strict": strict, "recompute": recompute, "replay": replay}
+    for complaint in apply(model, Options.parse(kernel, exclude, **flags)):
         warnings.warn(complaint, stacklevel=2)
     if is_rank_zero() and logger.isEnabledFor(logging.INFO):
         logger.info(report(model).summary)
@@ -83,8 +83,7 @@ def patch(
 def unpatch(model: Target) -> Target:
     """Undoes `patch` exactly, in place, and returns `model`."""
     for module in targets.as_module(model).modules():
-        _commit(module, _Change())
-        set_stack(module, False)
+        _commit(module, _Change(), None)
     return model
 
 
@@ -95,25 +94,14 @@ def is_rank_zero() -> bool:
     )
 
 
-def apply(
-    target: object,
-    kernel: Kernel | str,
-    fuse: bool,
-    exclude: Rule | Iterable[Rule],
-    strict: bool,
-    recompute: bool = False,
-    replay: bool = False,
-    expects_norm: bool = True,
-) -> list[str]:
+def apply(target: object, options: Options, expects_norm: bool = True) -> list[str]:
     """Patches `target`, and returns what to warn about."""
-    model, new_rules = targets.as_module(target), exclusions.as_rules(exclude)
-    if recompute and not fuse:
-        raise ValueError("recompute=True needs fuse=True.")
-    plan = _Plan(model, as_kernel(kernel), recompute)
+    model, new_rules, strict = targets.as_module(target), options.exclude, options.strict
+    plan = _Changes(model, options.kernel, options.recompute)
     plan.exclusions(new_rules)
     findings = {module: f for module, f in survey(model).items() if module not in plan.excluded}
     plan.norms(findings)
-    inline = plan.fusions(findings) if fuse else set()
+    inline = plan.fusions(findings) if options.fuse else set()
 
     used = exclusions.match(model, new_rules).used
     complaints = [f"normswap: exclude {r!r} matches no module." for r in new_rules if r not in used]
@@ -132,12 +120,11 @@ def apply(
         complaints.append(f"normswap: {nothing}; print normswap.report(model) to see why.")
     plan.finish()
     for module, change in plan.changes.items():
-        _commit(module, change)
-        set_stack(module, replay)
+        _commit(module, change, options)
     return complaints
 
 
-class _Plan:
+class _Changes:
     """What is to change on each module."""
 
     def __init__(self, model: nn.Module, kernel: Kernel, recompute: bool) -> None:
@@ -192,9 +179,8 @@ class _Plan:
 
     def _swap(self, module: nn.Module, norms: Norms) -> _Change:
         """A module that is patched again in the same way keeps what its latest call found."""
-        kind = experts.state_class(module) or (
-            LoraState if peft.is_lora_layer(module) else BlockState
-        )
+        claimed = state_class(module)
+        kind = claimed or BlockState
         before = state_of(module)
         is_same = type(before) is kind and (before.kernel, before.recompute) == (
             self.kernel,
@@ -204,12 +190,12 @@ class _Plan:
         vars(state).update(vars(before) if is_same else {})
         cls = state.attach(module, norms)
         has_rows = isinstance(state, BlockState) and state.has_rows(module)
-        return _Change(cls, state if cls or has_rows or kind is LoraState else None)
+        return _Change(cls, state if cls or has_rows or claimed else None)
 
     def _parents(self) -> None:
-        """A module whose class is ours already sees a new LoRA layer as it is."""
+        """A module whose class is ours already is told of a new child anyway."""
         for module, change in self.changes.items():
-            if not change.state and module not in self.excluded and may_get_lora(module):
+            if not change.state and module not in self.excluded and may_get_wrapper(module):
                 with contextlib.suppress(Unsupported):
                     state = ParentState(self.kernel, self.recompute)
                     self.changes[module] = _Change(state.attach(module, {}), state)
@@ -248,7 +234,7 @@ class _Plan:
                 state.rules, state.excluded, state.scope = kept
 
 
-def _commit(module: nn.Module, change: _Change) -> None:
+def _commit(module: nn.Module, change: _Change, options: Options | None) -> None:
     displaced = getattr(state_of(module), "displaced", None)
     set_class(module, change.cls or original_class(module))
     consumers.unhook(module)
@@ -261,29 +247,5 @@ def _commit(module: nn.Module, change: _Change) -> None:
         change.state.reclaim(module)
     elif displaced:
         forwards.give_back(module, displaced)
-
-
-@functools.cache
-def _unpickled_class(base: Any) -> type[nn.Module]:
-    """The class of a module that is swapped again as soon as it has its attributes."""
-
-    def swap(self: nn.Module) -> None:
-        state = state_of(self)
-        set_class(self, (state and state.attach(self, norms_among(self))) or base)
-
-    def set_state(self: nn.Module, attributes: object) -> None:
-        base.__setstate__(self, attributes)
-        # In a cycle of references, a child may still be empty. Then the first call swaps.
-        with contextlib.suppress(AttributeError):
-            swap(self)
-
-    def call(self: nn.Module, *args: object, **kwargs: object) -> Any:
-        swap(self)
-        return getattr(self, CALL)(*args, **kwargs)
-
-    return subclass(base, __setstate__=set_state, **{CALL: call})
-
-
-RESTORERS["module"] = lambda base: object.__new__(_unpickled_class(base))
-RESTORERS["replay"] = Stack
-copyreg.pickle(Stack, lambda stack: (restore, ("replay",)))
+    for feature in FEATURES:
+        feature.install(module, options)

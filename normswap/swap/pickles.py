@@ -1,19 +1,45 @@
-"""The one function that a pickle of a patched model names.
-
-Such a pickle holds the stock classes and plain settings. Loading it, like copying the model,
-swaps each module again.
-"""
+"""Where a pickle of a patched model finds `restore`, and how its modules are swapped again."""
 
 from __future__ import annotations
 
-import importlib
-from collections.abc import Callable
+import contextlib
+import functools
 from typing import Any
 
-RESTORERS: dict[str, Callable[..., Any]] = {"class": lambda base: base}
-"""By the names that pickles hold. The file that pickles something adds how to restore it."""
+from torch import nn
+
+from normswap.patched.pickling import RESTORERS, restore
+from normswap.patched.state import state_of
+from normswap.patched.subclass import set_class, subclass
+from normswap.swap import block, consumers, migrations
+from normswap.swap.survey import norms_among
+from normswap.torch_internals import CALL
+
+# Importing `block` and `consumers` registers every other restorer.
+__all__ = ["block", "consumers", "restore"]
 
 
-def restore(kind: str, *arguments: Any) -> Any:
-    importlib.import_module("normswap.swap.patching")
-    return RESTORERS[kind](*arguments)
+@functools.cache
+def _unpickled_class(base: Any) -> type[nn.Module]:
+    """The class of a module that is swapped again as soon as it has its attributes."""
+
+    def swap(self: nn.Module) -> None:
+        for module in (*self.children(), self):
+            migrations.migrate(module)
+        state = state_of(self)
+        set_class(self, (state and state.attach(self, norms_among(self))) or base)
+
+    def set_state(self: nn.Module, attributes: object) -> None:
+        base.__setstate__(self, attributes)
+        # In a cycle of references, a child may still be empty. Then the first call swaps.
+        with contextlib.suppress(AttributeError):
+            swap(self)
+
+    def call(self: nn.Module, *args: object, **kwargs: object) -> Any:
+        swap(self)
+        return getattr(self, CALL)(*args, **kwargs)
+
+    return subclass(base, __setstate__=set_state, **{CALL: call})
+
+
+RESTORERS["module"] = lambda base: object.__new__(_unpickled_class(base))

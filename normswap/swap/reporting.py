@@ -2,41 +2,33 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import Counter
 from dataclasses import dataclass, field
 
 from torch import nn
 
-from normswap.compiled.registry import MARKS
 from normswap.integrations import peft
 from normswap.layers import Layer
+from normswap.patched import forwards
+from normswap.patched.state import Row, state_of
+from normswap.patched.subclass import is_swapped
 from normswap.reasons import Outcome, Reason
 from normswap.recognize.modules import original_class
-from normswap.replay import hooks as replay_hooks
 from normswap.spec import Activate, Gate, Multiply, Spec
-from normswap.swap import experts, forwards, targets
-from normswap.swap.lora import LORA, LoraState
+from normswap.swap import targets
+from normswap.swap.features import FEATURES, state_class
 from normswap.swap.norm import NormState, kind_of
-from normswap.swap.state import Row, State, state_of
-from normswap.swap.subclass import is_swapped
 from normswap.swap.survey import Finding, is_layer, is_out_of_scope, survey
 from normswap.torch_internals import children_of
 
 _NORM, _ADD = "norm", "residual add"
 _NORM_SITES = ("inline norm", "GroupNorm")
-_BEFORE_ANY_CALL = (Reason.NOT_RUN, Reason.NOT_CHECKPOINTED, Reason.EXCLUDED)
-_COMPUTES: dict[type[State], str] = {
-    LoraState: LORA,
-    experts.ExpertsState: experts.EXPERTS,
-    experts.AdapterState: experts.LORA_ON_EXPERTS,
-}
 _PLURALS = {
     "activation after a norm": "activations after a norm",
-    experts.EXPERTS: "modules of experts",
-    experts.LORA_ON_EXPERTS: "LoRA layers on experts",
     "recompute": "outputs to recompute",
-    "replay": "blocks to replay",
+    **{kind: plural for feature in FEATURES for kind, plural in feature.plurals.items()},
 }
 
 
@@ -137,11 +129,10 @@ def report(model: object) -> Report:
     adds: dict[nn.Module, Row] = {}
     for name, module in root.named_modules():
         state, cls = state_of(module), original_class(module).__name__
-        due = experts.state_class(module) or (LoraState if peft.is_lora_layer(module) else None)
-        if due and not isinstance(state, due):
+        if (due := state_class(module)) and not isinstance(state, due):
             why = Reason.EXCLUDED(state.excluded) if state and state.excluded else None
-            reason = str(why or Reason.LORA_NOT_PATCHED)
-            result.sites.append(Entry(name, cls, _COMPUTES[due], None, reason))
+            reason = str(why or Reason.NOT_FUSED)
+            result.sites.append(Entry(name, cls, due.computes, None, reason))
         for row in state.rows(module) if state and module not in idle else ():
             child = children_of(module).get(row.name)
             if row.is_part_of_norm and child is not None:
@@ -149,11 +140,11 @@ def report(model: object) -> Report:
                 # A norm may be called in several branches, of which only one runs.
                 adds[norm] = max(adds.get(norm, row), row, key=lambda r: (r.has_run, not r.outcome))
             else:
-                result.sites.append(_entry(".".join(filter(None, (name, row.name))), cls, row))
-    for name, block, outcome in replay_hooks.outcomes(root):
-        has_run = getattr(outcome, "reason", outcome) not in _BEFORE_ANY_CALL
-        row = Row("", "replay", None if outcome is Reason.NOT_RUN else outcome, has_run, "graph")
-        result.sites.append(_entry(name, original_class(block).__name__, row))
+                result.sites.append(_entry(_joined(name, row.name), cls, row))
+    for feature, (name, module) in itertools.product(FEATURES, root.named_modules()):
+        for row in feature.rows(module):
+            cls = original_class(module.get_submodule(row.name)).__name__
+            result.sites.append(_entry(_joined(name, row.name), cls, row))
     for module, finding in survey(root).items():
         if module not in idle:
             _add_norm(result, module, finding, adds.get(module))
@@ -163,7 +154,7 @@ def report(model: object) -> Report:
 def _add_norm(result: Report, module: nn.Module, finding: Finding, add: Row | None) -> None:
     name, cls, state = finding.name, original_class(module).__name__, state_of(module)
     computes = describe_spec(finding.formula.spec) if finding.formula else ""
-    outcome: Outcome | str
+    outcome: Outcome
     if isinstance(module, Layer) and is_layer(module):
         computes, outcome = _LAYER_FORMULAS[module._kind], module._outcome
     elif isinstance(state, NormState) and not forwards.why_hidden(module, is_norm=True):
@@ -186,21 +177,20 @@ def _add_norm(result: Report, module: nn.Module, finding: Finding, add: Row | No
     if add and has_run and not (add.has_run or add.outcome):
         add = add._replace(outcome=Reason.ADD_NOT_TAKEN)
     # An add that only shares its norm's reason for running in PyTorch is still that norm's.
-    if add and (reason := _text(add.outcome)) not in ("", entry.reason):
+    if add and (reason := str(add.outcome or "")) not in ("", entry.reason):
         result.unfused.append(Entry(name, cls, computes, entry.backend, reason))
     elif add:
         result.fused.append(entry)
 
 
 def _entry(name: str, cls: str, row: Row) -> Entry:
-    reason = _text(row.outcome)
+    reason = str(row.outcome or "")
     backend = ("pytorch" if reason else row.backend) if row.has_run else None
     return Entry(name, cls, row.computes, backend, reason)
 
 
-def _text(outcome: Outcome | str) -> str:
-    mark = MARKS.get(outcome) if isinstance(outcome, str) else None
-    return mark.reason if mark else str(outcome or "")
+def _joined(*names: str) -> str:
+    return ".".join(filter(None, names))
 
 
 _LAYER_FORMULAS = {

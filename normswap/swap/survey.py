@@ -11,13 +11,13 @@ from normswap.fuse.fusions.residual import takes_residual
 from normswap.fuse.method import Role
 from normswap.integrations import peft
 from normswap.layers import Layer
+from normswap.patched import forwards
+from normswap.patched.state import Norms, State, state_of
 from normswap.reasons import Outcome, Reason, Unsupported
 from normswap.recognize import lookalike
 from normswap.recognize.modules import is_leaf_like, original_class, own_children
 from normswap.recognize.probe import NormFormula, recognize
-from normswap.swap import forwards
 from normswap.swap.norm import NormState, kind_of, norm_class
-from normswap.swap.state import Norms, State, state_of
 from normswap.torch_internals import children_of
 
 

@@ -7,6 +7,7 @@ from types import MemberDescriptorType
 
 from torch import nn
 
+from normswap.swap.migrations import migrate
 from normswap.torch_internals import children_of
 
 
@@ -15,8 +16,14 @@ class Holder(nn.Module):
 
 
 def as_module(target: object) -> nn.Module:
-    if isinstance(target, nn.Module):
-        return target
+    """Also migrates those modules of an old pickle that ran no code of ours when it was loaded."""
+    model = target if isinstance(target, nn.Module) else _holder_of(target)
+    for module in model.modules():
+        migrate(module)
+    return model
+
+
+def _holder_of(target: object) -> Holder:
     holder = Holder()
     for name, value in _attributes(target).items():
         children_of(holder).update(_modules_in(name, value))

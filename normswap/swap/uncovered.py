@@ -8,10 +8,10 @@ from torch import nn
 
 from normswap.fuse.fusions import rotary
 from normswap.fuse.method import Place
+from normswap.patched.state import Row
 from normswap.reasons import Reason
 from normswap.recognize import lookalike
 from normswap.recognize.modules import original_class
-from normswap.swap.state import Row
 
 
 def uncovered(module: nn.Module, places: Sequence[Place]) -> Iterator[Row]:

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from normswap.spec import ExpertGate, GateNumbers
-from normswap.swap.experts import foresee_gate
+from normswap.experts.feature import foresee_gate
+from normswap.experts.gate import ExpertGate, GateNumbers
 from tests.experts.support import BF16, FP32, Mixture, check, clamped, inputs, outcomes, patched
 from tests.support import DEVICE, check_module, randn
 

@@ -9,19 +9,20 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from normswap.launch import experts, lora, pointwise
+from normswap.experts import launches as experts
+from normswap.experts.gate import ExpertGate, GateNumbers
+from normswap.launch import pointwise
 from normswap.launch.compile import DeviceProperties
 from normswap.launch.plan import describe_backward, describe_forward
 from normswap.layout import TensorMeta
+from normswap.lora import launches as lora
 from normswap.spec import (
     DIFFERENTIABLE,
     Activate,
     Add,
     Dropout,
-    ExpertGate,
     Gate,
     GateInput,
-    GateNumbers,
     Multiply,
     Normalize,
     Quantizer,
@@ -143,7 +144,7 @@ def every_feature(card):
         x = view((64, 48), dtype)
         draws = {"out": x, "mean": x._replace(strides=(0, 1)), "seed": view((), torch.int64)}
         for views in (draws, {"out": x}):
-            yield pointwise.launch(views, pointwise.Numbers(), card)
+            yield pointwise.launch(pointwise.IO(**views), pointwise.Numbers(), card)
 
 
 def usual_configurations(card):

@@ -79,6 +79,6 @@ def test_threads_share_a_plan():
 def test_a_refused_launch_raises():
     x = randn(3, 72)
     card = device_properties(x.device)
-    launch = pointwise.launch({"out": meta_of(x)}, pointwise.Numbers(), card)
+    launch = pointwise.launch(pointwise.IO(meta_of(x)), pointwise.Numbers(), card)
     with pytest.raises(RuntimeError, match="invalid argument"):
         dataclasses.replace(launch, grid=(1, 2**20)).bind(card, {"out": 0})([x])

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 
 import normswap
 from normswap.layout import meta_of
-from normswap.lora import dropout, kernels, philox
+from normswap.lora import dropout, host, launches
 from normswap.lora.mask import Mask
+from normswap.runtime import philox
 from normswap.runtime.cache import LayoutCache
 from normswap.spec import Kernel
 from tests.lora.layers import (
@@ -76,7 +77,7 @@ def test_the_draw_is_philox(vector, is_in_graph):
     origin, numbers = torch.zeros(2, dtype=torch.int64, device=DEVICE), (*key, offset)
     if is_in_graph:
         origin[0], origin[1], numbers = (key[1] << 32 | key[0]) - 2**64, offset - 12, (0, 0, 12)
-    kernels.bind("down", TRITON, x.device, *settings)(
+    host.bind(launches.down, TRITON, x.device, *settings)(
         (x, bits, out, a, low, origin), *numbers, philox.threshold_of(p)
     )
     assert unpacked(bits).tolist() == expected
@@ -127,16 +128,19 @@ def test_atens_mask_is_kept_as_bits():
     ids=str,
 )
 def test_our_kernel_draws_atens_masks(dtypes):
-    source, drawn_in, dtype = dtypes
+    source, dropout_dtype, dtype = dtypes
     shapes = [(1, 8), (33, 1000), (264, 4096), (528, 4096), (793, 4096), (3, 1111, 12288)]
     for seed, shape, p in zip([0, 1, 2**64 - 1, 2**40, 5, 6], shapes, [0.05, 0.5] * 3, strict=True):
         x, rank = randn(*shape, dtype=source), 16 * (dtype is not FP32)
         size, rows = rank * shape[-1], x.numel() // shape[-1]
         factors = randn(size + rank * rows, dtype=dtype)
-        settings = dropout.Settings(p, drawn_in, dtype, TRITON, rank, (0, size))
+        settings = dropout.Settings(p, dropout_dtype, dtype, TRITON, rank, (0, size))
         ours = dropout.Dropout(meta_of(x), settings)
         torch.manual_seed(seed)
-        expected = [F.dropout(x.to(drawn_in), p).to(dtype) for _ in range(2)], generator_state()
+        expected = (
+            [F.dropout(x.to(dropout_dtype), p).to(dtype) for _ in range(2)],
+            generator_state(),
+        )
         torch.manual_seed(seed)
         drawn = [ours.on_triton(x, factors) for _ in range(2)]
         assert_same_bits(([dropped for dropped, _ in drawn], generator_state()), expected)

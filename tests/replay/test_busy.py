@@ -10,8 +10,8 @@ import torch
 
 import normswap
 from normswap import patcher
-from normswap.reasons import Reason
-from normswap.replay import capture, graphs, stack
+from normswap.replay import capture, feature, graphs, stack
+from normswap.replay.reasons import ReplayReason
 from tests.replay.stand_in import Timer
 from tests.replay.support import (
     WIDTH,
@@ -54,7 +54,7 @@ def test_only_the_batches_that_gain_are_replayed(reentrant, captures, monkeypatc
         return result
 
     assert_same_bits(Tower(reentrant=reentrant), script, steps=len(lengths))
-    assert found[2:] == [[str(Reason.NO_GAIN) * (length >= 16)] * 3 for length in lengths[2:]]
+    assert found[2:] == [[str(ReplayReason.NO_GAIN) * (length >= 16)] * 3 for length in lengths[2:]]
     assert captures == [20, 8, 16, 8, 12]
 
 
@@ -64,7 +64,7 @@ def test_a_gpu_that_was_busy_with_other_work_gets_another_chance(monkeypatch):
     for step in range(7):
         monkeypatch.setattr(Timer, "seconds", HOUR * (step < 3))
         plain_step(model, step)
-    assert_refused(model, Reason.NO_GAIN)
+    assert_refused(model, ReplayReason.NO_GAIN)
     plain_step(model, 7)
     assert_replayed(model)
 
@@ -79,7 +79,7 @@ def declining(block=Block, **kwargs):
     model = normswap.patch(Tower(block), replay=True)
     for _ in range(3):
         step_at(model, 16, True, **kwargs)
-    assert_refused(model, Reason.NO_GAIN)
+    assert_refused(model, ReplayReason.NO_GAIN)
     return model
 
 
@@ -129,7 +129,7 @@ def test_replaced_weights_and_the_pool_are_freed(monkeypatch):
 @pytest.mark.parametrize("lengths", [[16] * 8, [16] * 4 + [8] + [16] * 3])
 def test_the_callback_waits_for_a_smaller_batch_before_it_warns(lengths, monkeypatch):
     monkeypatch.setattr(patcher, "GPU", DEVICE)
-    monkeypatch.setattr(patcher, "_PATIENCE", 4)
+    monkeypatch.setattr(feature, "_PATIENCE", 6)
     model, callback = Tower(), patcher.Patcher(replay=True)
     callback._patch(model, is_main=True)
     with warnings.catch_warnings(record=True) as caught:
@@ -137,11 +137,11 @@ def test_the_callback_waits_for_a_smaller_batch_before_it_warns(lengths, monkeyp
         for length in lengths:
             step_at(model, length, length == 16)
             callback._after_step(torch.device(DEVICE), is_main=True)
-    assert sum(str(Reason.NO_GAIN) in str(w.message) for w in caught) == (8 not in lengths)
+    assert sum(str(ReplayReason.NO_GAIN) in str(w.message) for w in caught) == (8 not in lengths)
 
 
 @needs_gpu
-@pytest.mark.parametrize(("host_seconds", "reason"), [(0, str(Reason.NO_GAIN)), (HOUR, "")])
+@pytest.mark.parametrize(("host_seconds", "reason"), [(0, str(ReplayReason.NO_GAIN)), (HOUR, "")])
 def test_the_gpus_own_clock_decides(host_seconds, reason, monkeypatch):
     ticks = (host_seconds * tick for tick in range(1000))
     monkeypatch.setattr(graphs, "time", types.SimpleNamespace(perf_counter=ticks.__next__))

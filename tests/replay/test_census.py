@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from normswap.reasons import Reason
+from normswap.replay.reasons import ReplayReason
 from tests import models
 from tests.replay.support import assert_same_bits, checkpointed, finish, reasons
 from tests.support import DEVICE
@@ -55,4 +55,4 @@ def test_a_popular_type(kind, record_property):
     record_property("reasons", sorted(set(found)))
     assert "" in found or kind in OTHERS, found
     # While a graph is captured, transformers 5.27 runs fp32 experts in another back end.
-    assert str(Reason.REPLAY_DIFFERS) not in found or kind in MIXTURES
+    assert str(ReplayReason.REPLAY_DIFFERS) not in found or kind in MIXTURES

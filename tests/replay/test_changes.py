@@ -17,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import normswap
 from normswap.reasons import Reason
 from normswap.replay import capture, graphs
+from normswap.replay.reasons import ReplayReason
 from tests.replay.support import (
     WIDTH,
     Block,
@@ -102,7 +103,7 @@ def test_two_forwards_that_share_autocasts_cache_are_refused():
             loss = model(inputs()) - model(inputs())
         return finish(model, loss)
 
-    assert_refused(assert_same_bits(Tower(), script), Reason.SHARED_CAST)
+    assert_refused(assert_same_bits(Tower(), script), ReplayReason.SHARED_CAST)
 
 
 def test_blocks_that_share_a_weight_under_autocast_are_refused():
@@ -114,7 +115,7 @@ def test_blocks_that_share_a_weight_under_autocast_are_refused():
     model = Tower()
     for layer in model.layers:
         layer.up = model.layers[0].up
-    assert_refused(assert_same_bits(model, script), Reason.SHARED_CAST)
+    assert_refused(assert_same_bits(model, script), ReplayReason.SHARED_CAST)
 
 
 def test_gradient_hooks_and_partial_and_repeated_backwards():
@@ -141,7 +142,7 @@ def test_a_second_derivative():
         torch.manual_seed(0)
         results.append([script(patched, step) for step in range(4)])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-9)
-    assert_refused(patched, Reason.EAGER_BACKWARD)
+    assert_refused(patched, ReplayReason.EAGER_BACKWARD)
 
 
 def test_a_gradient_of_another_layout_is_recomputed():
@@ -202,7 +203,7 @@ def test_expanded_and_strided_arguments():
     ("context", "reason"),
     [
         (lambda: FlopCounterMode(display=False), Reason.MODE),
-        (torch.autograd.graph.save_on_cpu, Reason.NESTED),
+        (torch.autograd.graph.save_on_cpu, ReplayReason.NESTED),
     ],
 )
 def test_what_must_see_each_operator_or_saved_tensor_does(context, reason):
@@ -249,18 +250,18 @@ def test_the_report_before_the_first_replay():
     ]
     assert rows == [
         ("layers.0", None, ""),
-        ("layers.1", None, str(Reason.NOT_CHECKPOINTED)),
+        ("layers.1", None, str(ReplayReason.NOT_CHECKPOINTED)),
         ("layers.2", None, "excluded by 'layers.2'"),
     ]
-    assert reasons(trained(model, steps=1))[0] == str(Reason.PROVING)
-    assert reasons(trained(model))[0] == str(Reason.NO_SIBLING)
+    assert reasons(trained(model, steps=1))[0] == str(ReplayReason.WARMING_UP)
+    assert reasons(trained(model))[0] == str(ReplayReason.NO_SIBLING)
 
 
 def test_another_kind_of_checkpoint_is_left_alone():
     model = Tower()
     for layer in model.layers:
         layer._gradient_checkpointing_func.keywords["preserve_rng_state"] = False
-    assert_refused(assert_same_bits(model), Reason.OTHER_CHECKPOINT)
+    assert_refused(assert_same_bits(model), ReplayReason.OTHER_CHECKPOINT)
 
 
 def test_on_a_cpu_it_does_nothing(monkeypatch):
@@ -305,7 +306,7 @@ def test_a_copy_starts_afresh_and_replays(duplicate):
     model = trained(normswap.patch(Tower(), replay=True))
     assert b"normswap.replay." not in pickle.dumps(model)
     other = duplicate(model)
-    assert reasons(trained(other, steps=1)) == [str(Reason.PROVING)] * 3
+    assert reasons(trained(other, steps=1)) == [str(ReplayReason.WARMING_UP)] * 3
     assert_replayed(trained(other))
     results = []
     for each in (model, other):

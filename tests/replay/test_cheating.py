@@ -18,10 +18,10 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 
 import normswap
-from normswap.reasons import Reason
 from normswap.replay.garbage import no_collections
 from normswap.replay.graphs import Graphs
-from normswap.replay.watch import Watch
+from normswap.replay.reasons import ReplayReason
+from normswap.replay.snapshot import Snapshot
 from tests.replay.support import (
     WIDTH,
     Block,
@@ -312,32 +312,32 @@ def everything(model, step, length=None):
 @pytest.mark.parametrize(
     ("block", "reason"),
     [
-        (Counts, Reason.CHANGES_STATE),
-        (CountsOnItsClass, Reason.CHANGES_STATE),
-        (CountsInAGlobal, Reason.CHANGES_STATE),
-        (CountsInABuffer, Reason.WRITES_TENSOR),
-        (KeepsStatistics, Reason.WRITES_TENSOR),
-        (StoresItsMap, Reason.CHANGES_STATE),
-        (LogsItsMap, Reason.CHANGES_STATE),
-        (LogsLongInputs, Reason.CHANGES_STATE),
-        (LogsItsGradient, Reason.CALLS),
-        (LogsInItsBackward, Reason.CHANGES_STATE),
-        (LogsLongGradients, Reason.CHANGES_STATE),
-        (LogsInTheBackwardOfLongInputs, Reason.CHANGES_STATE),
-        (HidesATensorFromTheCheckpoint, Reason.KEEPS_TENSOR),
-        (ReadsAGlobalTensor, Reason.OUTSIDE_TENSOR),
-        (ScalesByLayer, Reason.DIFFERS),
-        (ScalesLongInputsByLayer, Reason.DIFFERS),
-        (ScalesByItsDictionary, Reason.DIFFERS),
-        (BranchesOnItsData, Reason.WAITS),
-        (DrawsInPython, Reason.HOST_GENERATOR),
-        (DrawsInNumpy, Reason.HOST_GENERATOR),
-        (DrawsByAnAlias, Reason.HOST_GENERATOR),
-        (Reseeds, Reason.CALLS),
-        (CountsInASlot, Reason.CHANGES_STATE),
-        (CountsOnAFunction, Reason.CHANGES_STATE),
-        (SumsItsGradients, Reason.OUTSIDE_TENSOR),
-        (SumsLongInputs, Reason.OUTSIDE_TENSOR),
+        (Counts, ReplayReason.CHANGES_STATE),
+        (CountsOnItsClass, ReplayReason.CHANGES_STATE),
+        (CountsInAGlobal, ReplayReason.CHANGES_STATE),
+        (CountsInABuffer, ReplayReason.WRITES_TENSOR),
+        (KeepsStatistics, ReplayReason.WRITES_TENSOR),
+        (StoresItsMap, ReplayReason.CHANGES_STATE),
+        (LogsItsMap, ReplayReason.CHANGES_STATE),
+        (LogsLongInputs, ReplayReason.CHANGES_STATE),
+        (LogsItsGradient, ReplayReason.CALLS),
+        (LogsInItsBackward, ReplayReason.CHANGES_STATE),
+        (LogsLongGradients, ReplayReason.CHANGES_STATE),
+        (LogsInTheBackwardOfLongInputs, ReplayReason.CHANGES_STATE),
+        (HidesATensorFromTheCheckpoint, ReplayReason.KEEPS_TENSOR),
+        (ReadsAGlobalTensor, ReplayReason.OUTSIDE_TENSOR),
+        (ScalesByLayer, ReplayReason.DIFFERS),
+        (ScalesLongInputsByLayer, ReplayReason.DIFFERS),
+        (ScalesByItsDictionary, ReplayReason.DIFFERS),
+        (BranchesOnItsData, ReplayReason.WAITS),
+        (DrawsInPython, ReplayReason.HOST_GENERATOR),
+        (DrawsInNumpy, ReplayReason.HOST_GENERATOR),
+        (DrawsByAnAlias, ReplayReason.HOST_GENERATOR),
+        (Reseeds, ReplayReason.CALLS),
+        (CountsInASlot, ReplayReason.CHANGES_STATE),
+        (CountsOnAFunction, ReplayReason.CHANGES_STATE),
+        (SumsItsGradients, ReplayReason.OUTSIDE_TENSOR),
+        (SumsLongInputs, ReplayReason.OUTSIDE_TENSOR),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
@@ -406,7 +406,7 @@ def test_an_undeclared_write_that_a_second_one_undoes(is_trained):
         return model(inputs()).detach(), [layer.sign.clone() for layer in model.layers]
 
     model = Tower(Toggles).requires_grad_(is_trained)
-    assert_refused(assert_same_bits(model, script), Reason.WRITES_TENSOR)
+    assert_refused(assert_same_bits(model, script), ReplayReason.WRITES_TENSOR)
 
 
 @pytest.mark.parametrize("order", [[0, 1, 2] * 2, [0, 1, 2] * 3, [0, 1, 2, 0, 1]])
@@ -423,7 +423,7 @@ def test_layers_that_run_several_times_under_autocast(order):
             loss = model(inputs())
         return finish(model, loss)
 
-    assert reasons(assert_same_bits(Looped(), script))[:2] == [str(Reason.SHARED_CAST)] * 2
+    assert reasons(assert_same_bits(Looped(), script))[:2] == [str(ReplayReason.SHARED_CAST)] * 2
 
 
 def test_a_weight_that_is_shared_with_a_refused_block():
@@ -439,7 +439,7 @@ def test_a_weight_that_is_shared_with_a_refused_block():
         return finish(model, loss)
 
     model = assert_same_bits(Tower(depth=4), script, prepare=tie)
-    assert reasons(model)[:2] == [str(Reason.SHARED_CAST)] * 2
+    assert reasons(model)[:2] == [str(ReplayReason.SHARED_CAST)] * 2
 
 
 def test_a_block_that_logs_long_inputs_only_in_a_reentrant_checkpoints_first_run():
@@ -450,7 +450,7 @@ def test_a_block_that_logs_long_inputs_only_in_a_reentrant_checkpoints_first_run
             return h
 
     model = assert_same_bits(Tower(LogsOnce, reentrant=True), everything, steps=6, prepare=reset)
-    assert_refused(model, Reason.CHANGES_STATE)
+    assert_refused(model, ReplayReason.CHANGES_STATE)
 
 
 @pytest.mark.parametrize(
@@ -472,21 +472,21 @@ def test_what_a_trial_puts_into_an_empty_container_is_taken_out(container):
         return everything(model, step), [len(layer.seen) for layer in model.layers]
 
     model = assert_same_bits(Tower(Collects), script, steps=5, prepare=reset)
-    assert_refused(model, Reason.CHANGES_STATE)
+    assert_refused(model, ReplayReason.CHANGES_STATE)
 
 
 def test_a_block_that_counts_in_a_thread_local():
     # On a GPU the block would run again in autograd's thread, which has no such counter.
     with torch.autograd.set_multithreading_enabled(False):
         model = assert_same_bits(Tower(CountsInAThread), everything, steps=6, prepare=reset)
-    assert_refused(model, Reason.CHANGES_STATE)
+    assert_refused(model, ReplayReason.CHANGES_STATE)
 
 
 def test_a_block_that_prints_goes_on_printing(capsys):
     def script(model, step):
         return plain_step(model, step), capsys.readouterr().out.count("called")
 
-    assert_refused(assert_same_bits(Tower(Prints), script), Reason.CALLS)
+    assert_refused(assert_same_bits(Tower(Prints), script), ReplayReason.CALLS)
 
 
 def test_a_function_of_pytorchs_that_is_replaced_later(monkeypatch):
@@ -530,7 +530,7 @@ def then(action, function):
     return both
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Graphs, "__init__"), (Watch, "holds")])
+@pytest.mark.parametrize(("owner", "name"), [(Graphs, "__init__"), (Snapshot, "holds")])
 def test_a_signal_is_not_lost(owner, name, monkeypatch):
     def stop(*_):
         SETTINGS.scale = 0
@@ -576,7 +576,7 @@ def test_a_global_that_singles_one_block_out():
         return plain_step(model, step)
 
     model = assert_same_bits(Tower(Ordinary), script, steps=5, prepare=reset)
-    assert reasons(model) == ["", "", str(Reason.REPLAY_DIFFERS)]
+    assert reasons(model) == ["", "", str(ReplayReason.REPLAY_DIFFERS)]
 
 
 def test_a_global_that_the_model_sets_for_each_block():
@@ -595,7 +595,7 @@ def test_a_global_that_the_model_sets_for_each_block():
         return model(inputs(8 if step < 4 else 12)).detach()
 
     model = assert_same_bits(Stepping(ScalesLongInputs), script, steps=6, prepare=reset)
-    assert_refused(model, Reason.NO_SIBLING)
+    assert_refused(model, ReplayReason.NO_SIBLING)
 
 
 @pytest.mark.parametrize("where", ["child", "block", "backward", "global"])
@@ -648,7 +648,7 @@ def test_tensors_inside_another_object_are_refused():
         def extra(self, h):
             return h * self.state.scale
 
-    assert_refused(assert_same_bits(Tower(Quantised)), Reason.OUTSIDE_TENSOR)
+    assert_refused(assert_same_bits(Tower(Quantised)), ReplayReason.OUTSIDE_TENSOR)
 
 
 def test_keys_that_one_layer_leaves_for_the_next():
@@ -660,7 +660,7 @@ def test_keys_that_one_layer_leaves_for_the_next():
     def script(model, step):
         return finish(model, model(inputs(), shared={}))
 
-    assert_refused(assert_same_bits(Tower(Sharing), script), Reason.CHANGES_ARGUMENT)
+    assert_refused(assert_same_bits(Tower(Sharing), script), ReplayReason.CHANGES_ARGUMENT)
 
 
 @pytest.mark.parametrize(("mixed", "reentrant"), [(False, False), (True, False), (True, True)])
@@ -675,7 +675,7 @@ def test_a_weight_that_is_used_twice(mixed, reentrant):
         return finish(model, loss)
 
     model = assert_same_bits(Tower(Twice, reentrant=reentrant), script)
-    assert reasons(model) == [str(Reason.SHARED_CAST) * mixed] * 3
+    assert reasons(model) == [str(ReplayReason.SHARED_CAST) * mixed] * 3
 
 
 def test_an_error_in_the_block_is_raised_as_usual():
@@ -705,7 +705,7 @@ def test_a_capture_that_cuda_gives_up_leaves_all_usable():
     def script(model, step):
         result = finish(model, model(inputs(12 if step == 3 else 8)))
         if step == 3 and replays(model):
-            assert_refused(model, Reason.CAPTURE_FAILED)
+            assert_refused(model, ReplayReason.CAPTURE_FAILED)
         torch.cuda.empty_cache()
         return result
 
@@ -718,7 +718,7 @@ def test_a_number_that_is_drawn_on_the_cpu():
         def extra(self, h):
             return h * torch.rand(())
 
-    assert_refused(assert_same_bits(Tower(Draws)), Reason.HOST_GENERATOR)
+    assert_refused(assert_same_bits(Tower(Draws)), ReplayReason.HOST_GENERATOR)
 
 
 def test_a_capture_that_raises_loses_nothing():
@@ -731,7 +731,7 @@ def test_a_capture_that_raises_loses_nothing():
     def script(model, step):
         result = finish(model, model(inputs(12 if step == 3 else 8)))
         if step == 3 and replays(model):
-            failed = Reason.CAPTURE_FAILED("RuntimeError", "not in a capture")
+            failed = ReplayReason.CAPTURE_FAILED("RuntimeError", "not in a capture")
             assert reasons(model) == [str(failed)] * 3
         return result
 

@@ -9,8 +9,8 @@ import transformers
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 import normswap
-from normswap.reasons import Reason
-from normswap.replay.trial import Trial
+from normswap.replay.reasons import ReplayReason
+from normswap.replay.verification import Verification
 from tests import models
 from tests.replay.support import (
     assert_refused,
@@ -106,7 +106,7 @@ def test_our_kernel_draws_loras_dropout_in_the_graph(monkeypatch):
 
 def test_a_new_lengths_backward_runs_outside_the_profiling_hook(monkeypatch):
     """Planning it is much Python, which the hook slows down."""
-    hooks, run = [], Trial._run
+    hooks, run = [], Verification._run
 
     def noting(*args):
         hooks.append(sys.getprofile())
@@ -115,7 +115,7 @@ def test_a_new_lengths_backward_runs_outside_the_profiling_hook(monkeypatch):
     model = normswap.patch(with_lora(build("qwen3").bfloat16()), replay=True)
     for length in (9, 9, 9, 11, 13):
         finish(model, loss_of(model, length=length))
-    monkeypatch.setattr(Trial, "_run", noting)
+    monkeypatch.setattr(Verification, "_run", noting)
     finish(model, loss_of(model, length=15))
     assert hooks == [None]
     assert_replayed(model)
@@ -126,7 +126,7 @@ def test_pytorch_draws_it_if_a_capture_cannot_advance_the_generator(monkeypatch)
     def refuse(*args):
         raise RuntimeError("not during a capture")
 
-    monkeypatch.setattr("normswap.lora.philox.advance_in_capture", refuse)
+    monkeypatch.setattr("normswap.runtime.philox.advance_in_capture", refuse)
     model = with_lora(build("qwen3", attention_dropout=0.1).bfloat16())
     assert_replayed(assert_same_bits(model, lambda model, _: finish(model, loss_of(model))))
 
@@ -179,7 +179,7 @@ def test_sliding_and_full_attention_each_get_a_graph():
 @exhaustive
 def test_a_scale_by_layer_index_keeps_the_blocks_apart():
     model = build("gpt2", scale_attn_by_inverse_layer_idx=True)
-    assert_refused(assert_same_bits(model, training("gpt2")), Reason.DIFFERS)
+    assert_refused(assert_same_bits(model, training("gpt2")), ReplayReason.DIFFERS)
 
 
 @exhaustive
@@ -211,7 +211,7 @@ def test_a_vision_language_model_replays_both_towers():
     found = reasons(assert_same_bits(model, script))
     # Older releases collect the tower's hidden states inside the checkpoint.
     is_inside = "__call__" in vars(GradientCheckpointingLayer)
-    assert found == [str(Reason.OUTPUT_WANTED("hidden_states")) * is_inside] * 2 + ["", ""]
+    assert found == [str(ReplayReason.OUTPUT_WANTED("hidden_states")) * is_inside] * 2 + ["", ""]
 
 
 @exhaustive

@@ -13,7 +13,7 @@ import normswap
 from normswap import patcher
 from normswap.cli import _parser, bench, replaying, run
 from normswap.cli.errors import UsageError
-from normswap.reasons import Reason
+from normswap.replay.reasons import ReplayReason
 from tests import models
 from tests.folders import offline, save_model  # noqa: F401
 from tests.recipes import runs
@@ -97,9 +97,9 @@ def test_the_chat_recipe_has_the_same_losses(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: Tower(depth=1), Reason.NO_SIBLING),
-        (lambda: models.build("llama"), Reason.NOT_CHECKPOINTED),
-        (lambda: torch.nn.LayerNorm(8), Reason.NO_BLOCKS),
+        (lambda: Tower(depth=1), ReplayReason.NO_SIBLING),
+        (lambda: models.build("llama"), ReplayReason.NOT_CHECKPOINTED),
+        (lambda: torch.nn.LayerNorm(8), ReplayReason.NO_BLOCKS),
     ],
 )
 def test_the_callback_warns_once_if_nothing_is_replayed(make, reason, monkeypatch):
@@ -118,7 +118,7 @@ def test_the_callback_warns_once_if_nothing_is_replayed(make, reason, monkeypatc
 
 def test_run_hands_the_option_to_its_callbacks():
     options = _parser().parse_args(["run", "--replay", "train.py"])
-    assert patcher.Patcher(**{name: getattr(options, name) for name in run._OPTIONS}).replay
+    assert patcher.Patcher(**{name: getattr(options, name) for name in run._OPTIONS}).options.replay
 
 
 def bench_options(**changes):
@@ -164,7 +164,7 @@ def test_quantised_weights_are_refused():
     model = Tower()
     for layer in model.layers:
         layer.down = bitsandbytes.nn.Linear4bit(64, 32, quant_type="nf4").to(DEVICE)
-    assert_refused(assert_same_bits(model), Reason.TENSOR_KIND)
+    assert_refused(assert_same_bits(model), ReplayReason.TENSOR_KIND)
 
 
 @pytest.mark.exhaustive
@@ -181,6 +181,6 @@ def test_blocks_that_fsdp2_shards_are_refused(tmp_path):
             fully_shard(module, mesh=mesh)
         for _ in range(4):
             model(torch.randn(2, 8, 32, device=DEVICE)).backward()
-        assert_refused(model, Reason.BLOCK_HOOKED)
+        assert_refused(model, ReplayReason.BLOCK_HOOKED)
     finally:
         torch.distributed.destroy_process_group()

@@ -12,9 +12,9 @@ import torch.utils.checkpoint
 from torch import nn
 
 import normswap
+from normswap.patched.subclass import is_swapped
 from normswap.reasons import Reason
 from normswap.runtime import backend
-from normswap.swap.subclass import is_swapped
 from tests.models import backends, batch, pair, step
 from tests.support import DEVICE, needs_gpu, randn, randomize
 

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import ast
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
-from normswap.experts import shared
 from normswap.fuse.flow import mentions
 from normswap.fuse.method import Fusion, Method, Role, is_operator
 from normswap.fuse.ops import Activation, Indices, Multiply, why_no_activation
 from normswap.fuse.site import Deferred, Site
 from normswap.layout import PLAIN_TYPES
 from normswap.reasons import Outcome, Reason, Unsupported
+from normswap.spec import Kernel
+
+ROW_SCALERS: list[Callable[[Kernel, Any, Tensor, Tensor], Tensor]] = []
+"""A feature's kernel for `activation(x) * rows` with one `x` a row, which no `Spec` describes."""
 
 
 class _GatedSite(Site):
@@ -22,14 +27,14 @@ class _GatedSite(Site):
         if not _scales_rows(call):
             return super().launch(call)
         callee, rows = [call.values[step.operands[0]] for step in call.chain.steps]
-        reason, result = shared.why_not(self.kernel, call.x, rows), None
-        self._note(call, reason)
-        if not reason:
-            try:
-                result = shared.scale_rows(self.kernel, callee(call.x), rows)
-                call.close_inner()
-            except Unsupported as error:
-                self._note(call, error.fallback)
+        # A checkpoint ends its recomputation by raising, so the outcome is noted first.
+        self._note(call, None)
+        try:
+            result = ROW_SCALERS[0](self.kernel, callee, call.x, rows)
+        except Unsupported as error:
+            self._note(call, error.fallback)
+            return None
+        call.close_inner()
         return result
 
     def _note(self, call: Deferred, outcome: Outcome) -> None:
@@ -38,25 +43,25 @@ class _GatedSite(Site):
 
 
 @dataclass(frozen=True)
-class _Gate(Multiply):
+class _Product(Multiply):
     site = _GatedSite
 
     def check(self, call: Deferred, operands: Indices) -> Outcome:
         reason = super().check(call, operands)
-        return None if reason and _scales_rows(call) else reason
+        return None if reason and ROW_SCALERS and _scales_rows(call) else reason
 
 
 def _scales_rows(call: Deferred) -> bool:
     """Whether the activation gives one factor for each row, as a shared expert's gate does."""
     x, steps = call.x, call.chain.steps
-    if x.shape[-1:] != (1,) or [type(step.op) for step in steps] != [Activation, _Gate]:
+    if x.shape[-1:] != (1,) or [type(step.op) for step in steps] != [Activation, _Product]:
         return False
     rows, is_last = call.values[steps[1].operands[0]], call.site.expression.crosses is None
     is_plain = type(rows) in PLAIN_TYPES and not rows.is_nested
     return is_last and is_plain and rows.shape[:-1] == x.shape[:-1] and rows.numel() > x.numel()
 
 
-_GATE = _Gate("gate", broadcasts=False)
+_PRODUCT = _Product("gate", broadcasts=False)
 
 
 def match(method: Method, node: ast.expr) -> None:
@@ -79,7 +84,7 @@ def match(method: Method, node: ast.expr) -> None:
                 place,
                 method.unshared(paths),
                 first=method.mark_activation,
-                last=functools.partial(method.mark, node, _GATE, factor, other),
+                last=functools.partial(method.mark, node, _PRODUCT, factor, other),
             )
         return
 

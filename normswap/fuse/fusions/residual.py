@@ -23,7 +23,7 @@ from normswap.layers import FusedNorm
 from normswap.reasons import Outcome, Reason, Unsupported
 from normswap.recognize import lookalike
 from normswap.recognize.modules import is_plain_call
-from normswap.runtime.modes import as_at_first
+from normswap.runtime.modes import same_on_recompute
 
 _NORMS = (Role.NORM, Role.INLINE_NORM, Role.OWN_LAYER, Role.WRAPPED_NORM)
 
@@ -94,7 +94,7 @@ class OwnLayer(Op):
         layer = call.values[operands[0]]
         if not takes_residual(layer):
             return Reason.NOT_SWAPPED
-        return as_at_first(id(layer), None if is_plain_call(layer) else Reason.HOOKED)
+        return same_on_recompute(id(layer), None if is_plain_call(layer) else Reason.HOOKED)
 
 
 def takes_residual(layer: object) -> bool:

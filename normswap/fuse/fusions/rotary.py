@@ -269,4 +269,4 @@ def _resembles(callee: object) -> bool:
     return lookalike.takes_tables(function) or lookalike.shows_a_rotation(function)
 
 
-FUSION = Fusion("rotary embedding", match, _finds, _foresee, _resembles, compiles=True)
+FUSION = Fusion("rotary embedding", match, _finds, _foresee, _resembles)

@@ -5,13 +5,14 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import normswap
 from normswap import Quant, functional
 from normswap.compat.paddle import fused_rms_norm
 from tests.models import assert_same_step, batch, build, gradients, pair, step
-from tests.support import DEVICE, randn, randomize
+from tests.support import DEVICE, needs_gpu, randn, randomize
 
 
 @pytest.fixture(autouse=True)
@@ -54,6 +55,49 @@ def test_a_diffusion_model_compiles_to_one_graph(family, tmp_path):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
     sites = [e for e in normswap.report(model).sites if e.computes != "rotary embedding"]
     assert {entry.reason[:13] for entry in sites} == {"torch.compile"}
+
+
+def test_identical_blocks_share_one_graph_which_is_stocks():
+    graphs = {"patched": [], "stock": []}
+    model, stock = pair("qwen3", use_cache=False)
+    normswap.patch(model, kernel="triton", recompute=True)
+    for found, each in zip(graphs.values(), (model, stock), strict=True):
+
+        def note(module, inputs, found=found):
+            found.append([str(n.target) for n in module.graph.nodes if n.op.startswith("call")])
+            return module.forward
+
+        for block in each.model.layers:
+            block.compile(fullgraph=True, dynamic=True, backend=note)
+    for length in (8, 11):
+        assert_same_step(model, stock, batch("qwen3", length=length))
+    assert len(graphs["stock"]) == 1
+    assert graphs["patched"] == graphs["stock"]
+
+
+@needs_gpu
+def test_inductors_cuda_graphs():
+    model, stock = pair("qwen3", use_cache=False)
+    counters.clear()
+    normswap.patch(model, kernel="triton").compile(fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        assert_same_step(model, stock, batch("qwen3"))
+    assert not counters["inductor"]["cudagraph_skips"]
+
+
+def test_a_graph_break_inside_a_norm():
+    class Broken(nn.RMSNorm):
+        def forward(self, x):
+            if torch.compiler.is_compiling():
+                self.interrupt()
+            return super().forward(x)
+
+        interrupt = staticmethod(torch._dynamo.graph_break)
+
+    stock, x = nn.Sequential(Broken(16), nn.Linear(16, 16)).to(DEVICE), randn(3, 16)
+    model = normswap.patch(copy.deepcopy(stock), kernel="triton")
+    assert normswap.report(model).swapped
+    torch.testing.assert_close(torch.compile(model, backend="aot_eager")(x), stock(x))
 
 
 def test_compiling_a_checkpointed_block():

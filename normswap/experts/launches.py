@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import triton
 
-from normswap.kernels import experts as kernels
+from normswap.experts import kernels
+from normswap.experts.gate import ExpertGate
 from normswap.kernels.jit import static
 from normswap.launch.compile import TRITON_DTYPES, Integer, Launch, Pointer
-from normswap.spec import ExpertGate
 
 
 class IO(NamedTuple):
@@ -32,7 +33,7 @@ Dtypes = tuple[tuple[str, torch.dtype], ...]
 """The tensors that a call has, by their names in `IO`."""
 
 
-class Tile(NamedTuple):
+class BlockSize(NamedTuple):
     """What a program takes: about `elements`, of which at most `columns` lie in one row."""
 
     elements: int
@@ -40,12 +41,12 @@ class Tile(NamedTuple):
     warps: int
 
 
-TILES = {
-    "spread": Tile(1024, 1024, 4),
-    "collect": Tile(1024, 1024, 4),
-    "gate": Tile(1024, 1024, 4),
-    "gate_backward": Tile(1024, 1024, 4),
-    "per_expert": Tile(4096, 1024, 4),
+BLOCK_SIZES = {
+    "spread": BlockSize(1024, 1024, 4),
+    "collect": BlockSize(1024, 1024, 4),
+    "gate": BlockSize(1024, 1024, 4),
+    "gate_backward": BlockSize(1024, 1024, 4),
+    "per_expert": BlockSize(4096, 1024, 4),
 }
 
 
@@ -65,15 +66,19 @@ class Constants:
 
 def columns_of(name: str, width: int) -> int:
     """The widest block that pads a row by less than an eighth, or by one narrow block."""
-    columns = min(TILES[name].columns, 1 << (width - 1).bit_length())
+    columns = min(BLOCK_SIZES[name].columns, triton.next_power_of_2(width))
     while columns > 128 and -width % columns > width // 8:
         columns //= 2
     return columns
 
 
+def blocks_in_row(name: str, width: int) -> int:
+    return triton.cdiv(width, columns_of(name, width))
+
+
 def _shape(name: str, width: int) -> tuple[int, int]:
     columns = columns_of(name, width)
-    return max(1, TILES[name].elements // columns), columns
+    return max(1, BLOCK_SIZES[name].elements // columns), columns
 
 
 def _arguments(
@@ -83,15 +88,15 @@ def _arguments(
     rows, columns = _shape(name, width)
     constants |= {"width": width, "rows": rows, "columns": columns}
     io = IO(**{key: Pointer(key, dtype) for key, dtype in dtypes})
-    return io, Constants(**{k: static(v) for k, v in constants.items()}), -(-width // columns)
+    return io, Constants(**{k: static(v) for k, v in constants.items()}), blocks_in_row(name, width)
 
 
 def _launch(
     name: str, kernel: Any, dtypes: Dtypes, count: int, width: int, *numbers: Any, **constants: Any
 ) -> Launch:
     io, fixed, blocks = _arguments(name, dtypes, width, **constants)
-    grid = (-(-count // _shape(name, width)[0]) * blocks, 1)
-    return Launch(kernel, grid, (io, Integer(count), *numbers, fixed), TILES[name].warps)
+    grid = (triton.cdiv(count, _shape(name, width)[0]) * blocks, 1)
+    return Launch(kernel, grid, (io, Integer(count), *numbers, fixed), BLOCK_SIZES[name].warps)
 
 
 def spread(dtypes: Dtypes, tokens: int, width: int, choices: int) -> Launch:
@@ -124,5 +129,5 @@ def gate(dtypes: Dtypes, rows: int, width: int, formula: ExpertGate) -> Launch:
 
 def per_expert(dtypes: Dtypes, experts: int, width: int, parts: int) -> Launch:
     io, constants, blocks = _arguments("per_expert", dtypes, width, parts=parts)
-    grid, warps = (experts * parts * blocks, 1), TILES["per_expert"].warps
+    grid, warps = (experts * parts * blocks, 1), BLOCK_SIZES["per_expert"].warps
     return Launch(kernels.per_expert_kernel, grid, (io, constants), warps)

@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from torch import nn
 
-from normswap import old_pickles
 from normswap.fuse.method import Role
 from normswap.fuse.normalizer import STATE
+from normswap.patched.options import Rule
+from normswap.patched.pickling import RESTORERS, restore
 from normswap.reasons import Outcome
 from normswap.spec import Kernel
-from normswap.swap.exclude import Rule
-from normswap.swap.pickles import RESTORERS, restore
 
 if TYPE_CHECKING:
     from normswap.swap.consumers import Scope
@@ -33,7 +32,7 @@ class Row(NamedTuple):
 
     name: str
     computes: str
-    outcome: Outcome | str
+    outcome: Outcome
     has_run: bool
     backend: str = "triton"
     is_part_of_norm: bool = False
@@ -43,6 +42,7 @@ class State:
     """On its own it swaps nothing. A subclass with a `kind` can be pickled, as its `settings`.
 
     Attributes:
+        computes: the report's name for a module that a feature takes over.
         rules: the `exclude` that this module was patched with, to cover what is added to it later.
         excluded: the rule that covers this module.
         scope: joins the norms beneath it to the linear layers that read them.
@@ -50,6 +50,7 @@ class State:
     """
 
     kind: ClassVar[str] = "state"
+    computes: ClassVar[str] = ""
     rules: tuple[Rule, ...] = ()
     excluded: str = ""
     scope: Scope | None = None
@@ -90,6 +91,4 @@ RESTORERS[State.kind] = State.from_settings
 
 
 def state_of(module: nn.Module) -> State | None:
-    if old := old_pickles.take_settings(vars(module)):
-        vars(module)[STATE] = restore(*old)
     return vars(module).get(STATE)

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import triton
 
-from normswap.kernels import lora as kernels
 from normswap.kernels.jit import static
 from normswap.launch.compile import TRITON_DTYPES, Integer, Launch, Pointer
+from normswap.lora import kernels
 
 Dtype = torch.dtype | None
 """`None` for a tensor that a launch goes without."""
@@ -56,7 +57,7 @@ class At(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tile:
+class Constants:
     """A program takes `parts` blocks of `rows` by `columns`. The last two describe ATen's draw."""
 
     dtype: Any
@@ -85,26 +86,18 @@ def _offset(value: int) -> Integer:
     return Integer(value, 8, "i32")
 
 
-def _blocks(size: int, block: int) -> int:
-    return -(-size // block)
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
-
-
-def _tile(dtype: torch.dtype, rank: int, *rest: int) -> Tile:
-    values = (TRITON_DTYPES[dtype], rank, max(16, _power_of_two(rank)), *rest)
-    return Tile(*map(static, values))
+def _constants(dtype: torch.dtype, rank: int, *rest: int) -> Constants:
+    values = (TRITON_DTYPES[dtype], rank, max(16, triton.next_power_of_2(rank)), *rest)
+    return Constants(*map(static, values))
 
 
 def cast(
     width: int, out: int, rank: int, a: torch.dtype, b: torch.dtype, dtype: torch.dtype
 ) -> Launch:
     columns = 64
-    io, tile = _pointers(CastIO, a, b, dtype), _tile(dtype, rank, 1, columns)
-    grid = (_blocks(max(width, out), columns), 1)
-    return Launch(kernels.cast_kernel, grid, (io, _offset(width), _offset(out), tile))
+    io, constants = _pointers(CastIO, a, b, dtype), _constants(dtype, rank, 1, columns)
+    grid = (triton.cdiv(max(width, out), columns), 1)
+    return Launch(kernels.cast_kernel, grid, (io, _offset(width), _offset(out), constants))
 
 
 def down(
@@ -123,13 +116,16 @@ def down(
     """A `rank` of 0 has no product. A call passes the seed's halves, the offset and a threshold."""
     # A wider `a` or `x` takes more shared memory.
     height, columns = 16, 32 if rank > 32 or source.itemsize > 2 else 64
-    parts = min(8, _power_of_two(_blocks(width, columns)))
+    parts = min(8, triton.next_power_of_2(triton.cdiv(width, columns)))
     narrow, origin = dtype if rank else None, torch.int64 if threads else None
     written = torch.int8 if writes_mask else None, dtype if writes_rows else None
     io = _pointers(DownIO, source, *written, narrow, narrow, origin)
-    tile = _tile(dtype, rank, height, columns, parts, threads, vector)
+    constants = _constants(dtype, rank, height, columns, parts, threads, vector)
     sizes = _count(rows), _width(width), At(*map(_offset, at))
-    arguments, grid = (io, *[Integer(0)] * 4, *sizes, scale, tile), (_blocks(rows, height), 1)
+    arguments, grid = (
+        (io, *[Integer(0)] * 4, *sizes, scale, constants),
+        (triton.cdiv(rows, height), 1),
+    )
     # Without a draw to compute, a program waits on memory.
     options = (("num_stages", 2 if threads or rank > 16 else 4),)
     return Launch(kernels.down_kernel, grid, arguments, parts, options, per_call=4)
@@ -137,7 +133,9 @@ def down(
 
 def apply(count: int, source: torch.dtype, out: torch.dtype, scale: float) -> Launch:
     arguments = (_pointers(DownIO, source, torch.int8, out), _count(count // 8), scale)
-    return Launch(kernels.apply_kernel, (_blocks(count // 8, kernels.OCTETS.value), 1), arguments)
+    return Launch(
+        kernels.apply_kernel, (triton.cdiv(count // 8, kernels.OCTETS.value), 1), arguments
+    )
 
 
 def up(
@@ -155,8 +153,10 @@ def up(
     mask, addend = torch.int8 if has_mask else None, dtype if has_addend else None
     io = _pointers(UpIO, dtype, dtype, mask, addend, dtype)
     sizes = _count(rows), _width(width), At(*map(_offset, at))
-    grid = (_blocks(rows, height) * _blocks(width, columns), 1)
-    return Launch(kernels.up_kernel, grid, (io, *sizes, scale, _tile(dtype, rank, height, columns)))
+    grid = (triton.cdiv(rows, height) * triton.cdiv(width, columns), 1)
+    return Launch(
+        kernels.up_kernel, grid, (io, *sizes, scale, _constants(dtype, rank, height, columns))
+    )
 
 
 def factor_gradients(
@@ -174,8 +174,10 @@ def factor_gradients(
     height, columns = 128, 32
     for_a, for_b = da and dtype, db and dtype
     io = _pointers(GradientsIO, for_b, for_b, for_a, for_a, da, db)
-    programs = sum(_blocks(size, columns) for size, wanted in ((width, da), (out, db)) if wanted)
+    programs = sum(
+        triton.cdiv(size, columns) for size, wanted in ((width, da), (out, db)) if wanted
+    )
     sizes = _count(rows), _width(width), _width(out), _offset(low_at)
-    arguments = (io, *sizes, scale, _tile(dtype, rank, height, columns))
+    arguments = (io, *sizes, scale, _constants(dtype, rank, height, columns))
     options = (("num_stages", 6 if rank <= 32 else 4),)
     return Launch(kernels.factor_gradients_kernel, (programs, 1), arguments, 2, options)

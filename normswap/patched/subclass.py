@@ -20,11 +20,11 @@ from typing import Any, ClassVar
 
 from torch import nn
 
+from normswap.patched import forwards
+from normswap.patched.pickling import restore
+from normswap.patched.state import state_of
 from normswap.reasons import Reason, Unsupported
 from normswap.recognize.modules import core_class, core_of, is_generated
-from normswap.swap import forwards
-from normswap.swap.pickles import restore
-from normswap.swap.state import state_of
 from normswap.torch_internals import DYNAMO_SUPER_MODULE
 
 Method = Callable[..., Any]

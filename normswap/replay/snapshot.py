@@ -73,7 +73,7 @@ class _Slots:
                 slot.__delete__(self.owner) if value is _UNSET else slot.__set__(self.owner, value)
 
 
-class Watch:
+class Snapshot:
     """Add what is to be watched, and then `seal` it.
 
     Attributes:
@@ -231,7 +231,7 @@ class Watch:
         pairs = compress(zip(now, self._values, strict=True), map(is_not, now, self._values))
         return all(_equal(new, old) for new, old in pairs)
 
-    def agrees_with(self, other: Watch) -> bool:
+    def agrees_with(self, other: Snapshot) -> bool:
         """Whether both saw the same in what they share. A model may set a global for each block."""
         shared = {*self._copies, *self._empty} & {*other._copies, *other._empty}
         ours, theirs = self._by_place(shared), other._by_place(shared)

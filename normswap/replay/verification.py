@@ -8,26 +8,27 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from normswap.reasons import Reason, Unsupported
+from normswap.reasons import Unsupported
 from normswap.replay import tensors
 from normswap.replay.audit import audit
-from normswap.replay.call import Call, autograd_nodes
+from normswap.replay.call import BlockCall, autograd_nodes
 from normswap.replay.effects import Observer
 from normswap.replay.graphs import Graphs, rewound, without_autocast
+from normswap.replay.reasons import ReplayReason
 from normswap.runtime.cache import remember
 
 _NOISE = 0.01
 """Of a gradient's norm. Attention's backward adds with atomics, and does not repeat its bits."""
 
 
-class Trial:
+class Verification:
     """An audit, and then a forward and a backward without graphs.
 
     They run on copies, because an operator may write to a tensor without declaring it.
     It also lets kernels compile, tune and plan for a new shape, which they cannot in a capture.
     """
 
-    def __init__(self, call: Call, generator: torch.Generator, observer: Observer) -> None:
+    def __init__(self, call: BlockCall, generator: torch.Generator, observer: Observer) -> None:
         self.call, self.generator, self.before = call, generator, generator.get_state()
         with torch.no_grad():
             copies = tensors.clone_all(call.tensors)
@@ -57,7 +58,7 @@ class Trial:
     @torch.no_grad()
     def _require_unchanged(self, copies: Sequence[Tensor]) -> None:
         if not _all_true(list(map(_same_bits, copies, self.call.tensors))):
-            raise Unsupported(Reason.WRITES_TENSOR)
+            raise Unsupported(ReplayReason.WRITES_TENSOR)
 
     def _run(self, copies: Sequence[Tensor]) -> None:
         call, generator = self.call, self.generator
@@ -71,14 +72,14 @@ class Trial:
                 # Some kernels write over the gradient that they are given.
                 self.gradients = run.backward([t.clone() for t in self.upstream])
             if not generator.get_state().equal(state):
-                raise Unsupported(Reason.RANDOM_BACKWARD)
+                raise Unsupported(ReplayReason.RANDOM_BACKWARD)
 
     @torch.no_grad()
     def check(self, graphs: Graphs) -> float:
         """Returns the seconds that a replay takes on the GPU, with its backward."""
         inputs, forwards, backwards = self.call.tensors, graphs.pool.timer(), graphs.pool.timer()
         if (graphs.skeleton, graphs.sources) != (self.skeleton, [i for i, _ in self.gradients]):
-            raise Unsupported(Reason.REPLAY_DIFFERS)
+            raise Unsupported(ReplayReason.REPLAY_DIFFERS)
         with rewound(self.generator, self.before):
             with forwards.timing():
                 outputs = graphs.forward(inputs)
@@ -95,7 +96,7 @@ class Trial:
                     gradients = graphs.backward(inputs, self.upstream, self.before)
                 agree += [_close(gradients, [g for _, g in self.gradients])] if gradients else []
         if not (draws_alike and _all_true(agree)):
-            raise Unsupported(Reason.REPLAY_DIFFERS)
+            raise Unsupported(ReplayReason.REPLAY_DIFFERS)
         return forwards.least() + backwards.least()
 
 
@@ -106,7 +107,7 @@ def _all_true(flags: Sequence[Tensor]) -> bool:
 
 def _same_bits(a: Tensor, b: Tensor) -> Tensor:
     if not tensors.lie_alike(a, b):
-        raise Unsupported(Reason.REPLAY_DIFFERS)
+        raise Unsupported(ReplayReason.REPLAY_DIFFERS)
     return ((a == b) | ((a != a) & (b != b))).all()
 
 

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from normswap import reference
-from normswap.integrations import experts
+from normswap.experts import interface
+from normswap.experts.gate import ExpertGate, GateNumbers, expert_gate
 from normswap.layout import TensorMeta
 from normswap.reasons import Fallback
 from normswap.recognize import fit, formulas
@@ -25,12 +26,11 @@ from normswap.recognize.record import GATE, Operation, Output, Program, Refusal
 from normswap.recognize.sandbox import Sandbox
 from normswap.runtime.backend import PLANNING
 from normswap.runtime.modes import autocast_dtype
-from normswap.spec import ExpertGate, GateNumbers
 
 _PRIMES = (7, 11, 13, 17, 19, 23, 29, 31)
 _KINKS = ("clamp", "clamp_max", "relu")
 _BOUNDED = 3
-"""Where `reference.expert_gate` returns the input of the activation."""
+"""Where `expert_gate` returns the input of the activation."""
 _UNKNOWN = "it is no known activation of one half times the other, with clamps and an offset"
 
 
@@ -49,7 +49,7 @@ class GateFormula(formulas.Formula):
 
     def _record(self, module: Any, row: TensorMeta) -> Program:
         def code(box: Sandbox, tensors: dict[str, Tensor]) -> Any:
-            return experts.apply_gate(box.admit(module, ROOT), tensors["x"])
+            return interface.apply_gate(box.admit(module, ROOT), tensors["x"])
 
         (width,) = row.shape
         # The number of rows is a prime that tells their axis from the other.
@@ -90,7 +90,7 @@ def _fit(program: Program) -> ExpertGate:
 
     def fits(gate: ExpertGate, places: list[int]) -> bool:
         for x, *found in samples:
-            values = reference.expert_gate(gate, x)
+            values = expert_gate(gate, x)
             if not all(fit.is_close(v, values[i]) for v, i in zip(found, places, strict=True)):
                 return False
         return True
@@ -117,7 +117,7 @@ def _constants(program: Program, *names: str) -> list[float]:
 
 
 def _candidates(program: Program, kinks: list[Operation]) -> Iterator[tuple[ExpertGate, list[int]]]:
-    """Each with the place that each kink reads, among the values of `reference.expert_gate`."""
+    """Each with the place that each kink reads, among the values of `expert_gate`."""
     is_whole = program.inputs["x"].shape == program.inputs["result"].shape
     layouts = list(itertools.product(("halves", "interleaved"), (False, True)))
     clamps = [step for step in kinks if step.name != "relu"]

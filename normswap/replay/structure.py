@@ -17,9 +17,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from normswap.integrations import output_capturing
-from normswap.reasons import Reason, Unsupported
+from normswap.reasons import Unsupported
+from normswap.replay.reasons import ReplayReason
+from normswap.replay.snapshot import package_of
 from normswap.replay.values import CONSTANTS, position
-from normswap.replay.watch import package_of
 from normswap.torch_internals import BUFFERS, buffers_of, foreign_hooks, parameters_of
 
 Key = tuple[str, str]
@@ -29,14 +30,14 @@ _DEEPEST = 10
 _BUILT_IN = frozenset(vars(nn.Module())) - {"training"}
 
 
-class Traits:
+class Structure:
     """Raises `Unsupported` for a block with hooks.
 
     `runs_own_hooks` says whether the hooks on the block itself lie inside its checkpoint.
 
     Attributes:
         weights: its parameters, buffers and tensor attributes, each once.
-        structure: what siblings must share in any case.
+        layout: what siblings must share in any case.
         attributes: what they must share if it is read.
         collected: the outputs that transformers has put hooks in the block for.
     """
@@ -52,7 +53,7 @@ class Traits:
         for path, module in self.modules.items():
             for hook in foreign_hooks(module):
                 if (output := output_capturing.key_of(hook)) is None:
-                    raise Unsupported(Reason.BLOCK_HOOKED(f"`{path}`" if path else "it"))
+                    raise Unsupported(ReplayReason.BLOCK_HOOKED(f"`{path}`" if path else "it"))
                 if path or runs_own_hooks:
                     self.collected.add(output)
             # A generated class equals its base, so only its identity tells them apart.
@@ -67,7 +68,7 @@ class Traits:
                     elif name not in _BUILT_IN:
                         self.attributes[path, name] = self._freeze(value)
             structure.append(self._freeze(dict(module.named_children())))
-        self.structure = tuple(structure)
+        self.layout = tuple(structure)
 
     def _freeze(self, value: Any, depth: int = 0) -> object:
         """Equal for two values only if the code cannot tell them apart, but by identity."""

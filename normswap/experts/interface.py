@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from normswap.experts.reasons import ExpertsReason
 from normswap.reasons import Outcome, Reason
 
 _HOME = "transformers.integrations.moe"
@@ -47,8 +48,8 @@ def why_not(module: Any) -> Outcome:
         return Reason.REPLACED("forward")
     name, function = _backend(module)
     if function not in (_GROUPED, _AUTO) or not hasattr(sys.modules[_HOME], "_grouped_mm"):
-        return Reason.EXPERTS_BACKEND(name)
-    return Reason.EXPERT_PARALLEL if getattr(module, "_is_expert_parallel", False) else None
+        return ExpertsReason.EXPERTS_BACKEND(name)
+    return ExpertsReason.EXPERT_PARALLEL if getattr(module, "_is_expert_parallel", False) else None
 
 
 def why_not_grouped(module: Any, x: Tensor, choices: Tensor, has_adapters: bool) -> Outcome:
@@ -58,7 +59,7 @@ def why_not_grouped(module: Any, x: Tensor, choices: Tensor, has_adapters: bool)
     if has_adapters and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
         return None
     picked = sys.modules[_HOME].get_best_experts_implementation(module, x, choices)
-    return None if picked == "grouped_mm" else Reason.EXPERTS_PICKED(picked)
+    return None if picked == "grouped_mm" else ExpertsReason.EXPERTS_PICKED(picked)
 
 
 def grouped_matmul() -> Matmul:

@@ -1,1 +1,0 @@
-"""Our kernels inside the graphs that `torch.compile` gives to Inductor."""

@@ -1,0 +1,46 @@
+"""Which tensors LoRA's kernels can read, and allocating and launching in the least host time."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from normswap.layout import TensorMeta, dense_strides
+from normswap.reasons import Fallback
+from normswap.runtime import launcher
+from normswap.runtime.launcher import Run
+from normswap.spec import Kernel
+from normswap.torch_internals import empty_strided_cuda
+
+HALF = (torch.bfloat16, torch.float16)
+MOST_ELEMENTS = 2**31 - 2**24
+"""The kernels count them in 32 bits."""
+
+
+def is_dense(x: TensorMeta) -> bool:
+    sizes = zip(x.shape, x.strides, dense_strides(x.shape), strict=True)
+    return not x.misalignment and all(n == 1 or own == dense for n, own, dense in sizes)
+
+
+def can_read(x: TensorMeta) -> bool:
+    """The kernels load 16 bytes at a time."""
+    is_whole = x.shape[-1] % 8 == 0 and x.extent < MOST_ELEMENTS
+    return is_whole and x.dtype in (*HALF, torch.float32) and is_dense(x)
+
+
+def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Any]:
+    """What makes an empty tensor in the least host time."""
+    if device.type == "cuda" and not launcher.may_switch(device):
+        return functools.partial(empty_strided_cuda, tuple(shape), dense_strides(shape), dtype)
+    return functools.partial(torch.empty, shape, dtype=dtype, device=device)
+
+
+def bind(
+    describe: Callable[..., Any], kernel: Kernel, device: torch.device, *settings: Any
+) -> Run | None:
+    """`None`, after a warning, if the launch does not build. PyTorch then does its part."""
+    run = launcher.bind(describe, kernel, device, *settings)
+    return None if isinstance(run, Fallback) else run

@@ -1,0 +1,13 @@
+"""Why a LoRA layer runs PEFT's code."""
+
+from normswap.reasons import Reasons
+
+
+class LoraReason(Reasons):
+    OTHER_LORA_LAYER = "it runs the forward of {}, and only PEFT's linear layers are fused"
+    LORA_ARGUMENTS = "the call passes more than its input, as a batch of mixed adapters does"
+    LORA_VARIANT = "the adapter is a variant of LoRA, {}"
+    LORA_DROPOUT = "its dropout is not a plain one, works in place or drops everything"
+    ADAPTER_BIAS = "the adapter has a bias of its own"
+    ADAPTER_HOOKED = "a part of the adapter has hooks or a `forward` of its own"
+    ADAPTER_DTYPES = "the adapter's weights and its input differ in dtype"
