@@ -13,7 +13,7 @@ from benchmarks.job import tables
 
 # The background is the page's, so each colour must stand out from both white and black.
 _INK, _PEER = "#777777", "#9a9a9a"
-_OURS = {"ours": "#2f8fd8", "recompute": "#2f8fd8", "replay": "#e07b00"}
+_OURS = {"padded": "#8fbfe0", "normswap": "#2f8fd8", "replay": "#e07b00"}
 _STYLE = {
     "font.size": 11,
     "font.sans-serif": ["DejaVu Sans", "Verdana"],
@@ -24,34 +24,36 @@ _STYLE = {
 }
 
 
-def draw(rows: Sequence[tables.Row], names: dict[str, str], card: str, path: Path) -> None:
-    """A panel for each job, all on one scale. `names` renames peers."""
-    jobs, columns = tables.by_job(rows), tables.columns(rows)
-    fastest = max(tables.speed(peers, peer) or 1 for peers in jobs.values() for peer in columns)
-    lines = (len(jobs) + 1) // 2
+def draw(rows: Sequence[tables.Row], card: str, path: Path) -> None:
+    """A panel for each job, all on one scale."""
+    jobs = tables.by_job(rows)
+    fastest = max(1, *[_ratio(peers, peer) for peers in jobs.values() for peer in peers])
+    lines, tallest = (len(jobs) + 1) // 2, max(map(len, jobs.values()))
     with matplotlib.rc_context(_STYLE):
-        size = (8.5, 0.5 + lines * (0.45 + 0.25 * len(columns)))
+        size = (8.5, 0.5 + lines * (0.45 + 0.25 * tallest))
         figure = Figure(size, layout=ConstrainedLayoutEngine(w_pad=0.12))
         figure.suptitle(f"Speed as a multiple of stock's, in wall time, on an {card}")
         for place, (job, peers) in enumerate(jobs.items(), 1):
             axes = figure.add_subplot(lines, 2, place, frame_on=False)
             bars = axes.barh(
-                [names.get(peer, peer) for peer in columns],
-                [tables.speed(peers, peer) or 0 for peer in columns],
+                list(peers),
+                [_ratio(peers, peer) for peer in peers],
                 height=0.72,
-                color=[_OURS.get(peer, _PEER) for peer in columns],
+                color=[_OURS.get(peer, _PEER) for peer in peers],
             )
-            axes.bar_label(bars, [_label(peers, peer) for peer in columns], padding=4)
-            axes.set(xlim=(0, 1.22 * fastest), xticks=[])
+            axes.bar_label(bars, [_label(peers, peer) for peer in peers], padding=4)
+            axes.set(xlim=(0, 1.22 * fastest), ylim=(tallest - 0.5, -0.5), xticks=[])
             axes.set_title(job, loc="left", size=11, weight="bold")
             axes.tick_params(left=False)
-            axes.invert_yaxis()
         figure.savefig(path, transparent=True, metadata={"Date": None, "Creator": None})
 
 
-def _label(peers: dict[str, tables.Row], peer: str) -> str:
-    if peer not in peers:
-        return tables.NOT_MEASURED
+def _ratio(peers: tables.Peers, peer: str) -> float:
+    speed = tables.speed(peers, peer)
+    return speed.ratio if speed else 0
+
+
+def _label(peers: tables.Peers, peer: str) -> str:
     if speed := tables.speed(peers, peer):
-        return f"{speed:.2f}{tables.caveat(peers, peer)}"
+        return f"{speed.ratio:.2f}{tables.caveat(peers, peer)}"
     return "stock did not run" if "milliseconds" in peers[peer] else tables.FAILED

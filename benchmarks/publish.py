@@ -19,6 +19,7 @@ from benchmarks.models import ROWS
 
 ROOT = store.RESULTS.parent.parent
 PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md", ROOT / "docs" / "experts.md")
+CHART = "docs/speed.svg"
 NAMES = {"ours": "normswap", "aten": "ATen", "liger": "Liger"}
 _MARKED = re.compile(r"( *)<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
 
@@ -27,26 +28,28 @@ def jobs() -> dict[str, str]:
     if not (rows := _rows("job")):
         return {}
     by_job = job_tables.by_job(rows).values()
-    ours, replay = (
-        _span(job_tables.speed(peers, peer) for peers in by_job) for peer in ("ours", "replay")
-    )
-    gains = [f" normswap is {ours} times as fast as stock."] * bool(ours)
-    gains += [f" With `replay=True` it is {replay} times as fast."] * bool(replay)
-    header, lines = job_tables.wall_times(rows)
-    notes = job_tables.absences(rows, NAMES)
+    speeds = [job_tables.speed(peers, "normswap") for peers in by_job]
+    span = _span(speed.ratio for speed in speeds if speed)
+    gain = f" With no option set, normswap is {span} times as fast as stock." if span else ""
+    # The padded variant shows what unpadding gains, and is no peer.
+    header, lines = job_tables.wall_times([row for row in rows if row["peer"] != "padded"])
+    notes = job_tables.failures(rows)
     if any(job_tables.CAVEAT in cell for line in lines for cell in line):
         notes.append(f"{job_tables.CAVEAT} has a [caveat](docs/performance.md#whole-jobs).")
     headline = _paragraph(
-        f"The table has whole Qwen3 jobs in TRL's `SFTTrainer`, on an {_card('job')}, in "
-        f"[ms a micro-batch](docs/performance.md#whole-jobs).{''.join(gains)}"
+        f"The table has whole jobs in TRL and Lightning, on an {_card('job')}, in "
+        f"[ms a micro-batch](docs/performance.md#whole-jobs).{gain}"
     )
+    figure = f"![Speed of each whole job, as a multiple of stock's]({CHART})"
     return {
-        "headline": _join(headline, _table(header, lines), _bullets(notes)),
+        "headline": _join(headline, _table(header, lines), _bullets(notes), figure),
         "jobs": _join(
             _table(*job_tables.times(rows)),
-            _bullets([_machine("job", "torch", "triton"), *job_tables.notes(rows, NAMES)]),
+            _bullets([_machine("job", "torch", "triton"), *job_tables.notes(rows)]),
         ),
+        "job_speed": _table(*job_tables.throughput(rows)),
         "job_memory": _table(*job_tables.memory(rows)),
+        "job_warm_up": _table(*job_tables.warm_ups(rows)),
     }
 
 
@@ -168,8 +171,8 @@ def _machine(name: str, *libraries: str) -> str:
     return ", ".join([used["card"], *[f"{key} {used[key]}" for key in libraries]]) + "."
 
 
-def _span(values: Iterable[float | None]) -> str:
-    found = sorted(filter(None, values))
+def _span(values: Iterable[float]) -> str:
+    found = sorted(values)
     return " to ".join(dict.fromkeys(f"{value:.1f}" for value in found[:1] + found[-1:]))
 
 
@@ -211,7 +214,7 @@ def main() -> int:
         page.write_text(text, "utf-8")
     census_pages.write(census)
     if rows := _rows("job"):
-        chart.draw(rows, NAMES, _card("job"), ROOT / "docs" / "speed.svg")
+        chart.draw(rows, _card("job"), ROOT / CHART)
     return 0
 
 

@@ -1,18 +1,25 @@
 """`python -m benchmarks.job`, on tiny models."""
 
 import math
+import statistics
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import store
 from benchmarks.job import __main__ as command
-from benchmarks.job import agreement, schedule
-from benchmarks.job.jobs import ACCUMULATION, JOBS
+from benchmarks.job import agreement, batches, floor, schedule, tables
+from benchmarks.job.jobs import JOBS
 from benchmarks.job.stages import Stage
+from tests.job_rows import failed, timed
 
-LORA, UNPADDED, _, FULL = JOBS
+LORA, UNPADDED, QLORA, _, FULL, SINGLE, DPO, PACKED, BERT, VIT, SMOL = JOBS
+
+
+def label(job):
+    return job.label
 
 
 @pytest.fixture(autouse=True)
@@ -26,9 +33,18 @@ def results(tmp_path, monkeypatch):
 def run(tmp_path, capsys):
     def run(*arguments):
         status = command.main(["--tiny", "--logs", str(tmp_path / "logs"), *arguments])
-        return status, capsys.readouterr().out
+        return status, capsys.readouterr().out.partition("\n\n")[2]
 
     return run
+
+
+@pytest.fixture
+def measure():
+    for library in ("trl", "lightning", "bitsandbytes"):
+        pytest.importorskip(library)
+    from benchmarks.job import measure
+
+    return measure
 
 
 def fake_unsloth(folder, code):
@@ -37,45 +53,77 @@ def fake_unsloth(folder, code):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.usefixtures("measure")
 def test_a_tiny_job_is_measured_beside_a_peer_that_fails(run, tmp_path, results):
-    pytest.importorskip("trl")
     broken = fake_unsloth(tmp_path, "raise ImportError('needs another TRL')")
-    status, out = run("--only", "unpadded", "--peers", "Unsloth", "ours", *broken)
+    status, out = run("--only", "batch 1", "--peers", "Unsloth", "normswap", *broken)
     assert "Unsloth: FAILED: ImportError: needs another TRL, while importing" in out
     assert out.count("FAILED") == 1
-    assert f"{UNPADDED.label}: ours: wall " in out
-    assert "ours: losses not checked" in out
+    assert "normswap: wall " in out
+    assert "its losses are not checked" in out
     assert (status, list(results.iterdir())) == (1, [])
 
 
 @pytest.mark.exhaustive
+@pytest.mark.usefixtures("measure")
 @pytest.mark.parametrize(
-    ("job", "peers"), [(LORA, ["ours", "compiled"]), (FULL, ["ours"])], ids=["LoRA", "full"]
+    ("job", "peer"),
+    [(LORA, "compiled"), (QLORA, "normswap"), (BERT, "normswap")],
+    ids=["LoRA", "QLoRA", "BERT"],
 )
-def test_the_peers_train_to_the_losses_of_stock(run, job, peers):
-    pytest.importorskip("trl")
-    patient = "--start-timeout", "900", "--timeout", "900"
-    status, out = run("--only", job.label, "--peers", "stock", *peers, *patient)
-    assert (status, out.count("agrees with stock")) == (0, len(peers)), out
-    assert out.count(", 0 graphs compiled while timed") == out.count(": wall ")
+def test_the_peers_train_to_the_losses_of_stock(run, job, peer):
+    status, out = run("--only", job.label, "--peers", "stock", peer, "--timeout", "900")
+    assert (status, out.count("agrees with stock")) == (0, 1), out
+    assert "includes compiling" not in out
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("peer", "bf16", "words"), [("stock", False, "without autocast"), ("compiled", True, "eagerly")]
 )
-def test_a_peer_that_is_not_what_it_says_is_never_timed(peer, bf16, words, tmp_path, monkeypatch):
-    pytest.importorskip("trl")
-    from benchmarks.job import measure, trainers
-
-    monkeypatch.setitem(trainers._TRL_DEFAULTS, "bf16", bf16)
-    monkeypatch.setattr(trainers.timing, "compile_blocks", lambda model: model)
+def test_a_peer_that_is_not_what_it_says_is_never_timed(
+    peer, bf16, words, measure, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(measure.in_trl._TRL_DEFAULTS, "bf16", bf16)
+    monkeypatch.setattr(measure.timing, "compile_blocks", lambda model: model)
     told = []
-    link = SimpleNamespace(tell=lambda stage, **figures: told.append(stage), wait=lambda: None)
+    link = SimpleNamespace(finish=lambda stage, **figures: told.append(stage))
     # `measure` raises the limit for its whole process; leaving the patch puts it back.
     with torch.compiler.config.patch(recompile_limit=8), pytest.raises(RuntimeError, match=words):
         measure.measure(LORA.tiny(), peer, link, tmp_path)
     assert told == [Stage.REHEARSED]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("job", [LORA, DPO, PACKED, BERT, SMOL], ids=label)
+def test_the_model_gets_the_tokens_that_are_counted(job, measure, tmp_path):
+    job, seen = job.tiny(), []
+    run = measure.build(job, "stock", batches.plan(job).timed, tmp_path)
+
+    def count(module, inputs):
+        if torch.is_grad_enabled():
+            seen.append(int(inputs[0].count_nonzero()))
+
+    run.model.get_input_embeddings().register_forward_pre_hook(count)
+    run.train(after_step=lambda: None)
+    assert seen == [sum(batch) for batch in run.batches]
+
+
+@pytest.mark.parametrize("job", [LORA, FULL, BERT], ids=label)
+def test_the_floor_counts_the_matmuls_of_a_batch_without_padding(job):
+    pytest.importorskip("peft")
+    from benchmarks.job import data
+
+    job, length = job.tiny(), 64
+    model = data.model(job).float()
+    model.set_attn_implementation("eager")
+    model.enable_input_require_grads()
+    with FlopCounterMode(display=False) as counter:
+        model(torch.full((1, length), 5, device=data.DEVICE)).logits.sum().backward()
+    counted = {str(op): flops for op, flops in counter.get_flop_counts()["Global"].items()}
+    # Eager attention computes the masked half too.
+    needed = sum(counted.values()) - (0 if job is BERT else counted["aten.bmm"] / 2)
+    assert floor.flops(job, model.config, [length]) == pytest.approx(needed, rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -87,15 +135,18 @@ def test_a_peer_that_is_not_what_it_says_is_never_timed(peer, bf16, words, tmp_p
 )
 def test_a_peer_that_hangs_or_dies_is_given_up(run, tmp_path, code, timeout, reason):
     peer = "--peers", "Unsloth", *fake_unsloth(tmp_path, code)
-    status, out = run("--only", "full", "--start-timeout", timeout, *peer)
+    status, out = run("--only", "full", "--timeout", timeout, *peer)
     assert (status, f"FAILED: {reason}" in out) == (1, True)
 
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["--only", "70B"], "matches none of"),
+        (["--only", "70B"], "match none of"),
         (["--only", "("], "no regular expression"),
+        (["--peers", "stock=("], "no regular expression"),
+        (["--peers", "ours"], "takes only"),
+        (["--turns", "1"], "from 2 to 50"),
         (["--unsloth-path", "nowhere"], "is no folder"),
         (["--peers", "before"], "benchmarks.baseline"),
     ],
@@ -106,73 +157,74 @@ def test_bad_options_are_named(arguments, words, capsys):
     assert words in capsys.readouterr().err
 
 
-def test_only_an_unpadded_job_is_timed_on_shapes_that_it_has_not_met():
-    for job in JOBS:
-        warm_up, timed = job.lengths()
-        assert len(warm_up) == len(timed) == job.steps * ACCUMULATION
-        assert all(16 <= length <= 1024 for batch in warm_up + timed for length in batch)
-        if job.padded:
-            assert warm_up == timed
-        else:
-            assert len({max(batch) for batch in warm_up + timed}) == 2 * len(timed)
+def test_a_peer_runs_on_the_jobs_that_it_names_and_supports():
+    options = command.parse(["--tiny", "--only", "QLoRA|ViT", "--peers", "stock=ViT", "Unsloth"])
+    tasks = [(job.label, peer) for job, peer in options.tasks]
+    assert tasks == [(QLORA.label, "Unsloth"), (VIT.label, "stock")]
 
 
-def test_workers_warm_up_together_as_far_as_they_fit():
-    workers = [SimpleNamespace(job=LORA._replace(gib=gib)) for gib in (90, 30, 30, 30, 12)]
-    groups = schedule.waves(workers, free_gib=64)
-    assert [[one.job.gib for one in group] for group in groups] == [[90], [30, 30], [30, 12]]
+@pytest.mark.parametrize("job", [LORA, UNPADDED, SINGLE, DPO, BERT], ids=label)
+def test_the_warm_up_has_other_batches_and_the_timed_lengths_if_they_are_few(job):
+    warm_up, measured, profiled = batches.plan(job)
+    assert len(measured) == (40 if job is BERT else 16)
+    assert len(warm_up) % job.accumulation == 0
+    assert not [batch for batch in measured if batch in warm_up]
+    met, lengths = ({-(-max(b) // job.multiple) for b in part} for part in (warm_up, measured))
+    assert lengths <= met if job.multiple > 1 else len(lengths - met) == len(measured)
+    tokens = [statistics.mean(map(sum, part)) for part in (profiled, measured)]
+    assert tokens[0] == pytest.approx(tokens[1], rel=0.03)
 
 
-@pytest.mark.parametrize("job", [LORA.tiny(), FULL.tiny()], ids=["untied", "tied"])
+@pytest.mark.parametrize(
+    ("free", "wave"), [(200, "aaabbc"), (110, "aaac"), (70, "bbc"), (20, "c"), (5, "a")]
+)
+def test_whole_jobs_run_side_by_side_as_far_as_they_fit(free, wave):
+    sizes = {"a": 30, "b": 25, "c": 12}
+    jobs = [LORA._replace(label=name, gib=sizes[name]) for name in "aaabbc"]
+    workers = [SimpleNamespace(job=job, failed=False) for job in jobs]
+    assert "".join(one.job.label for one in schedule.next_wave(workers, free)) == wave
+    assert len(schedule.next_wave(workers[:3], 70)) == 2
+
+
+@pytest.mark.parametrize("job", [LORA, FULL, SINGLE], ids=label)
 def test_the_folder_for_unsloth_gives_the_weights_that_the_others_train(job, tmp_path):
-    pytest.importorskip("datasets")
+    pytest.importorskip("peft")
     from transformers import AutoModelForCausalLM
 
     from benchmarks.job import data, unsloth
 
-    unsloth.write_zeros(job, tmp_path)
+    unsloth.write_zeros(job.tiny(), tmp_path)
     loaded, info = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(info.values())
-    built = AutoModelForCausalLM.from_config(data.config(job))
-    for model in (loaded, built):
-        data.draw_weights(model, "cpu")
+    data.draw_weights(loaded.to(data.DEVICE))
+    built = data.model(job.tiny()._replace(method="full"))
     torch.testing.assert_close(loaded.float().state_dict(), built.state_dict(), rtol=0, atol=0)
 
 
-def row(peer, **changes):
-    return {
-        "job": LORA.label,
-        "peer": peer,
-        "run": "first",
-        "versions": {"trl": "1"},
-        "losses": [10.0, 9.0],
-        "gradient_norms": [2.0, 1.0],
-        "milliseconds": 400.2,
-        "gpu_milliseconds": 300.0,
-        "floor_milliseconds": 100.0,
-        "weights_gib": 15.0,
-        "peak_gib": 20.0,
-        "reserved_gib": 21.5,
-        "graphs_compiled_while_timed": 0,
-        "autocast": True,
-        "padding_free": False,
-    } | changes
-
-
 @pytest.mark.parametrize(
-    ("changes", "faults"),
+    ("job", "changes", "faults"),
     [
-        ({"losses": [10.005, 9.05], "gradient_norms": [2.05, 1.5]}, []),
-        ({"losses": [10.02, 9.0]}, ["first loss"]),
-        ({"losses": [10.0, 9.2]}, ["any loss"]),
-        ({"losses": [10.0, math.nan]}, ["any loss"]),
-        ({"gradient_norms": [1.8, 1.0]}, ["first gradient norm"]),
+        (LORA, {"losses": [10.005, 9.05], "gradient_norms": [2.05, 1.05]}, []),
+        (LORA, {"losses": [10.02, 9.0]}, ["first loss"]),
+        (LORA, {"losses": [10.0, 9.2]}, ["any loss"]),
+        (LORA, {"losses": [10.0, math.nan]}, ["any loss"]),
+        (LORA, {"gradient_norms": [1.88, 1.0]}, ["first gradient norm"]),
+        (LORA, {"gradient_norms": [2.0, 1.5]}, ["mean gradient norm"]),
+        (BERT, {"losses": [10.3, 8.8]}, []),
+        (BERT, {"losses": [10.3, 9.3]}, ["mean loss"]),
     ],
 )
-def test_losses_that_part_from_those_of_stock_fail_the_check(changes, faults):
-    stock, ours = row("stock"), row("ours", **changes)
+def test_losses_that_part_from_those_of_stock_fail_the_check(job, changes, faults):
+    stock, ours = timed(job.label, "stock"), timed(job.label, "normswap", **changes)
     assert [fault.partition(" is ")[0] for fault in agreement.faults(ours, stock)] == faults
-    assert command.check_losses([stock, ours]) == (not faults)
+    assert command.summarize([stock, ours]) == (not faults)
+
+
+def test_the_spread_is_that_of_the_ratio_and_not_of_the_batches():
+    turns = {"stock": [200, 600], "padded": [100, 300], "normswap": [110, 290]}
+    peers = {peer: {"turn_milliseconds": times} for peer, times in turns.items()}
+    assert tables.speed(peers, "padded") == (2, 0)
+    assert tables.speed(peers, "normswap") == pytest.approx((2, 0.1))
 
 
 def test_stored_rows_are_published_with_all_that_went_wrong(monkeypatch, tmp_path):
@@ -180,21 +232,30 @@ def test_stored_rows_are_published_with_all_that_went_wrong(monkeypatch, tmp_pat
     from benchmarks import publish
 
     assert publish.jobs() == {}
-    failed = {"job": LORA.label, "peer": "Unsloth", "failure": "no result"}
-    slow = row("compiled", graphs_compiled_while_timed=2, losses=[10.0, 9.9])
-    rows = [row("stock"), failed, slow, row("ours", milliseconds=200.0, floor_milliseconds=1.0)]
+    job = LORA.label
+    rows = [
+        timed(job, "stock"),
+        failed(job, "Unsloth"),
+        timed(job, "compiled", graphs_compiled_while_timed=2, losses=[10.0, 9.9]),
+        timed(job, "normswap", 200, unpad_share=0.25),
+    ]
     monkeypatch.setattr(schedule, "run", lambda tasks, settings: rows)
     monkeypatch.setattr(
         command, "torch", SimpleNamespace(cuda=SimpleNamespace(is_available=lambda: True))
     )
-    assert command.main(["--logs", str(tmp_path)]) == 1
-    tables = publish.jobs()
-    assert "| job | stock | compiled | Unsloth | normswap | floor |" in tables["jobs"]
-    assert "| 400 / 300 | 400 / 300 | did not run | 200 / 300 | 100 |" in tables["jobs"]
-    assert "Unsloth: stopped by `no result`" in tables["jobs"]
-    assert "compiled: any loss is off by 10.00%" in tables["jobs"]
-    assert "includes compiling 2 graphs" in tables["jobs"]
-    assert "| 5.00 / 6.50 | 5.00 / 6.50 |  | 5.00 / 6.50 |" in tables["job_memory"]
-    assert "more than one run" not in tables["jobs"]
-    store.update("job", row("ours", run="later"), ("job", "peer"))
+    assert command.main(["--logs", str(tmp_path), "--turns", "2"]) == 1
+    made = publish.jobs()
+    assert "| job | stock | compiled | Unsloth | normswap | floor |" in made["jobs"]
+    assert "| 400 / 300 | 400 / 300 | did not run | 200 / 300 | 100 |" in made["jobs"]
+    assert "Unsloth: stopped by `out of memory`" in made["jobs"]
+    assert "compiled: any loss is off by 10.00%" in made["jobs"]
+    assert "includes compiling 2 graphs" in made["jobs"]
+    assert "normswap: 25% of the blocks were unpadded" in made["jobs"]
+    assert "| did not run | 10,000 (2.00 ± 0.00) |" in made["job_speed"]
+    assert "| 5.00 / 6.50 | did not run | 5.00 / 6.50 |" in made["job_memory"]
+    assert "| 3 + 7 |" in made["job_warm_up"]
+    assert "more than one run" not in made["jobs"]
+    store.update("job", timed(job, "normswap", run="later"), ("job", "peer"))
     assert "more than one run" in publish.jobs()["jobs"]
+    store.update("job", timed(job, "normswap", plan=[2, 4]), ("job", "peer"))
+    assert "| did not run |  | 100 |" in publish.jobs()["jobs"]

@@ -9,6 +9,7 @@ import normswap
 from benchmarks import store
 from benchmarks.job.jobs import JOBS
 from normswap import cli
+from tests.job_rows import failed, timed
 from tests.support import ROOT, python
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -45,16 +46,6 @@ def test_the_published_figures_are_those_of_the_results():
     assert python("-m", "benchmarks.publish", "--check").stderr.count("stale") == 0
 
 
-def timed(job, peer, milliseconds, **changes):
-    figures = {"losses": [2.0], "gradient_norms": [1.0], "graphs_compiled_while_timed": 0}
-    setup = {"run": "1", "versions": {"trl": "2"}, "autocast": True, "padding_free": False}
-    return {"job": job, "peer": peer, "milliseconds": milliseconds} | figures | setup | changes
-
-
-def failed(job, peer):
-    return {"job": job, "peer": peer, "run": "1", "failure": "out of memory"}
-
-
 @pytest.fixture
 def publish_jobs(tmp_path, monkeypatch):
     """Returns the passages without their line breaks, and the chart."""
@@ -66,7 +57,7 @@ def publish_jobs(tmp_path, monkeypatch):
     def of(*rows):
         environment = {"card": "NVIDIA A10", "torch": "2", "triton": "3"}
         (tmp_path / "job.json").write_text(json.dumps({"environment": environment, "rows": rows}))
-        chart.draw(rows, publish.NAMES, "NVIDIA A10", tmp_path / "chart.svg")
+        chart.draw(rows, "NVIDIA A10", tmp_path / "chart.svg")
         passages = {name: " ".join(text.split()) for name, text in publish.jobs().items()}
         return passages, (tmp_path / "chart.svg").read_text("utf-8")
 
@@ -76,13 +67,13 @@ def publish_jobs(tmp_path, monkeypatch):
 def test_the_headline_and_the_chart_follow_the_results(publish_jobs):
     passages, chart = publish_jobs(
         *[timed(job, "stock", 600) for job in (FIRST, SECOND)],
-        timed(FIRST, "ours", 400),
-        timed(SECOND, "ours", 500),
-        timed(FIRST, "replay", 200),
+        timed(FIRST, "normswap", 400),
+        timed(SECOND, "normswap", 500),
+        timed(FIRST, "padded", 450),
+        timed(FIRST, "replay", 200, replay_share=1.0),
         timed(FIRST, "Unsloth", 300, padding_free=True, versions={"trl": "1"}),
     )
     assert "normswap is 1.2 to 1.5 times as fast" in passages["headline"]
-    assert "it is 3.0 times as fast" in passages["headline"]
     assert f"| {FIRST} | 600 | 300† | 400 | 200 |" in passages["headline"]
     assert "Unsloth: it joins a batch's sequences without padding" in passages["jobs"]
     assert "Libraries: trl 2; Unsloth with trl 1." in passages["jobs"]
@@ -94,14 +85,13 @@ def test_a_peer_without_a_result_shows_as_such_with_its_cause(publish_jobs):
         *[failed(job, "Unsloth") for job in (FIRST, SECOND)],
         timed(FIRST, "stock", 600),
         failed(SECOND, "stock"),
-        timed(FIRST, "ours", 400),
+        timed(FIRST, "normswap", 400),
     )
     for text in (passages["headline"], passages["jobs"]):
-        assert f"| {SECOND} | did not run | did not run | not measured |" in text
+        assert f"| {SECOND} | did not run | did not run | |" in text
         assert "Every job, Unsloth: stopped by `out of memory`." in text
         assert f"{SECOND}, stock: stopped by `out of memory`." in text
-        assert "Not measured: Liger, compiled." in text
-    assert (chart.count("did not run"), chart.count("not measured")) == (3, 1)
+    assert chart.count("did not run") == 3
 
 
 def test_a_passage_without_results_loses_its_old_figures():

@@ -1,1 +1,1 @@
-"""Whole finetuning jobs through TRL's `SFTTrainer`, beside the peers."""
+"""Whole finetuning jobs in TRL and Lightning, beside the peers."""

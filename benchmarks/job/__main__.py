@@ -1,4 +1,4 @@
-"""Whole finetuning jobs through TRL's SFTTrainer, beside the peers, in ms a micro-batch.
+"""Whole finetuning jobs in TRL and Lightning, beside the peers, in ms a micro-batch.
 
 Exits with 1 if a peer did not run, or if its losses disagree with stock's.
 """
@@ -18,20 +18,18 @@ from pathlib import Path
 import torch
 
 from benchmarks import baseline, store
-from benchmarks.job import agreement, schedule
-from benchmarks.job.jobs import EXTRA_PEERS, JOBS, PEERS
+from benchmarks.job import agreement, schedule, tables
+from benchmarks.job.jobs import JOBS, PEERS
 from benchmarks.job.schedule import Row
 
 _FIGURES = {
     "milliseconds": "wall {} ms",
-    "gpu_milliseconds": "GPU {} ms",
-    "floor_milliseconds": "floor {} ms",
-    "weights_gib": "weights {} GiB",
-    "peak_gib": "peak {} GiB",
-    "reserved_gib": "reserved {} GiB",
-    "losses": "loss {0[0]} first",
-    "graphs_compiled_while_timed": "{} graphs compiled while timed",
-    "norms_on_triton": "{} norms on Triton",
+    "gpu_milliseconds": "GPU {}",
+    "floor_milliseconds": "floor {}",
+    "rehearsal_seconds": "rehearsal {} s",
+    "warm_up_seconds": "warm-up {} s",
+    "unpad_share": "{:.0%} unpadded",
+    "replay_share": "{:.0%} replayed",
     "failure": "FAILED: {}",
 }
 
@@ -39,69 +37,108 @@ _FIGURES = {
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.job", description=__doc__)
     add = parser.add_argument
-    add("--only", default="", help="a pattern for the jobs, such as '1.7B|unpadded'")
-    add("--peers", nargs="+", choices=PEERS + EXTRA_PEERS, default=PEERS, help="ours is normswap")
+    add("--only", default="", help="a pattern for the jobs, such as '1.7B|Lightning'")
+    add(
+        "--peers",
+        nargs="+",
+        default=["stock", "normswap"],
+        help=f"of {', '.join(PEERS)}; 'Unsloth=QLoRA' runs a peer on the jobs that match",
+    )
+    add("--turns", type=int, default=8, help="timed stretches, of 2 micro-batches; 5 in Lightning")
+    add("--lead-in", type=int, default=2, help="steps on random batches that begin the warm-up")
+    add("--alone", action="store_true", help="warm up one at a time, which shows its true cost")
     add("--unsloth-path", type=Path, help="a folder of packages for Unsloth's processes alone")
-    add("--start-timeout", type=float, default=200, help="seconds for importing and compiling")
-    add("--timeout", type=float, default=90, help="seconds for each later stage of a process")
+    add("--timeout", type=float, default=200, help="seconds to warm up; a fifth of it for a turn")
     add("--logs", type=Path, help="a folder for each process's output")
     add("--tiny", action="store_true", help="debug with tiny models, on a CPU too; stores nothing")
     options = parser.parse_args(argv)
+
+    peers = [peer.partition("=")[::2] for peer in options.peers]
+    if unknown := [peer for peer, _ in peers if peer not in PEERS]:
+        parser.error(f"--peers has {unknown}, and takes only {list(PEERS)}")
+    if not (2 <= options.turns <= 50 and 1 <= options.lead_in <= 500):
+        parser.error("--turns must be from 2 to 50, and --lead-in from 1 to 500")
+    jobs = [job._replace(turns=options.turns, lead_in=options.lead_in) for job in JOBS]
     try:
-        options.jobs = [job for job in JOBS if re.search(options.only, job.label)]
+        options.tasks = [
+            (job.tiny() if options.tiny else job, peer)
+            for job in jobs
+            for peer, pattern in dict(peers).items()
+            if job.admits(peer) and all(re.search(p, job.label) for p in (options.only, pattern))
+        ]
     except re.error as error:
-        parser.error(f"--only is no regular expression: {error}")
-    if not options.jobs:
-        parser.error(f"--only matches none of {[job.label for job in JOBS]}")
+        parser.error(f"{error.pattern!r} is no regular expression: {error}")
+    if not options.tasks:
+        parser.error(f"--only and --peers match none of {[job.label for job in JOBS]}")
     if options.unsloth_path and not options.unsloth_path.is_dir():
         parser.error(f"--unsloth-path {options.unsloth_path} is no folder")
-    if "before" in options.peers and not baseline.package():
+    if "before" in dict(peers) and not baseline.package():
         parser.error('the peer "before" needs a copy from benchmarks.baseline on PYTHONPATH')
     if not options.tiny and not torch.cuda.is_available():
         parser.error("there is no GPU here; --tiny runs on a CPU")
     return options
 
 
-def check_losses(rows: Sequence[Row]) -> bool:
-    """Prints how far each peer lies from stock, and returns whether all agree with it."""
-    stocks = {row["job"]: row for row in rows if row["peer"] == "stock" and "losses" in row}
-    agree = True
-    for row in rows:
-        if row["peer"] == "stock" or "losses" not in row:
-            continue
-        verdict = "losses not checked, because stock has none in this run"
-        if stock := stocks.get(row["job"]):
-            gaps = ", ".join(
-                f"{name} {gap:.3%}" for name, gap in agreement.gaps(row, stock).items()
-            )
-            faults = "; ".join(agreement.faults(row, stock))
-            verdict = f"DISAGREES with stock: {faults}" if faults else f"agrees with stock: {gaps}"
-            agree &= not faults
-        print(f"{row['job']}: {row['peer']}: {verdict}", flush=True)
-    return agree
+def describe(row: Row) -> str:
+    figures = [text.format(row[key]) for key, text in _FIGURES.items() if key in row]
+    if "peak_gib" in row:
+        figures.append(f"peak {row['peak_gib'] - row['weights_gib']:.2f} GiB")
+    return f"{row['peer']}: {', '.join(figures)}"
+
+
+def summarize(rows: Sequence[Row]) -> bool:
+    """Prints each peer beside stock, and returns whether all ran and agree with it."""
+    good = not any("failure" in row for row in rows)
+    for job in dict.fromkeys(row["job"] for row in rows):
+        print(job)
+        peers = {row["peer"]: row for row in rows if row["job"] == job}
+        stock = peers.get("stock", {})
+        for peer, row in peers.items():
+            print(f"  {describe(row)}")
+            if peer == "stock" or "losses" not in row:
+                continue
+            notes = [
+                f"{speed} times {other}"
+                for other in ("stock", "padded")
+                if other != peer and (speed := tables.speed(peers, peer, other))
+            ]
+            if "losses" in stock and not agreement.faults(row, stock):
+                notes.append("agrees with stock")
+            else:
+                good &= "losses" not in stock
+            reasons = [reason[:100] for reason in row.get("reasons", [])[:2]]
+            print(f"    {'; '.join([*notes, *tables.remarks(row, stock), *reasons])}")
+    return good
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = parse(argv)
-    logs = options.logs or Path(tempfile.mkdtemp(prefix="normswap-jobs-"))
+    logs = (options.logs or Path(tempfile.mkdtemp(prefix="normswap-jobs-"))).absolute()
     logs.mkdir(parents=True, exist_ok=True)
     print(f"Each process's output is in {logs}.", flush=True)
-    settings = schedule.Settings(logs, options.start_timeout, options.timeout, options.unsloth_path)
-    jobs = [job.tiny() if options.tiny else job for job in options.jobs]
-    tasks = [(job, peer) for job in jobs for peer in dict.fromkeys(options.peers)]
-    run = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
+    unsloth_path = options.unsloth_path and options.unsloth_path.absolute()
+    settings = schedule.Settings(logs, options.timeout, options.alone, unsloth_path)
+    setup = {
+        "run": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
+        "cpu": _cpu(),
+        "plan": [options.lead_in, options.turns],
+    }
     start, rows = time.monotonic(), {}
-    for row in schedule.run(tasks, settings):
+    for row in schedule.run(options.tasks, settings):
         rows[row["job"], row["peer"]] = row
-        figures = ", ".join(text.format(row[key]) for key, text in _FIGURES.items() if key in row)
-        print(
-            f"[{time.monotonic() - start:3.0f} s] {row['job']}: {row['peer']}: {figures}",
-            flush=True,
-        )
+        print(f"[{time.monotonic() - start:3.0f} s] {row['job']}: {describe(row)}", flush=True)
         if not options.tiny:
-            store.update("job", {**row, "run": run}, ("job", "peer"))
-    agree = check_losses(list(rows.values()))
-    return int(not agree or any("failure" in row for row in rows.values()))
+            store.update("job", row | setup, ("job", "peer"))
+    print(f"\nOn {setup['cpu']}, in {time.monotonic() - start:.0f} s:")
+    return int(not summarize(list(rows.values())))
+
+
+def _cpu() -> str:
+    """With its model's number, because a virtual machine often gives only a vague name."""
+    text = Path("/proc/cpuinfo").read_text()
+    found = dict(re.findall(r"^(model name|model|vendor_id)\s*: (.*)", text, re.MULTILINE))
+    name = found.get("model name", "unknown").replace("unknown", found.get("vendor_id", "a CPU"))
+    return f"{name}, model {found.get('model', 'unknown')}"
 
 
 if __name__ == "__main__":

@@ -2,26 +2,35 @@
 
 from __future__ import annotations
 
-import math
-import random
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-PEERS = ("stock", "Liger", "compiled", "Unsloth", "ours")
-EXTRA_PEERS = ("recompute", "replay", "before")
-"""normswap with each of these two options, and the earlier commit of `benchmarks.baseline`."""
+OPTIONS: dict[str, dict[str, bool]] = {
+    "padded": {"unpad": False},
+    "normswap": {},
+    "replay": {"replay": True},
+}
+"""The peers that are this commit of normswap, and their arguments to `NormSwap`."""
 
-ACCUMULATION = 2
+PUBLISHED = ("stock", "Liger", "compiled", "Unsloth", *OPTIONS)
+PEERS = (*PUBLISHED, "before")
+"""The last is the earlier commit of `benchmarks.baseline`."""
+
 RANK = 16
-_SIGMA = 0.6
-
-Lengths = list[list[int]]
-"""The length of each sequence of each micro-batch."""
 
 
 class Job(NamedTuple):
-    """`model` is a key of `benchmarks.models.MODELS`, whose config `changes` overrides.
+    """One finetune.
 
-    `gib` is a generous bound on one peer's GPU memory. It decides how many warm up at once.
+    Attributes:
+        model: a key of `benchmarks.models.MODELS`, whose config `changes` overrides.
+        batch_size: sequences in a micro-batch; pairs in DPO, and rows when packed.
+        gib: a bound on one peer's GPU memory. It decides how many run side by side.
+        dropout: LoRA's.
+        multiple: what a batch's length is padded to a multiple of.
+        packed: the length of a packed row, or 0.
+        noisy: whether a step's loss depends much on dropout's masks, or on rounding.
+        lead_in: how many steps on random batches the warm-up begins with.
+        turns: how many stretches are timed.
     """
 
     label: str
@@ -29,31 +38,32 @@ class Job(NamedTuple):
     changes: dict[str, Any]
     batch_size: int
     gib: int
-    lora: bool = True
+    trainer: Literal["SFT", "DPO", "Lightning"] = "SFT"
+    method: Literal["full", "LoRA", "QLoRA"] = "LoRA"
     dropout: float = 0.05
-    padded: bool = True
-    steps: int = 5
+    multiple: int = 128
+    packed: int = 0
+    noisy: bool = False
     shortest: int = 16
     median: int = 250
     longest: int = 1024
+    lead_in: int = 2
+    turns: int = 8
 
-    def lengths(self) -> tuple[Lengths, Lengths]:
-        """Those of the steps that warm up, and those of the steps that are timed.
+    @property
+    def accumulation(self) -> int:
+        return 1 if self.trainer == "Lightning" else 2
 
-        A padded job soon has met its few shapes, so it warms up on the timed ones. An unpadded
-        job keeps meeting new shapes, so none of its shapes comes twice.
-        """
-        draw, count = random.Random(0), self.steps * ACCUMULATION
-        batches: Lengths = []
-        while len(batches) < 2 * count:
-            drawn = [
-                draw.lognormvariate(math.log(self.median), _SIGMA) for _ in range(self.batch_size)
-            ]
-            batch = [min(max(round(length), self.shortest), self.longest) for length in drawn]
-            if self.padded or max(batch) not in map(max, batches):
-                batches.append(batch)
-        timed = batches[:count]
-        return timed if self.padded else batches[count:], timed
+    @property
+    def turn(self) -> int:
+        """How many micro-batches a timed stretch has."""
+        return 5 if self.trainer == "Lightning" else self.accumulation
+
+    def admits(self, peer: str) -> bool:
+        if self.trainer == "Lightning":
+            return peer not in ("Liger", "Unsloth")
+        # DPO turns checkpointing on anew in each micro-batch, which undoes the compiling inside it.
+        return (self.trainer, peer) != ("DPO", "compiled")
 
     def shallow(self) -> Job:
         """Compiles what the whole model's blocks need, in a fraction of the memory."""
@@ -61,17 +71,41 @@ class Job(NamedTuple):
 
     def tiny(self) -> Job:
         """Small enough for a CPU."""
-        sizes = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 32}
-        heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
-        changes = self.changes | sizes | heads | {"num_hidden_layers": 3, "vocab_size": 1536}
-        return self._replace(changes=changes, gib=1, steps=1, shortest=4, median=12, longest=32)
+        sizes = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "vocab_size": 1536}
+        counts = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 3}
+        job = self._replace(
+            changes=self.changes | sizes | counts,
+            batch_size=min(self.batch_size, 3),
+            gib=1,
+            multiple=min(self.multiple, 16),
+            packed=min(self.packed, 64),
+            turns=2,
+        )
+        is_images = self.shortest == self.longest
+        return job if is_images else job._replace(shortest=4, median=16, longest=64)
 
 
 _8B = {"num_hidden_layers": 36, "tie_word_embeddings": False}
 _1_7B = {"hidden_size": 2048, "intermediate_size": 6144}
+_360M = {"hidden_size": 960, "intermediate_size": 2560, "num_hidden_layers": 32}
+_360M |= {"num_attention_heads": 15, "num_key_value_heads": 5}
+_CLASSES = {"num_labels": 100}
+
+_DPO: dict[str, Any] = {"trainer": "DPO", "dropout": 0.0, "noisy": True}
+_LIGHTNING: dict[str, Any] = {"trainer": "Lightning", "method": "full", "multiple": 8}
+_BERT = _LIGHTNING | {"shortest": 8, "median": 60, "longest": 256, "noisy": True}
+_VIT = _LIGHTNING | {"shortest": 197, "median": 197, "longest": 197}
+
 JOBS = [
-    Job("8B, LoRA, batch 8", "8B", _8B, 8, gib=30),
-    Job("8B, LoRA, batch 2, unpadded", "8B", _8B, 2, gib=24, dropout=0.0, padded=False),
-    Job("1.7B, LoRA, batch 4", "Qwen3-0.6B", _1_7B, 4, gib=12),
-    Job("0.6B, full, batch 8", "Qwen3-0.6B", {}, 8, gib=20, lora=False),
+    Job("8B, LoRA, batch 8", "8B", _8B, 8, gib=24),
+    Job("8B, LoRA, batch 2, unpadded", "8B", _8B, 2, gib=18, dropout=0.0, multiple=1),
+    Job("8B, QLoRA, batch 4", "8B", _8B, 4, gib=17, method="QLoRA"),
+    Job("1.7B, LoRA, batch 4", "Qwen3-0.6B", _1_7B, 4, gib=6),
+    Job("0.6B, full, batch 8", "Qwen3-0.6B", {}, 8, gib=13, method="full"),
+    Job("1B, LoRA, batch 1", "Llama-1B", {}, 1, gib=4, multiple=1),
+    Job("1B, LoRA, DPO, 4 pairs", "Llama-1B", {}, 4, gib=8, **_DPO),
+    Job("1B, LoRA, packed, 8×2048", "Llama-1B", {}, 8, gib=13, packed=2048),
+    Job("Lightning: BERT-base", "BERT-base", _CLASSES, 32, gib=7, **_BERT),
+    Job("Lightning: ViT-B", "ViT-B", _CLASSES, 32, gib=5, **_VIT),
+    Job("Lightning: SmolLM2-360M", "SmolLM2-135M small", _360M, 8, gib=34, **_LIGHTNING),
 ]

@@ -1,64 +1,82 @@
 """One peer's figures for one job.
 
-A single `train` warms up, runs the timed steps, and runs their lengths again under the profiler.
+A single `train` warms up, runs the timed steps, and runs two more batches under the profiler.
 A second `train` on the same model can lose autocast, because accelerate takes it for prepared.
 """
 
 from __future__ import annotations
 
+import functools
 import gc
+import statistics
 import time
+from collections.abc import Generator, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
+from torch import nn
 from torch._dynamo.utils import counters
 
 import normswap
-from benchmarks import profiler
-from benchmarks.job import trainers
-from benchmarks.job.jobs import ACCUMULATION, Job
+from benchmarks import baseline, profiler
+from benchmarks.job import batches, floor, in_trl
+from benchmarks.job.data import DEVICE
+from benchmarks.job.jobs import OPTIONS, Job
 from benchmarks.job.stages import Link, Stage
-from benchmarks.job.trainers import DEVICE
 from benchmarks.step import FLOOR
-from normswap.replay.reasons import ReplayReason
+from normswap.cli import timing
 
-_LIBRARIES = ("transformers", "trl", "peft", "accelerate")
+_LIBRARIES = ("transformers", "trl", "peft", "accelerate", "lightning", "bitsandbytes")
+_OWN_LIBRARIES = {"Liger": ("liger-kernel",), "Unsloth": ("unsloth", "unsloth_zoo")}
 
 
 def measure(job: Job, peer: str, link: Link, folder: Path) -> None:
     """Tells `link` of each stage, and of the figures that it brought."""
     torch._dynamo.config.recompile_limit = 256
     # cuDNN's attention plans anew for each length.
-    if not job.padded:
+    if job.multiple <= 8:
         torch.backends.cuda.enable_cudnn_sdp(False)
-    warm_up, timed = job.lengths()
-    _rehearse(trainers.build(job.shallow(), peer, warm_up, folder / "shallow"))
-    link.tell(Stage.REHEARSED, versions=_versions(peer))
-    link.wait()
+    plan, start = batches.plan(job), time.perf_counter()
+    _rehearse(build(job.shallow(), peer, plan.warm_up, folder / "shallow"))
+    seconds = round(time.perf_counter() - start, 1)
+    link.finish(Stage.REHEARSED, versions=_versions(peer), rehearsal_seconds=seconds)
 
-    trainer = trainers.build(job, peer, warm_up + timed + timed, folder / "whole")
-    meter = _Meter(job, peer, trainer, link)
-    trainer.add_callback(meter)
-    trainer.train()
-    link.tell(Stage.DONE, **meter.gpu_times())
+    run = build(job, peer, plan.batches, folder / "whole")
+    torch.cuda.empty_cache()
+    steps = _Meter(job, peer, plan, run, link).steps()
+    next(steps)
+    run.train(after_step=functools.partial(next, steps, None))
 
 
-def _rehearse(trainer: Any) -> None:
-    trainer.train()
+def build(job: Job, peer: str, lengths: list[batches.Batch], folder: Path) -> Any:
+    callbacks = [normswap.NormSwap(**OPTIONS[peer])] if peer in OPTIONS else []
+    if peer == "before":
+        callbacks = [baseline.package().NormSwap()]
+    if job.trainer != "Lightning":
+        return in_trl.Run(job, peer, lengths, callbacks, folder)
+    # Unsloth's worker imports for itself, and has no use for this.
+    from benchmarks.job import in_lightning
+
+    return in_lightning.Run(job, peer, lengths, callbacks, folder)
+
+
+def _rehearse(run: Any) -> None:
+    run.train(after_step=lambda: None)
     # Libraries keep references to the model, whose memory would count towards the job's peak.
-    trainer.optimizer.state.clear()
-    for parameter in trainer.model.parameters():
+    if optimizer := getattr(run.trainer, "optimizer", None):
+        optimizer.state.clear()
+    for parameter in run.model.parameters():
         parameter.grad, parameter.data = None, parameter.data.new_empty(0)
     gc.collect()
     torch.cuda.empty_cache()
 
 
 def _versions(peer: str) -> dict[str, str]:
-    own = {"Liger": ("liger-kernel",), "Unsloth": ("unsloth", "unsloth_zoo")}.get(peer, ())
-    return {name: metadata.version(name) for name in (*_LIBRARIES, *own)}
+    names = (*_LIBRARIES, *_OWN_LIBRARIES.get(peer, ()))
+    found = {name: next(iter(metadata.distributions(name=name)), None) for name in names}
+    return {name: library.version for name, library in found.items() if library}
 
 
 def _graphs() -> int:
@@ -71,18 +89,17 @@ def _now() -> float:
     return time.perf_counter()
 
 
-class _Meter(transformers.TrainerCallback):
-    def __init__(self, job: Job, peer: str, trainer: Any, link: Link) -> None:
-        self.job, self.peer, self.trainer, self.link = job, peer, trainer, link
-        self.micro_batches = job.steps * ACCUMULATION
-        self.profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
-        self.start, self.graphs_at_start = 0.0, 0
+class _Meter:
+    def __init__(self, job: Job, peer: str, plan: batches.Plan, run: Any, link: Link) -> None:
+        self.job, self.peer, self.plan, self.run, self.link = job, peer, plan, run, link
         self.autocast: set[bool] = set()
         # The embedding is inside the model, and outside all that a peer fuses or compiles.
-        trainer.model.get_input_embeddings().register_forward_pre_hook(self._note_autocast)
+        run.model.get_input_embeddings().register_forward_pre_hook(self._note_autocast)
         self.ran_eagerly = False
         if peer == "compiled":
-            trainer.model.get_decoder().layers[-1].mlp.register_forward_pre_hook(self._note_eager)
+            block = timing.blocks(run.model)[-1]
+            linear = next(module for module in block.modules() if isinstance(module, nn.Linear))
+            linear.register_forward_pre_hook(self._note_eager)
 
     def _note_eager(self, *_: Any) -> None:
         if not torch.compiler.is_compiling():
@@ -91,24 +108,53 @@ class _Meter(transformers.TrainerCallback):
     def _note_autocast(self, *_: Any) -> None:
         self.autocast.add(torch.is_autocast_enabled(DEVICE))
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any, **kwargs: Any) -> None:
-        """Logging is the last thing in a step. The summary of the whole run has no "loss"."""
-        if "loss" not in logs:
-            return
-        if state.global_step == self.job.steps:
-            self._start_timing()
-        elif state.global_step == 2 * self.job.steps:
-            self._stop_timing()
-            if DEVICE == "cuda":
-                self.profile.start()
-                profiler.mark()
-        elif state.global_step == 3 * self.job.steps:
-            if DEVICE == "cuda":
-                profiler.mark()
-                torch.cuda.synchronize()
-            self.link.tell(Stage.PROFILED)
-            if DEVICE == "cuda":
-                self.profile.stop()
+    def steps(self) -> Iterator[None]:
+        """The whole measurement. Each `yield` lets the trainer take one optimizer step."""
+        seconds = yield from self._train(len(self.plan.warm_up))
+        self._check_setup()
+        # A full collection takes as long as a step, and would hit one peer and not another.
+        gc.collect()
+        if DEVICE == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        self.link.finish(
+            Stage.WARM, warm_up_seconds=round(seconds, 1), warm_up_batches=len(self.plan.warm_up)
+        )
+
+        graphs, turns = _graphs(), []
+        for _ in range(self.job.turns):
+            seconds = yield from self._train(self.job.turn)
+            turns.append(round(1e3 * seconds / self.job.turn, 2))
+            self.link.finish(Stage.TURN)
+        self._check_setup()
+        self.link.finish(
+            Stage.TIMED,
+            **self._times(turns),
+            **self._training(),
+            **(_memory(self.run.model) if DEVICE == "cuda" else {}),
+            **(_report(self.run.model) if self.peer in OPTIONS else {}),
+            graphs_compiled_while_timed=_graphs() - graphs,
+        )
+        if DEVICE == "cuda":
+            yield from self._profile()
+
+    def _train(self, micro_batches: int) -> Generator[None, None, float]:
+        """Returns the seconds that they took, from an idle device to an idle device."""
+        start = _now()
+        for _ in range(micro_batches // self.job.accumulation):
+            yield
+        return _now() - start
+
+    def _profile(self) -> Iterator[None]:
+        """Comes last, because the profiler slows every launch after its start."""
+        count = len(self.plan.profiled)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            self.link.finish(Stage.ARMED)
+            profiler.mark()
+            yield from self._train(count)
+            profiler.mark()
+            torch.cuda.synchronize()
+            self.link.finish(Stage.PROFILED)
+        self.link.finish(Stage.DONE, **_gpu_times(profile, count))
 
     def _check_setup(self) -> None:
         # Unsloth decides on autocast itself. Its row says what it chose.
@@ -117,61 +163,59 @@ class _Meter(transformers.TrainerCallback):
         if self.ran_eagerly:
             raise RuntimeError("a block that should be compiled ran eagerly")
 
-    def _start_timing(self) -> None:
-        self._check_setup()
-        # A full collection takes as long as a step, and would hit one peer and not another.
-        gc.collect()
-        _now()
-        self.link.tell(Stage.WARM)
-        self.link.wait()
-        if DEVICE == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-        self.graphs_at_start, self.start = _graphs(), _now()
-
-    def _stop_timing(self) -> None:
-        seconds = _now() - self.start
-        self._check_setup()
-        model = self.trainer.model
-        logs = [log for log in self.trainer.state.log_history if "loss" in log]
-        figures = {
-            "milliseconds": round(1e3 * seconds / self.micro_batches, 1),
-            "losses": [round(float(log["loss"]), 5) for log in logs],
-            "gradient_norms": [round(float(log["grad_norm"]), 5) for log in logs],
-            "graphs_compiled_while_timed": _graphs() - self.graphs_at_start,
-            "autocast": self.autocast == {True},
-            "padding_free": bool(self.trainer.args.padding_free),
-        }
-        if DEVICE == "cuda":
-            sizes = {
-                "weights_gib": sum(p.nbytes for p in model.parameters() if p.is_cuda),
-                "peak_gib": torch.cuda.max_memory_allocated(),
-                "reserved_gib": torch.cuda.max_memory_reserved(),
-            }
-            figures |= {name: round(size / 2**30, 3) for name, size in sizes.items()}
-        if self.peer in trainers.PATCHES:
-            report = normswap.report(model)
-            figures["report"] = report.summary
-            figures["norms_on_triton"] = sum(norm.backend == "triton" for norm in report.swapped)
-            reasons = [site.reason for site in report.sites if site.computes == "replay"]
-            left = [reason for reason in reasons if reason not in ("", str(ReplayReason.NO_GAIN))]
-            if left and DEVICE == "cuda":
-                raise RuntimeError(f"a block was not replayed: {left[0]}")
-        self.link.tell(Stage.TIMED, **figures)
-
-    def gpu_times(self) -> dict[str, Any]:
-        """Milliseconds a micro-batch. Reading the trace needs no GPU."""
-        if DEVICE != "cuda":
-            return {}
-        *earlier, _ = profiler.between_marks(self.profile)
-        if not earlier or not earlier[-1]:
-            raise RuntimeError("the profiler's trace ends before the last step does")
-        kernels, scale = earlier[-1], 1e3 * self.micro_batches
-        floor = sum(us for name, us in kernels.items() if FLOOR.search(name))
-        others = [(name, us) for name, us in kernels.most_common() if not FLOOR.search(name)]
+    def _times(self, turns: list[float]) -> dict[str, Any]:
+        """Each is the mean for a micro-batch."""
+        timed = self.run.batches[len(self.plan.warm_up) :][: len(self.plan.timed)]
+        flops = statistics.fmean(floor.flops(self.job, self.run.model.config, b) for b in timed)
         return {
-            "gpu_milliseconds": round(kernels.total() / scale, 1),
-            "floor_milliseconds": round(floor / scale, 1),
-            "largest_other_kernels": [
-                [name[:160], round(us / scale, 2)] for name, us in others[:8]
-            ],
+            "milliseconds": round(statistics.fmean(turns), 1),
+            "turn_milliseconds": turns,
+            "tokens": round(statistics.fmean(map(sum, timed)), 1),
+            "floor_milliseconds": round(1e3 * flops / floor.FLOPS_A_SECOND, 1),
         }
+
+    def _training(self) -> dict[str, Any]:
+        return {
+            "losses": [round(float(loss), 5) for loss in self.run.losses],
+            "gradient_norms": [round(float(norm), 5) for norm in self.run.gradient_norms],
+            "autocast": self.autocast == {True},
+            "padding_free": self.run.padding_free,
+        }
+
+
+def _memory(model: nn.Module) -> dict[str, float]:
+    weights = [weight for weight in model.parameters() if weight.is_cuda]
+    scales = [weight.quant_state.absmax for weight in weights if hasattr(weight, "quant_state")]
+    sizes = {
+        "weights_gib": sum(tensor.nbytes for tensor in weights + scales),
+        "peak_gib": torch.cuda.max_memory_allocated(),
+        "reserved_gib": torch.cuda.max_memory_reserved(),
+    }
+    return {name: round(size / 2**30, 3) for name, size in sizes.items()}
+
+
+def _report(model: nn.Module) -> dict[str, Any]:
+    """For unpadding and replay, the share of blocks that were taken, and why not the others."""
+    report = normswap.report(model)
+    figures: dict[str, Any] = {"report": report.summary, "reasons": []}
+    for feature in ("unpad", "replay"):
+        if sites := [site for site in report.sites if site.computes.startswith(feature)]:
+            taken = [bool(site.backend and not site.reason) for site in sites]
+            figures[f"{feature}_share"] = round(statistics.fmean(taken), 3)
+            figures["reasons"] += sorted({f"{feature}: {s.reason}" for s in sites if s.reason})
+    return figures
+
+
+def _gpu_times(profile: torch.profiler.profile, micro_batches: int) -> dict[str, Any]:
+    """Milliseconds a micro-batch."""
+    *earlier, _ = profiler.between_marks(profile)
+    if not earlier or not earlier[-1]:
+        raise RuntimeError("the profiler's trace ends before the last step does")
+    kernels, scale = earlier[-1], 1e3 * micro_batches
+    matmuls = sum(us for name, us in kernels.items() if FLOOR.search(name))
+    others = [(name, us) for name, us in kernels.most_common() if not FLOOR.search(name)]
+    return {
+        "gpu_milliseconds": round(kernels.total() / scale, 1),
+        "matmul_milliseconds": round(matmuls / scale, 1),
+        "largest_other_kernels": [[name[:100], round(us / scale, 2)] for name, us in others[:10]],
+    }

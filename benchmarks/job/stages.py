@@ -12,7 +12,9 @@ class Stage(enum.Enum):
 
     REHEARSED = "importing and compiling on two layers"
     WARM = "building the model and warming up"
-    TIMED = "running the timed steps"
+    TURN = "running the timed steps"
+    TIMED = "collecting its figures"
+    ARMED = "starting the profiler"
     PROFILED = "running the profiled steps"
     DONE = "reading the profile"
 
@@ -23,12 +25,14 @@ class Link:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
 
-    def tell(self, stage: Stage, **figures: Any) -> None:
+    def finish(self, stage: Stage, **figures: Any) -> None:
+        """Returns when the next stage may begin."""
         self.connection.send((stage, figures))
+        self.wait()
 
     def fail(self, reason: str) -> None:
         self.connection.send((None, reason))
 
     def wait(self) -> None:
-        """Until it is this worker's turn. Raises `EOFError` if the scheduler is gone."""
+        """Raises `EOFError` if the scheduler is gone."""
         self.connection.recv()

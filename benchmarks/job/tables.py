@@ -2,111 +2,171 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.job import agreement
-from benchmarks.job.jobs import JOBS, PEERS
+from benchmarks.job.jobs import JOBS, OPTIONS, PUBLISHED
 
 Row = dict[str, Any]
+Peers = dict[str, Row]
 Table = tuple[list[str], list[list[str]]]
 """A header and the lines."""
 
-PUBLISHED = (*PEERS, "recompute", "replay")
-FAILED, NOT_MEASURED = "did not run", "not measured"
+FAILED = "did not run"
 CAVEAT = "†"
 
 
-def by_job(rows: Sequence[Row]) -> dict[str, dict[str, Row]]:
-    """Each measured job's row for each of its peers, in the order of the tables."""
+class Speed(NamedTuple):
+    """A multiple of another peer's speed, and its standard error over the timed stretches."""
+
+    ratio: float
+    error: float
+
+    def __str__(self) -> str:
+        return f"{self.ratio:.2f} ± {self.error:.2f}"
+
+
+def by_job(rows: Sequence[Row]) -> dict[str, Peers]:
+    """In the order of the tables. A row that had other batches than stock's is left out."""
     found = {(row["job"], row["peer"]): row for row in rows}
-    jobs = {
-        job.label: {
-            peer: found[job.label, peer] for peer in PUBLISHED if (job.label, peer) in found
-        }
-        for job in JOBS
-    }
-    return {label: peers for label, peers in jobs.items() if peers}
+    jobs = {}
+    for job in JOBS:
+        peers = {peer: found[job.label, peer] for peer in PUBLISHED if (job.label, peer) in found}
+        if peers:
+            plan = next(iter(peers.values()))["plan"]
+            jobs[job.label] = {peer: row for peer, row in peers.items() if row["plan"] == plan}
+    return jobs
 
 
 def columns(rows: Sequence[Row]) -> list[str]:
     return [peer for peer in PUBLISHED if any(row["peer"] == peer for row in rows)]
 
 
-def speed(peers: dict[str, Row], peer: str) -> float | None:
-    """As a multiple of stock's in wall time, if both have one."""
-    stock, own = (peers.get(name, {}).get("milliseconds") for name in ("stock", peer))
-    return stock / own if stock and own else None
+def speed(peers: Peers, peer: str, other: str = "stock") -> Speed | None:
+    """In wall time, if both have one. Pairing the stretches cancels their differing sizes."""
+    own, theirs = (peers.get(name, {}).get("turn_milliseconds") for name in (peer, other))
+    if not own or not theirs:
+        return None
+    ratio = sum(theirs) / sum(own)
+    residuals = [one - ratio * mine for one, mine in zip(theirs, own, strict=True)]
+    return Speed(ratio, statistics.stdev(residuals) / len(own) ** 0.5 / statistics.fmean(own))
 
 
-def caveat(peers: dict[str, Row], peer: str) -> str:
+def caveat(peers: Peers, peer: str) -> str:
     """The mark for a time that should not be read without its note."""
-    return CAVEAT * bool(_remarks(peers[peer], peers.get("stock", {})))
+    return CAVEAT * bool(remarks(peers[peer], peers.get("stock", {})))
 
 
 def wall_times(rows: Sequence[Row]) -> Table:
-    def cell(peers: dict[str, Row], peer: str) -> str:
-        time = _figures(peers, peer, ["milliseconds"])
-        return time + caveat(peers, peer) if peer in peers else time
-
-    return _table(rows, cell)
+    return _table(rows, lambda peers, p: f"{peers[p]['milliseconds']:.0f}{caveat(peers, p)}")
 
 
 def times(rows: Sequence[Row]) -> Table:
-    """Wall / GPU ms. The floor is stock's: a peer's fused kernels do more than matmuls."""
-    keys = ["milliseconds", "gpu_milliseconds"]
-    header, lines = _table(rows, lambda peers, peer: _figures(peers, peer, keys))
+    """Wall / GPU ms, and the floor."""
+
+    def cell(peers: Peers, peer: str) -> str:
+        found = [peers[peer].get(key) for key in ("milliseconds", "gpu_milliseconds")]
+        return " / ".join(f"{time:.0f}" for time in found if time)
+
+    header, lines = _table(rows, cell)
     for line, peers in zip(lines, by_job(rows).values(), strict=True):
-        floor = peers.get("stock", {}).get("floor_milliseconds")
-        line.append(f"{floor:.0f}" if floor else "")
+        floors = [f"{row['floor_milliseconds']:.0f}" for row in peers.values() if "tokens" in row]
+        line.append(floors[0] if floors else "")
     return [*header, "floor"], lines
 
 
-def memory(rows: Sequence[Row]) -> Table:
-    """Peak allocated / reserved GiB, above the weights. Empty for a peer without a time."""
+def throughput(rows: Sequence[Row]) -> Table:
+    """Real tokens a second, and the multiple of stock's speed."""
 
-    def cell(peers: dict[str, Row], peer: str) -> str:
-        row = peers.get(peer, {})
-        found = [row[key] for key in ("peak_gib", "reserved_gib") if key in row]
-        return " / ".join(f"{size - row['weights_gib']:.2f}" for size in found)
+    def cell(peers: Peers, peer: str) -> str:
+        tokens = round(1e3 * peers[peer]["tokens"] / peers[peer]["milliseconds"], -1)
+        multiple = peer != "stock" and speed(peers, peer)
+        return f"{tokens:,.0f}" + (f" ({multiple})" if multiple else "")
 
     return _table(rows, cell)
 
 
-def absences(rows: Sequence[Row], names: dict[str, str]) -> list[str]:
-    """Why a peer has no figure. `names` renames peers."""
+def memory(rows: Sequence[Row]) -> Table:
+    """Peak allocated / reserved GiB, above the weights."""
 
-    def cause(peers: dict[str, Row], peer: str) -> str:
+    def cell(peers: Peers, peer: str) -> str:
+        row = peers[peer]
+        return " / ".join(
+            f"{row[k] - row['weights_gib']:.2f}" for k in ("peak_gib", "reserved_gib")
+        )
+
+    return _table(rows, cell)
+
+
+def warm_ups(rows: Sequence[Row]) -> Table:
+    """Seconds on two layers, and then on the whole model."""
+    return _table(
+        rows, lambda peers, p: "{rehearsal_seconds:.0f} + {warm_up_seconds:.0f}".format(**peers[p])
+    )
+
+
+def failures(rows: Sequence[Row]) -> list[str]:
+    def cause(peers: Peers, peer: str) -> str:
         failure = peers[peer].get("failure", "").replace("`", "'")
         return failure and f"stopped by `{failure}`"
 
-    missing = [names.get(peer, peer) for peer in PEERS if peer not in columns(rows)]
-    return _grouped(rows, names, cause) + [f"Not measured: {', '.join(missing)}."] * bool(missing)
+    return _grouped(rows, cause)
 
 
-def notes(rows: Sequence[Row], names: dict[str, str]) -> list[str]:
+def notes(rows: Sequence[Row]) -> list[str]:
     """All that a reader must know to trust the times."""
     jobs = by_job(rows)
     gaps = [
-        agreement.gaps(row, peers["stock"])["any loss"]
+        agreement.gaps(row, peers["stock"])
         for peers in jobs.values()
         for peer, row in peers.items()
         if peer != "stock" and "losses" in row and "losses" in peers.get("stock", {})
     ]
-    found = [f"No step's loss is further from stock's than {max(gaps):.2%}."] if gaps else []
-    found += absences(rows, names)
+    largest = [
+        f"{max(gap[name] for gap in gaps if name in gap):.2%} in {words}"
+        for name, words in [("any loss", "a step's loss"), ("mean loss", "a noisy job's mean loss")]
+        if any(name in gap for gap in gaps)
+    ]
+    found = [f"The largest gap to stock is {', and '.join(largest)}."] if largest else []
+    found += failures(rows)
     found += _grouped(
-        rows, names, lambda peers, peer: "; ".join(_remarks(peers[peer], peers.get("stock", {})))
+        rows, lambda peers, peer: "; ".join(remarks(peers[peer], peers.get("stock", {})))
     )
+    found += _grouped(rows, _unpadded)
     if mixed := [job for job, peers in jobs.items() if len({r["run"] for r in peers.values()}) > 1]:
         found.append(f"{_jobs(mixed, jobs)}: the figures come from more than one run.")
-    return found + _versions(jobs.values(), names)
+    found.append(f"CPU: {'; '.join(sorted({row['cpu'] for row in rows}))}.")
+    return found + _versions(jobs.values())
 
 
-def _versions(jobs: Iterable[dict[str, Row]], names: dict[str, str]) -> list[str]:
+def remarks(row: Row, stock: Row) -> list[str]:
+    if "losses" not in row:
+        return []
+    found = agreement.faults(row, stock) if "losses" in stock else ["its losses are not checked"]
+    if graphs := row["graphs_compiled_while_timed"]:
+        found.append(f"its time includes compiling {graphs} graph{'s' * (graphs > 1)}")
+    if not row["autocast"]:
+        found.append("it ran without autocast")
+    if row["padding_free"]:
+        found.append("it joins a batch's sequences without padding")
+    if row["peer"] == "replay" and (share := row.get("replay_share", 0)) < 1:
+        found.append(f"{share:.0%} of the blocks were replayed")
+    return found
+
+
+def _unpadded(peers: Peers, peer: str) -> str:
+    row = peers[peer]
+    if "losses" not in row or peer not in OPTIONS or peer == "padded":
+        return ""
+    return f"{row.get('unpad_share', 0):.0%} of the blocks were unpadded"
+
+
+def _versions(jobs: Iterable[Peers]) -> list[str]:
     """The first peer's libraries, and for each other peer those that differ."""
     versions = {
-        names.get(peer, peer): [f"{key} {value}" for key, value in row["versions"].items()]
+        peer: [f"{key} {value}" for key, value in row["versions"].items()]
         for peers in jobs
         for peer, row in peers.items()
         if "versions" in row
@@ -119,29 +179,14 @@ def _versions(jobs: Iterable[dict[str, Row]], names: dict[str, str]) -> list[str
     return [f"Libraries: {'; '.join([', '.join(usual), *others])}."]
 
 
-def _remarks(row: Row, stock: Row) -> list[str]:
-    if "losses" not in row:
-        return []
-    found = agreement.faults(row, stock) if "losses" in stock else ["its losses are not checked"]
-    if graphs := row["graphs_compiled_while_timed"]:
-        found.append(f"its time includes compiling {graphs} graph{'s' * (graphs > 1)}")
-    if not row["autocast"]:
-        found.append("it ran without autocast")
-    if row["padding_free"]:
-        found.append("it joins a batch's sequences without padding")
-    return found
-
-
-def _grouped(
-    rows: Sequence[Row], names: dict[str, str], note: Callable[[dict[str, Row], str], str]
-) -> list[str]:
+def _grouped(rows: Sequence[Row], note: Callable[[Peers, str], str]) -> list[str]:
     """One line for all the jobs on which a peer has the same note."""
     jobs = by_job(rows)
     groups: dict[str, list[str]] = {}
     for job, peers in jobs.items():
         for peer in peers:
             if text := note(peers, peer):
-                groups.setdefault(f"{names.get(peer, peer)}: {text}", []).append(job)
+                groups.setdefault(f"{peer}: {text}", []).append(job)
     return [f"{_jobs(labels, jobs)}, {text}." for text, labels in groups.items()]
 
 
@@ -149,13 +194,14 @@ def _jobs(labels: Sequence[str], jobs: dict[str, Any]) -> str:
     return "Every job" if len(labels) == len(jobs) > 1 else " and ".join(labels)
 
 
-def _figures(peers: dict[str, Row], peer: str, keys: Sequence[str]) -> str:
-    if peer not in peers:
-        return NOT_MEASURED
-    return " / ".join(f"{peers[peer][key]:.0f}" for key in keys if key in peers[peer]) or FAILED
+def _table(rows: Sequence[Row], cell: Callable[[Peers, str], str]) -> Table:
+    """`cell` is asked only about peers that were timed. One that was not tried stays empty."""
 
+    def text(peers: Peers, peer: str) -> str:
+        if peer not in peers:
+            return ""
+        return cell(peers, peer) if "milliseconds" in peers[peer] else FAILED
 
-def _table(rows: Sequence[Row], cell: Callable[[dict[str, Row], str], str]) -> Table:
     header = columns(rows)
-    lines = [[job, *[cell(peers, peer) for peer in header]] for job, peers in by_job(rows).items()]
+    lines = [[job, *[text(peers, peer) for peer in header]] for job, peers in by_job(rows).items()]
     return ["job", *header], lines

@@ -1,0 +1,106 @@
+"""The lengths of the sequences in a job's micro-batches."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+import statistics
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from benchmarks.job.jobs import Job
+
+Batch = list[int]
+"""The length of each sequence. In DPO, those of a pair follow each other."""
+
+_SIGMA = 0.6
+_CANDIDATES = 2000
+_LEAST_TURNS = 3
+
+
+class Plan(NamedTuple):
+    warm_up: list[Batch]
+    timed: list[Batch]
+    profiled: list[Batch]
+
+    @property
+    def batches(self) -> list[Batch]:
+        return self.warm_up + self.timed + self.profiled
+
+
+def plan(job: Job) -> Plan:
+    """A long job soon has met all its sizes, so the warm-up meets those of the timed batches.
+
+    The exception is a job that is padded to no multiple: each timed batch has a new length.
+    """
+    draws = _draws(job)
+    candidates = list(itertools.islice(draws, _CANDIDATES))
+    timed: list[Batch] = []
+    while len(timed) < job.turns * job.turn:
+        batch = next(draws)
+        if job.multiple > 1 or max(batch) not in map(max, timed):
+            timed.append(batch)
+    lengths = set(map(max, timed))
+    others = [batch for batch in candidates if job.multiple > 1 or max(batch) not in lengths]
+
+    warm_up = [others.pop() for _ in range(job.lead_in * job.accumulation)]
+    warm_up += _cover(job, timed, others)
+    while len(warm_up) % job.accumulation or len(warm_up) < _LEAST_TURNS * job.turn:
+        warm_up.append(others.pop())
+    return Plan(warm_up, timed, _typical_pair(job, timed))
+
+
+def prompt_length(chosen: int, rejected: int) -> int:
+    return min(chosen, rejected) // 2
+
+
+def _draws(job: Job) -> Iterator[Batch]:
+    draw = random.Random(0)
+    count = job.batch_size * (2 if job.trainer == "DPO" else 1)
+    while True:
+        batch: Batch = []
+        while len(batch) < count or sum(batch) < count * job.packed:
+            length = round(draw.lognormvariate(math.log(job.median), _SIGMA))
+            batch.append(min(max(length, job.shortest), job.longest))
+        yield batch
+
+
+def _padded_length(job: Job, batch: Batch) -> int:
+    return job.packed or job.multiple * math.ceil(max(batch) / job.multiple)
+
+
+def _sizes(job: Job, batch: Batch) -> set[tuple[str, int]]:
+    """What a peer may plan or capture for: the padded length, and the tokens to four bits."""
+    unit = 2 ** max(sum(batch).bit_length() - 4, 0)
+    sizes = {("tokens", unit * math.ceil(sum(batch) / unit))}
+    return sizes | {("length", _padded_length(job, batch))} if job.multiple > 1 else sizes
+
+
+def _cover(job: Job, timed: list[Batch], others: list[Batch]) -> list[Batch]:
+    """A few of `others` that have every size of `timed`.
+
+    The largest comes first, so that the allocator can reuse its blocks for the rest.
+    """
+    missing = set().union(*[_sizes(job, batch) for batch in timed])
+    offers, cover = [(_sizes(job, batch), batch) for batch in others], []
+    while True:
+        sizes, batch = max(offers, key=lambda offer: len(offer[0] & missing))
+        if not sizes & missing:
+            return sorted(cover, key=lambda batch: -_padded_length(job, batch))
+        missing -= sizes
+        cover.append(batch)
+
+
+def _typical_pair(job: Job, timed: list[Batch]) -> list[Batch]:
+    """The two batches whose real and padded tokens come closest to the means of all."""
+
+    def means(batches: list[Batch]) -> tuple[float, float]:
+        padded = [_padded_length(job, batch) for batch in batches]
+        return statistics.fmean(map(sum, batches)), statistics.fmean(padded)
+
+    def distance(pair: list[Batch]) -> float:
+        return max(abs(own / mean - 1) for own, mean in zip(means(pair), usual, strict=True))
+
+    usual = means(timed)
+    return min(map(list, itertools.combinations(timed, 2)), key=distance)
