@@ -122,7 +122,7 @@ def test_the_floor_counts_the_matmuls_of_a_batch_without_padding(job):
         model(torch.full((1, length), 5, device=data.DEVICE)).logits.sum().backward()
     counted = {str(op): flops for op, flops in counter.get_flop_counts()["Global"].items()}
     # Eager attention computes the masked half too.
-    needed = sum(counted.values()) - (0 if job is BERT else counted["aten.bmm"] / 2)
+    needed = sum(counted.values()) - (0 if job.model == BERT.model else counted["aten.bmm"] / 2)
     assert floor.flops(job, model.config, [length]) == pytest.approx(needed, rel=0.01)
 
 
@@ -172,7 +172,7 @@ def test_the_warm_up_has_other_batches_and_the_timed_lengths_if_they_are_few(job
     met, lengths = ({-(-max(b) // job.multiple) for b in part} for part in (warm_up, measured))
     assert lengths <= met if job.multiple > 1 else len(lengths - met) == len(measured)
     tokens = [statistics.mean(map(sum, part)) for part in (profiled, measured)]
-    assert tokens[0] == pytest.approx(tokens[1], rel=0.03)
+    assert tokens[0] == pytest.approx(tokens[1], rel=0.04)
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,8 @@ def summarize(rows: Sequence[Row]) -> bool:
                 if other != peer and (speed := tables.speed(peers, peer, other))
             ]
             if "losses" in stock and not agreement.faults(row, stock):
-                notes.append("agrees with stock")
+                gap = max(gap for name, gap in agreement.gaps(row, stock).items() if "loss" in name)
+                notes.append(f"agrees with stock, in the loss to {gap:.3%}")
             else:
                 good &= "losses" not in stock
             reasons = [reason[:100] for reason in row.get("reasons", [])[:2]]

@@ -101,7 +101,7 @@ def draw_weights(model: nn.Module) -> None:
     for name, weight in list(model.named_parameters()):
         if weight.ndim == 1:
             weight.fill_(0 if name.endswith("bias") else 1)
-        elif hasattr(weight, "quant_state"):
+        elif getattr(weight, "quant_type", None):
             layer = model.get_submodule(name.removesuffix(".weight"))
             layer.weight = type(weight)(
                 _normal(name, layer.out_features, layer.in_features),

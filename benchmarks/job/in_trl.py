@@ -56,7 +56,7 @@ class Run(transformers.TrainerCallback):
         if self.peer == "compiled":
             timing.compile_blocks(self.model)
 
-    def on_log(self, *args: Any, logs: dict[str, Any], **kwargs: Any) -> None:
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any, **kwargs: Any) -> None:
         """Logging is the last thing in a step. The summary of the whole run has no "loss"."""
         if "loss" in logs:
             self.losses.append(float(logs["loss"]))

@@ -185,7 +185,7 @@ class _Meter:
 
 def _memory(model: nn.Module) -> dict[str, float]:
     weights = [weight for weight in model.parameters() if weight.is_cuda]
-    scales = [weight.quant_state.absmax for weight in weights if hasattr(weight, "quant_state")]
+    scales = [w.quant_state.absmax for w in weights if getattr(w, "quant_state", None)]
     sizes = {
         "weights_gib": sum(tensor.nbytes for tensor in weights + scales),
         "peak_gib": torch.cuda.max_memory_allocated(),
