@@ -17,6 +17,7 @@ Batch = list[int]
 _SIGMA = 0.6
 _CANDIDATES = 2000
 _LEAST_TURNS = 3
+_FINEST_TOKENS = 64
 
 
 class Plan(NamedTuple):
@@ -71,8 +72,8 @@ def _padded_length(job: Job, batch: Batch) -> int:
 
 
 def _sizes(job: Job, batch: Batch) -> set[tuple[str, int]]:
-    """What a peer may plan or capture for: the padded length, and the tokens to four bits."""
-    unit = 2 ** max(sum(batch).bit_length() - 4, 0)
+    """What a peer may plan or capture for: the padded length, and the tokens to five bits."""
+    unit = max(2 ** (sum(batch).bit_length() - 5), _FINEST_TOKENS)
     sizes = {("tokens", unit * math.ceil(sum(batch) / unit))}
     return sizes | {("length", _padded_length(job, batch))} if job.multiple > 1 else sizes
 

@@ -120,10 +120,13 @@ class _Meter:
             Stage.WARM, warm_up_seconds=round(seconds, 1), warm_up_batches=len(self.plan.warm_up)
         )
 
-        graphs, turns = _graphs(), []
+        graphs, turns, reports = _graphs(), [], []
         for _ in range(self.job.turns):
             seconds = yield from self._train(self.job.turn)
             turns.append(round(1e3 * seconds / self.job.turn, 2))
+            # A report tells only of the latest batch.
+            if self.peer in OPTIONS and self.peer != "padded":
+                reports.append(normswap.report(self.run.model))
             self.link.finish(Stage.TURN)
         self._check_setup()
         self.link.finish(
@@ -131,7 +134,7 @@ class _Meter:
             **self._times(turns),
             **self._training(),
             **(_memory(self.run.model) if DEVICE == "cuda" else {}),
-            **(_report(self.run.model) if self.peer in OPTIONS else {}),
+            **(_shares(reports) if reports else {}),
             graphs_compiled_while_timed=_graphs() - graphs,
         )
         if DEVICE == "cuda":
@@ -194,12 +197,11 @@ def _memory(model: nn.Module) -> dict[str, float]:
     return {name: round(size / 2**30, 3) for name, size in sizes.items()}
 
 
-def _report(model: nn.Module) -> dict[str, Any]:
+def _shares(reports: list[normswap.Report]) -> dict[str, Any]:
     """For unpadding and replay, the share of blocks that were taken, and why not the others."""
-    report = normswap.report(model)
-    figures: dict[str, Any] = {"report": report.summary, "reasons": []}
+    figures: dict[str, Any] = {"report": reports[-1].summary, "reasons": []}
     for feature in ("unpad", "replay"):
-        if sites := [site for site in report.sites if site.computes.startswith(feature)]:
+        if sites := [s for report in reports for s in report.sites if s.computes == feature]:
             taken = [bool(site.backend and not site.reason) for site in sites]
             figures[f"{feature}_share"] = round(statistics.fmean(taken), 3)
             figures["reasons"] += sorted({f"{feature}: {s.reason}" for s in sites if s.reason})
