@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import functools
-import itertools
 import re
 import statistics
 import textwrap
@@ -200,18 +199,18 @@ def table() -> str:
     """For docs/experts.md: GPU milliseconds, with the peak of memory in GiB."""
     results = store.load("experts")
     lines = [["model, batch", *VARIANTS[:-1], "normswap", "times stock"], ["---"] * 6]
-    shares, notes, marks = [], [], itertools.cycle("†‡§")
+    shares, notes = [], []
     for row in results["rows"]:
         if "launch" in row:
             shares.append(row["microseconds"]["floor"] / row["microseconds"]["ours"])
             continue
         gpu, cells = row["gpu_milliseconds"], dict.fromkeys(VARIANTS, "did not run")
         cells |= {label: f"{gpu[label]:.1f} ({gib:.1f})" for label, gib in row["peak_gib"].items()}
-        for label, failure in row["failures"].items():
-            cells[label] += (mark := next(marks))
-            what = "Without its fused experts, which were stopped" if label in gpu else "Stopped"
-            notes.append(f"{mark} {what} by `{failure}`.")
+        for label in row["failures"]:
+            cells[label] += "†" * (label in gpu)
         lines.append([row["row"], *cells.values(), f"{gpu['stock'] / gpu['ours']:.2f}"])
+    if any("†" in cell for line in lines for cell in line):
+        notes.append("† Without Liger's own fused experts.")
     (_, card), *versions = results["environment"].items()
     notes.append(f"Each kernel reaches {min(shares):.0%} to {max(shares):.0%} of a copy's speed.")
     notes.append(", ".join([card, *[f"{k} {v}" for k, v in versions if k != "before"]]) + ".")

@@ -70,7 +70,7 @@ def _obstacle(module: nn.Module) -> Outcome:
 
 
 def foresee_gate(module: nn.Module) -> ExpertGate | Outcome:
-    """`None` if the weights are flattened, as by sharding, and do not show the gate's width."""
+    """`None` if sharding has flattened the weights, so that the gate's width is unknown."""
     weight = own_tensors(module).get(interface.parameter_names(module)[0])
     if weight is None or weight.ndim != 3:
         return None
@@ -86,7 +86,7 @@ class AdapterState(_RoutedState):
     def call(self, module: nn.Module, *arguments: object) -> Tensor | None:
         *wrappers, inner = layers = peft.unwrap(module)
         adapters = [peft.active_factors(wrapper) for wrapper in wrappers]
-        names = [wrapper.parameter_name for wrapper in wrappers]
+        names = [getattr(wrapper, "parameter_name", "?") for wrapper in wrappers]
         is_watched = any("forward" in vars(m) or has_foreign_hooks(m) for m in layers[1:])
         reasons: list[Any] = [found for found in adapters if not isinstance(found, Factors)]
         reasons += [
@@ -127,7 +127,7 @@ class Experts(Feature):
         return is_installed() and self.state_class(module) is not None
 
     def example(self, module: nn.Module) -> Example | None:
-        if not interface.uses_interface(module):
+        if not interface.uses_interface(module) or interface.why_lacking(module):
             return None
         return Example((original_class(module), foresee_gate(module)), shrink)
 

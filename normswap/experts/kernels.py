@@ -1,6 +1,6 @@
 """The work around the grouped matmuls of a mixture of experts.
 
-A token's `K.choices` choices are numbered in a row. Sorted by expert, each is a row of the matmuls:
+A choice is an index into the flattened top-k. Sorted by expert, each is a row of the matmuls:
 `order` has each row's choice, `place` each choice's row, and `experts` each row's expert. Without
 `place`, nothing is sorted. `more` is a second addend of `x`, such as an adapter's part.
 """
@@ -44,7 +44,9 @@ def addends(io, row, column, is_row, inside, width: tl.constexpr):
     """`x + more + bias` at these sorted rows."""
     value = read(io.x + row * width + column, inside)
     if io.more is not None:
-        value += read(io.more + row * width + column, inside)
+        # An infinite input makes the low-rank product NaN, where a merged weight gives infinity.
+        more = read(io.more + row * width + column, inside)
+        value = tl.where(tl.abs(value) == float("inf"), value, value + more)
     if io.bias is not None:
         expert = tl.load(io.experts + row, is_row, 0).to(tl.int64)
         value += read(io.bias + expert * width + column, inside)
@@ -118,7 +120,7 @@ def constant(value):
 
 @helper
 def clamped(value, low, high):
-    """It keeps NaN."""
+    """Keeps NaN, as `torch.clamp` does."""
     if low is not None:
         value = tl.where(value < constant(low), constant(low), value)
     if high is not None:

@@ -12,11 +12,11 @@ from normswap.runtime import launcher
 from normswap.spec import Kernel
 
 _PIECES, _MOST_PARTS = 512, 16
-"""How many parts all rows, and one expert's, are cut into for the experts' sums."""
+"""A bias's gradient is split into about 512 partial sums, and at most 16 for each expert."""
 
 
 def launch(name: str, kernel: Kernel, sizes: tuple[Any, ...], **tensors: Tensor | None) -> None:
-    """The launch of this name in `launches.py`. The tensors that it writes must be fresh."""
+    """Runs `launches.<name>`. Its outputs must be contiguous and aligned, as new tensors are."""
     # This imports Triton.
     from normswap.experts import launches
 
@@ -35,7 +35,7 @@ def _aligned(tensor: Tensor) -> Tensor:
 
 
 def shares(name: str, weights: Tensor, width: int) -> Tensor:
-    """Room for each block of columns' share of the weights' gradient."""
+    """A buffer for the routing weights' gradient, with a partial sum for each block of columns."""
     from normswap.experts.launches import blocks_in_row
 
     return weights.new_empty((blocks_in_row(name, width), len(weights)), dtype=torch.float32)

@@ -34,7 +34,7 @@ Dtypes = tuple[tuple[str, torch.dtype], ...]
 
 
 class BlockSize(NamedTuple):
-    """What a program takes: about `elements`, of which at most `columns` lie in one row."""
+    """A program's tile: about `elements`, of which at most `columns` lie in one row."""
 
     elements: int
     columns: int
@@ -84,7 +84,7 @@ def _shape(name: str, width: int) -> tuple[int, int]:
 def _arguments(
     name: str, dtypes: Dtypes, width: int, **constants: Any
 ) -> tuple[IO, Constants, int]:
-    """A kernel's first and last, and the number of blocks in a row."""
+    """A kernel's first and last arguments, and the number of blocks in a row."""
     rows, columns = _shape(name, width)
     constants |= {"width": width, "rows": rows, "columns": columns}
     io = IO(**{key: Pointer(key, dtype) for key, dtype in dtypes})
@@ -110,7 +110,7 @@ def collect(dtypes: Dtypes, tokens: int, width: int, choices: int) -> Launch:
 def gate(dtypes: Dtypes, rows: int, width: int, formula: ExpertGate) -> Launch:
     """`width` is that of the gate's result."""
     given = dict(dtypes)
-    # The original meets a kink with the rounded sum. With an adapter, it rounds elsewhere.
+    # transformers rounds before a clamp or a ReLU. With an adapter, its rounding cannot be matched.
     is_rounded = formula.has_kink and "more" not in given
     return _launch(
         "gate_backward" if "y" in given else "gate",

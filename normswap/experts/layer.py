@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
 
-from normswap.experts import interface, node, recognize
+from normswap.experts import interface, node, peft, recognize
+from normswap.experts.adapter import packed, snapshot
 from normswap.experts.gate import ExpertGate
 from normswap.experts.interface import Matmul, Projection
 from normswap.experts.peft import Factors
@@ -43,10 +43,17 @@ class FusedExperts:
         try:
             # Replay's audit must see every operator, and PEFT's merge would not pass it.
             is_audited = bool(adapters) and _is_audited()
-            if reason := interface.why_not(module) or (None if is_audited else blocking_mode()):
+            function = _unless_fallback(module, interface.backend_of(module))
+            if not is_audited and (reason := blocking_mode()):
                 raise Unsupported(reason)
             up, down = self._admit(module, x, choices, weights, adapters)
-            # A checkpoint ends its recomputation by raising, so the outcome is noted first.
+            reason = interface.why_unverified(module, function)
+            for adapter in adapters.values():
+                reason = reason or peft.why_unverified(adapter)
+            _unless_fallback(module, reason)
+            if reason := interface.why_not_grouped(module, function, x, choices, bool(adapters)):
+                raise Unsupported(reason)
+            # A checkpoint ends its recomputation by raising, so set the outcome first.
             self.outcome = None
             routing, weights = route(choices, weights, len(up.weight))
             call = _ExpertsCall(
@@ -64,24 +71,32 @@ class FusedExperts:
             raise Unsupported(Reason.NOT_PLAIN)
         if reason := backend.why_not_triton(self.kernel, x.device):
             raise Unsupported(reason)
-        up, down = interface.projections(module)
+        try:
+            up, down = interface.projections(module)
+        except AttributeError as error:
+            raise Unsupported(ExpertsReason.LACKS(error.name or error)) from None
         factors = [tensor for adapter in adapters.values() for tensor in adapter[:2]]
         floats = [x, weights, up.weight, up.bias, down.weight, down.bias, *factors]
         if reason := why_unreadable(floats, choices) or _why_unfit(x, choices, weights, up, down):
             raise Unsupported(reason)
         if others := adapters.keys() - {up.name, down.name}:
             raise Unsupported(ExpertsReason.ADAPTER_ELSEWHERE(*others))
-        if reason := interface.why_not_grouped(module, x, choices, bool(adapters)):
-            raise Unsupported(reason)
         return up, down
 
     def _gate(self, module: Any, up: Projection) -> ExpertGate | None:
         weight = up.weight
         rows = TensorMeta((weight.shape[2],), (), weight.dtype, weight.device)
-        # Both runs of a checkpoint take the same gate, also if a hook has come or gone.
+        # Recomputation uses the forward's gate, even if a hook was added or removed since.
         found = same_on_recompute(id(module), recognize.solve(module, rows))  # type: ignore[arg-type]
         self.gate_outcome = found if isinstance(found, Fallback) else None
         return found if isinstance(found, ExpertGate) else None
+
+
+def _unless_fallback(module: Any, found: Any) -> Any:
+    """A recomputation gets the forward's answer, even if a function was replaced since."""
+    if isinstance(found := same_on_recompute(id(module), found), Fallback):
+        raise Unsupported(found)
+    return found
 
 
 def _is_audited() -> bool:
@@ -90,7 +105,7 @@ def _is_audited() -> bool:
 
 
 def why_unreadable(floats: list[Tensor | None], *others: Tensor) -> Outcome:
-    """Why our kernels cannot take these tensors, of which the first is there."""
+    """Why our kernels cannot take these tensors. The first must not be `None`."""
     if (metas := describe([*floats, *others])) is None:
         return Reason.NOT_PLAIN
     device = metas[0] and metas[0].device
@@ -134,7 +149,7 @@ class _Withheld(dict[str, Any]):
 
 @contextlib.contextmanager
 def _withholding(module: Any, adapted: Collection[str]) -> Iterator[None]:
-    """Under PEFT the module's own code sees merged weights, so here it may not see those at all."""
+    """PEFT shows the module's code merged weights. We have none, so a read falls back to PEFT."""
     parameters = parameters_of(module)
     if adapted:
         vars(module)[PARAMETERS] = withheld = _Withheld(parameters)
@@ -163,15 +178,11 @@ class _ExpertsCall:
         gate: ExpertGate | None,
     ) -> Tensor:
         kernel, routing, post_norm = self.kernel, self.routing, interface.post_norm_of(module)
-        first, last = SavedRouting(routing), SavedRouting(routing)
-        rows = self._step(
-            SpreadStep(kernel, up.weight.dtype), first, Operands(x), self._consumers(up)
-        )
+        rows = self._step(SpreadStep(kernel, up.weight.dtype), Operands(x), self._consumers(up))
         wide = self._project(up, rows)
         del rows
-        # Where only a linear map follows the gate, the gate applies the weights. The second
-        # matmul's result then has no part in any gradient, and is not kept. In fp16 the weighted
-        # rows could leave the range where stock's do not.
+        # If only a matmul follows the gate, the gate applies the routing weights, so that the
+        # backward does not need that matmul's result. In fp16, weighted rows could overflow.
         is_early = gate is not None and down.bias is None and post_norm is None
         is_early &= down.weight.dtype != torch.float16
         if gate is None:
@@ -182,8 +193,10 @@ class _ExpertsCall:
         else:
             wide = wide._replace(weights=weights if is_early else None)
             step = GateStep(kernel, down.weight.dtype, gate)
-            rows = self._step(step, SavedRouting(routing), wide, self._consumers(down))
+            rows = self._step(step, wide, self._consumers(down))
         del wide
+        # Save the routing early, so that recomputation skips the last matmul.
+        last = SavedRouting(routing) if rows[0].requires_grad else None
         result = self._project(down, rows)
         del rows
         if post_norm:
@@ -191,17 +204,17 @@ class _ExpertsCall:
                 normed = post_norm(self._sum(result), routing.experts.long())
             result = Operands(self._checked(normed, x.shape[1]))
         result = result._replace(weights=None if is_early else weights)
-        return self._step(CollectStep(kernel, x.dtype, len(x)), last, result)[0]
+        return self._step(CollectStep(kernel, x.dtype, len(x)), result, saved=last)[0]
 
     def _step(
-        self, step: Step, routing: SavedRouting, given: Operands, consumers: int = 1
+        self, step: Step, given: Operands, consumers: int = 1, saved: SavedRouting | None = None
     ) -> tuple[Tensor, ...]:
         if self.is_in_pytorch:
             return (step.formula(self.routing, given).to(step.dtype),)
-        return node.run(step, routing, given, consumers)
+        return node.run(step, self.routing, given, consumers, saved)
 
     def _checked(self, rows: Tensor, width: int) -> Tensor:
-        """For rows whose shape is up to the module's own code, or to an adapter."""
+        """Checks the shape of rows that come from the module's own code, or from an adapter."""
         if reason := why_unreadable([rows], self.routing.order):
             raise Unsupported(reason)
         if rows.shape != (due := (len(self.routing.order), width)):
@@ -214,7 +227,9 @@ class _ExpertsCall:
     def _project(self, projection: Projection, rows: tuple[Tensor, ...]) -> Operands:
         weight, ends, more = projection.weight, self.routing.ends, None
         if adapter := self.adapters.get(projection.name):
-            first, second = _padded(adapter, projection)
+            first, second = packed(adapter, projection)
+            if rows[0].requires_grad and not self.is_in_pytorch:
+                weight = snapshot(weight)
             more = self.matmul(self.matmul(rows[-1], first, ends), second, ends)
             more = self._checked(more, weight.shape[2])
         return Operands(self.matmul(rows[0], weight, ends), more, projection.bias)
@@ -223,13 +238,4 @@ class _ExpertsCall:
         if addends.more is None and addends.bias is None:
             return addends.x
         step = GateStep(self.kernel, addends.x.dtype, _NO_GATE)
-        return self._step(step, SavedRouting(self.routing), addends)[0]
-
-
-def _padded(adapter: Factors, projection: Projection) -> tuple[Tensor, Tensor]:
-    """The two narrow weights, with a rank of a multiple of 16 bytes as a grouped matmul needs."""
-    dtype, a, b = projection.weight.dtype, adapter.a * adapter.scale, adapter.b
-    if padding := -a.shape[1] % (16 // dtype.itemsize):
-        a, b = F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))
-    a, b = [t.to(dtype, memory_format=torch.contiguous_format).contiguous().mT for t in (a, b)]
-    return (a, b) if adapter.is_transposed == projection.is_transposed else (b.mT, a.mT)
+        return self._step(step, addends)[0]

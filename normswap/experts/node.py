@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
-from normswap.experts.routing import SavedRouting
+from normswap.experts.routing import Routing, SavedRouting
 from normswap.experts.steps import Gradients, Operands, Step
 from normswap.layout import describe
 from normswap.reasons import Unsupported
@@ -18,26 +18,29 @@ from normswap.torch_internals import direct_apply
 
 
 def run(
-    step: Step, routing: SavedRouting, given: Operands, consumers: int = 1
+    step: Step,
+    routing: Routing | None,
+    given: Operands,
+    consumers: int = 1,
+    saved: SavedRouting | None = None,
 ) -> tuple[Tensor, ...]:
-    """The result, once for each consumer. A kernel then adds their gradients as it reads them."""
-    if not is_grad_enabled():
-        return (step.forward(routing.take(), given),) * consumers
-    # The original saves no bias, so its owner is free to change it before the backward.
+    """One alias of the result for each consumer, so that our kernel adds up their gradients."""
+    if not (is_grad_enabled() and any(t is not None and t.requires_grad for t in given)):
+        return (step.forward(routing, given),) * consumers
+    # The original saves no bias, so the user may change it before the backward.
     bias = None if given.bias is None else given.bias.clone()
-    return _apply((step, routing, consumers), given.x, given.more, bias, given.weights)
+    call = step, routing, saved or SavedRouting(routing), consumers
+    return _apply(call, given.x, given.more, bias, given.weights)
 
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, call: tuple[Step, SavedRouting, int], *tensors: Any
-    ) -> tuple[Tensor, ...]:
-        (ctx.step, ctx.routing, consumers), given = call, Operands(*tensors)
+    def forward(ctx: Any, call: tuple[Any, ...], *tensors: Any) -> tuple[Tensor, ...]:
+        (ctx.step, routing, ctx.routing, consumers), given = call, Operands(*tensors)
         ctx.like = Operands(*[t if t is None else (t.shape, t.dtype) for t in given])
         ctx.save_for_backward(*ctx.step.kept(given, Operands(*ctx.needs_input_grad[1:])))
         ctx.set_materialize_grads(False)
-        y = ctx.step.forward(ctx.routing.take(), given)
+        y = ctx.step.forward(routing, given)
         return (y, y.detach()) if consumers > 1 else (y,)
 
     @staticmethod
@@ -71,7 +74,7 @@ def _backward_in_pytorch(ctx: Any, routing: Any, kept: Operands, dy: Gradients) 
     def operand(tensor: Tensor | None, like: Any, is_wanted: bool) -> Tensor | None:
         if tensor is not None:
             return tensor.view_as(tensor)
-        # No wanted gradient depends on an operand that was not kept.
+        # No requested gradient depends on an operand that was not saved, so zeros will do.
         device = dy.y.device
         return like and torch.zeros(like[0], dtype=like[1], device=device, requires_grad=is_wanted)
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 
 from normswap.torch_internals import backward_keeps_graph
 
 
 class Routing(NamedTuple):
-    """A token's choices are numbered in a row. Sorted by expert, each is a row of the matmuls.
+    """A choice is an index into the flattened top-k. Sorted by expert, each is a matmul's row.
 
     Attributes:
         order, experts: each row's choice, and its expert.
@@ -28,8 +28,8 @@ class Routing(NamedTuple):
 def route(choices: Tensor, weights: Tensor, count: int) -> tuple[Routing, Tensor]:
     """The routing, and the weights by choice.
 
-    A choice past the last expert goes to the last one with no weight, so that a grouped matmul
-    leaves no row unwritten.
+    A choice past the last expert goes to the last one with weight zero, so that the grouped
+    matmul writes every row.
     """
     choices = choices.reshape(-1)
     known = choices.clamp(0, count - 1)
@@ -45,23 +45,18 @@ def route(choices: Tensor, weights: Tensor, count: int) -> tuple[Routing, Tensor
 
 
 class SavedRouting:
-    """A routing for one node's backward, which is saved now and not when that node is made.
+    """Saves a routing for one node's backward, possibly before that node is made.
 
-    A checkpoint's second run stops at the last tensor that is saved. It so skips the last matmul.
+    A checkpoint's recomputation stops at the last saved tensor, so saving early skips work.
     """
 
     def __init__(self, routing: Routing | None) -> None:
-        self.now, self._holder = routing, None
-        if routing and is_grad_enabled():
+        self._holder = None
+        if routing:
             self._holder = _Holder.apply(torch.empty(0, device="cpu", requires_grad=True), *routing)
 
-    def take(self) -> Routing | None:
-        """For the forward."""
-        routing, self.now = self.now, None
-        return routing
-
     def saved(self) -> Routing | None:
-        """For the backward, after which it goes, and with it a checkpoint's inputs."""
+        """Frees the routing, and with it a checkpoint's inputs, unless the graph is retained."""
         holder = self._holder
         self._holder = holder if backward_keeps_graph() else None
         return None if holder is None else Routing(*holder.grad_fn.saved_tensors)

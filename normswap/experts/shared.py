@@ -9,7 +9,6 @@ from torch import Tensor
 
 from normswap.experts import node
 from normswap.experts.layer import why_unreadable
-from normswap.experts.routing import SavedRouting
 from normswap.experts.steps import CollectStep, Operands
 from normswap.reasons import Reason, Unsupported
 from normswap.runtime import backend
@@ -29,4 +28,4 @@ def scale_rows(
     factors = activation(x)
     step = CollectStep(kernel, torch.promote_types(factors.dtype, rows.dtype), factors.numel())
     given = Operands(rows.view(step.tokens, -1), weights=factors.reshape(-1))
-    return node.run(step, SavedRouting(None), given)[0].view(rows.shape)
+    return node.run(step, None, given)[0].view(rows.shape)

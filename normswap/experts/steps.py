@@ -22,12 +22,14 @@ class Operands(NamedTuple):
     weights: Any = None
 
     def total(self, routing: Any) -> Tensor:
-        value = self.x.float() if self.more is None else self.x.float() + self.more
+        value = self.x.float()
+        if self.more is not None:
+            value = value + self.more.masked_fill(value.isinf(), 0)
         return value if self.bias is None else value + self.bias.float()[routing.experts.long()]
 
 
 class Gradients(NamedTuple):
-    """Of a step's result. `more` is that of its second consumer, if there is one."""
+    """The gradient of a step's result, and `more` from its second consumer if there is one."""
 
     y: Tensor
     more: Tensor | None = None
@@ -41,7 +43,7 @@ class Step:
     dtype: torch.dtype
 
     def kept(self, given: Operands, wanted: Operands) -> Operands:
-        """What the backward reads, if it is to make the `wanted` gradients."""
+        """The operands to save for the `wanted` gradients."""
         return Operands(None)
 
     def forward(self, routing: Any, given: Operands) -> Tensor:
@@ -50,7 +52,7 @@ class Step:
     def backward(
         self, routing: Any, kept: Operands, dy: Gradients, dx: Tensor, for_weights: bool
     ) -> Tensor | None:
-        """Writes `dx`, and returns the shares of the weights' gradient."""
+        """Writes `dx`, and returns partial sums of the routing weights' gradient."""
         raise NotImplementedError
 
     def formula(self, routing: Any, given: Operands) -> Tensor:
@@ -62,7 +64,7 @@ class Step:
 
 @dataclass
 class SpreadStep(Step):
-    """From tokens to sorted rows."""
+    """Gathers the tokens into rows that are sorted by expert."""
 
     def forward(self, routing: Any, given: Operands) -> Tensor:
         (tokens, width), rows = given.x.shape, len(routing.place)
@@ -118,7 +120,7 @@ class GateStep(Step):
 
 @dataclass
 class CollectStep(Step):
-    """From sorted rows to the weighted sum for each of `tokens`."""
+    """Sums each token's rows, times their routing weights."""
 
     tokens: int
 

@@ -25,7 +25,7 @@ from triton.compiler import ASTSource
 from normswap.kernels.jit import INTERPRETED
 from normswap.launch import driver, memory
 from normswap.layout import picker
-from normswap.torch_internals import current_stream
+from normswap.torch_internals import current_stream, without_modes
 
 Run = Callable[..., None]
 
@@ -176,7 +176,8 @@ class Launch:
         io = _like(self.arguments[0], [t if t is None else t.detach() for t in tensors])
         # As constants, integers can bound a loop in every version of the interpreter.
         values = _values(self.arguments[1 + self.per_call :], tl.constexpr)
-        with _INTERPRETER, numpy.errstate(all="ignore"):
+        # As on a GPU, no dispatch mode sees inside a launch.
+        with _INTERPRETER, without_modes(), numpy.errstate(all="ignore"):
             self.kernel[self.grid](io, *map(tl.constexpr, numbers), *values)
 
 

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from normswap.integrations import availability, hub_kernels, liger
 from normswap.recognize.guard import ROOT, Guard
-from normswap.recognize.modules import is_plain_call, original_class
+from normswap.recognize.modules import core_class, is_plain_call, original_class
 from normswap.recognize.record import FOREIGN_TENSOR, Refusal
 from normswap.recognize.trust import is_plain, is_pure
 from normswap.torch_internals import stored_as
@@ -75,7 +75,10 @@ class Sandbox:
             guard.require(f"{source} is {guard.name(value)}")
             return value if is_pure(value) else self._proxy(value, guard.name(value))
         elif source != ROOT:
-            guard.require(f"type({source}) is {guard.name(type(value))}")
+            # Each parametrisation makes a new class, and PEFT registers one in every call.
+            is_wrapped = issubclass(type(value), nn.Module) and core_class(value) is not type(value)
+            class_of: Any = core_class if is_wrapped else type
+            guard.require(f"{guard.name(class_of)}({source}) is {guard.name(class_of(value))}")
         if type(value) in (list, tuple, dict) and len(value) <= _LARGEST_COPY:
             return self._copy(value, source)
         return self._proxy(value, source)

@@ -8,6 +8,7 @@ import peft
 import torch
 import transformers
 from torch import nn
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from transformers.integrations.moe import use_experts_implementation
 
 import normswap
@@ -68,6 +69,18 @@ class Mixture(nn.Module):
 
 
 GPT_OSS = {"gate": clamped, "is_transposed": True, "has_bias": True}
+
+
+def selective(policy, **options):
+    contexts = functools.partial(create_selective_checkpoint_contexts, policy, **options)
+    return {"use_reentrant": False, "context_fn": contexts}
+
+
+CHECKPOINTS = {
+    "plain": {"use_reentrant": False},
+    "reentrant": {"use_reentrant": True},
+    "selective": selective(lambda context, operator, *args, **kwargs: "mm" in str(operator)),
+}
 
 
 def inputs(model, tokens=13, top=2, dtype=FP32, weights_dtype=None):

@@ -15,9 +15,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.integrations import moe
 
 import normswap
+from normswap.experts import interface
 from normswap.launch import compile as compiling
 from tests.experts.support import (
     BF16,
+    CHECKPOINTS,
     FP16,
     FP32,
     GPT_OSS,
@@ -165,20 +167,6 @@ def test_second_order_and_batched_gradients(kind):
     torch.testing.assert_close(found, due, rtol=1e-4, atol=1e-4)
 
 
-def keep_matmuls(context, operator, *args, **kwargs):
-    return "mm" in str(operator)
-
-
-CHECKPOINTS = {
-    "plain": {"use_reentrant": False},
-    "reentrant": {"use_reentrant": True},
-    "selective": {
-        "use_reentrant": False,
-        "context_fn": lambda: checkpoints.create_selective_checkpoint_contexts(keep_matmuls),
-    },
-}
-
-
 @two_kinds
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("how", CHECKPOINTS)
@@ -206,7 +194,14 @@ def test_a_checkpoint_skips_the_last_matmul_and_lets_go_of_its_input(monkeypatch
     ours, stock = pair("plain")
     x, choices, weights = inputs(stock)
     finished, matmul = [], moe._grouped_mm
-    monkeypatch.setattr(moe, "_grouped_mm", lambda *a: [matmul(*a), finished.append(1)][0])
+
+    def counted(*arguments):
+        result = matmul(*arguments)
+        finished.append(1)
+        return result
+
+    ours(x, choices, weights)
+    monkeypatch.setattr(interface, "grouped_matmul", lambda: counted)
     y = checkpoints.checkpoint(ours, x, choices, weights, use_reentrant=False)
     x = weakref.ref(x)
     y.sum().backward(retain_graph=True)
@@ -237,6 +232,15 @@ def test_the_caller_may_write_to_what_the_original_does_not_save():
     given = inputs(stock)
     due = results(ours, given)
     assert_same_bits(results(ours, given, call), due)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_frozen_experts_save_nothing(kind):
+    ours, stock = pair(kind)
+    packed = []
+    with torch.autograd.graph.saved_tensors_hooks(packed.append, lambda _: None):
+        ours.requires_grad_(False)(*inputs(stock))
+    assert not packed and outcomes(ours) == {"triton"}
 
 
 def test_a_nan_stays_with_its_token():

@@ -37,7 +37,8 @@ def merges(monkeypatch):
     names, register = [], parametrize.register_parametrization
 
     def spy(module, name, *args, **kwargs):
-        names.append(name)
+        if hasattr(module, "config"):
+            names.append(name)
         return register(module, name, *args, **kwargs)
 
     monkeypatch.setattr(parametrize, "register_parametrization", spy)
