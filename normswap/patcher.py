@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import warnings
 import weakref
 from collections import Counter
@@ -40,9 +41,10 @@ class Patcher:
         strict: bool = False,
         recompute: bool = False,
         replay: bool = False,
+        unpad: bool | None = None,
     ) -> None:
         flags = {"fuse": fuse, "strict": strict, "recompute": recompute, "replay": replay}
-        self.options = Options.parse(kernel, exclude, **flags)
+        self.options = Options.parse(kernel, exclude, unpad=unpad, **flags)
         self._unjudged = list(range(len(FEATURES)))
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._said: set[str] = set()
@@ -79,6 +81,11 @@ class Patcher:
         if any(model not in self._models for model in models):
             for model in models:
                 self._patch(model, is_main)
+            self._pair(*models)
+
+    def _pair(self, model: nn.Module, *references: nn.Module) -> None:
+        for feature, reference in itertools.product(FEATURES, references):
+            feature.pair(model, reference)
 
     def _cache_key(self) -> str:
         """What decides how a patched model rounds, for libraries that cache its results."""
@@ -87,8 +94,8 @@ class Patcher:
 
     def _after_step(self, device: torch.device, is_main: bool) -> None:
         self._steps += 1
-        if is_main and device.type == GPU:
-            self._warn_of_idle_features()
+        if is_main:
+            self._warn_of_idle_features(device)
         if self._steps > 1:
             return
         reports = [self._report(model) for model in self._models]
@@ -101,10 +108,12 @@ class Patcher:
             why = "; ".join(f"{reason} ({count} norms)" for reason, count in reasons.most_common(3))
             self._warn(f"normswap: no norm ran on Triton in the first step: {why}.")
 
-    def _warn_of_idle_features(self) -> None:
+    def _warn_of_idle_features(self, device: torch.device) -> None:
         """A feature may take some steps to warm up, so each is asked until it can tell."""
         for i in list(self._unjudged):
-            why = FEATURES[i].why_idle(list(self._models), self.options, self._steps)
+            feature, models = FEATURES[i], list(self._models)
+            can_run = device.type == GPU or not feature.needs_gpu
+            why = feature.why_idle(models, self.options, self._steps) if can_run else ""
             if why is not None:
                 self._unjudged.remove(i)
             if why:

@@ -83,6 +83,9 @@ backward_keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph", 
 BACKWARD_QUERY = "_current_graph_task_id"
 """The function by which code finds out whether a backward is running."""
 _graph_task = _find(f"_C.{BACKWARD_QUERY}", lambda: -1)
+flash_attention = _find("ops.aten._flash_attention_forward.default", None)
+"""Unlike the public `varlen_attn`, it takes dropout, and grouped heads on every release."""
+run_after_backward = _find("autograd.Variable._execution_engine.queue_callback", lambda f: f())
 
 _OPERATOR_HOMES = [
     _find(f"_C.{name}", None) for name in ("_VariableFunctions", "_nn", "_linalg", "_special")
@@ -212,6 +215,41 @@ def weight_and_bias(linear: Any) -> tuple[Any, Any]:
     return linear.weight, linear.bias
 
 
+def hook_tables(module: nn.Module) -> list[object]:
+    return [table for name, table in vars(module).items() if name[0] == "_" and "_hooks" in name]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By `module.compile()`, or by replacing its `forward`."""
+    own = vars(module)
+    return own.get("_compiled_call_impl") is not None or is_compiled_function(own.get("forward"))
+
+
+def without_checkpoint_wrapper(module: nn.Module) -> nn.Module:
+    """What `checkpoint_wrapper` was given, or `module` itself."""
+    return module._modules.get("_checkpoint_wrapped_module") or module
+
+
+def is_opaque_wrapper(module: nn.Module) -> bool:
+    """Whether it compiles or shards the module that it holds, as FSDP 1 does."""
+    home = type(module).__module__
+    return home.startswith(("torch._dynamo.", "torch.distributed.fsdp.fully_sharded"))
+
+
+def has_gradient_hooks(weight: Any) -> bool:
+    return weight is not None and bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    """A DTensor's, or the tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_end_of_recomputation(error: Exception) -> bool:
+    """A checkpoint stops recomputing by raising, once it has all that it needs."""
+    return type(error).__name__ == "_StopRecomputationError"
+
+
 def foreign_hooks(module: nn.Module) -> list[object]:
     """The module's own hooks, but for normswap's, and its compiled call if it has one."""
     tables: list[Any] = [module._forward_pre_hooks, module._forward_hooks]
@@ -241,6 +279,11 @@ def is_in_backward() -> bool:
 def is_conversion(operator: object) -> bool:
     """Whether this is the ATen operator behind `Tensor.to` and autocast."""
     return str(operator) == "aten._to_copy.default"
+
+
+@functools.cache
+def argument_names(operator: Any) -> tuple[str, ...]:
+    return tuple(argument.name for argument in operator._schema.arguments)
 
 
 def written_arguments(operator: Any) -> list[tuple[int, str]]:

@@ -89,7 +89,7 @@ def compare(stock: nn.Module, inputs: dict[str, Any], exact: dict[str, Tensor]) 
         model = normswap.patch(copy.deepcopy(stock), kernel="triton", recompute=use.recompute)
         try:
             with time_limit(SECONDS):
-                verdict["uses"][name] = _difference(step(model, inputs, use), expected, exact)
+                verdict["uses"][name] = difference(step(model, inputs, use), expected, exact)
         except TimeoutError:
             break
         except Exception as error:
@@ -99,7 +99,7 @@ def compare(stock: nn.Module, inputs: dict[str, Any], exact: dict[str, Tensor]) 
             ran = [entry.backend for entry in (*report.swapped, *report.sites)]
             verdict |= {backend: ran.count(backend) for backend in ("triton", "pytorch")}
             if verdict["uses"][name]:
-                verdict["nudged"] = _difference(step(_nudged(stock), inputs, use), exact, exact)
+                verdict["nudged"] = difference(step(_nudged(stock), inputs, use), exact, exact)
     return verdict
 
 
@@ -134,7 +134,7 @@ def step(model: Any, inputs: dict[str, Any], use: Use) -> dict[str, Tensor]:
     }
 
 
-def _difference(ours: dict[str, Tensor], stock: dict[str, Tensor], exact: dict[str, Tensor]) -> str:
+def difference(ours: dict[str, Tensor], stock: dict[str, Tensor], exact: dict[str, Tensor]) -> str:
     def kinds(tensors: dict[str, Tensor]) -> set[tuple[Any, ...]]:
         return {(name, t.shape, t.dtype) for name, t in tensors.items()}
 

@@ -40,6 +40,7 @@ class Job:
     checkpointing: bool = False
     recompute: bool = False
     replay: bool = False
+    unpad: bool | None = None
     liger: bool = False
     lora_dropout: float = 0.0
     min_length: int | None = None
@@ -116,6 +117,12 @@ class Training:
 
         return steps
 
+    def nudge_weights(self) -> None:
+        """Unpadding starts once a step has changed the weights, and ours leave them as they are."""
+        with torch.no_grad():
+            for parameter in self.trained:
+                parameter.mul_(1 - 2**-7)
+
     def _step(self, variant: Variant, scaler: torch.amp.GradScaler, batch: int) -> None:
         with variant.context():
             scaler.scale(self.loss(variant.model, batch)).backward()
@@ -170,7 +177,8 @@ def build_variants(model: nn.Module, job: Job) -> Variants:
     hub = hub_kernels.turn_on([variant.model for variant in variants.values()])
     for name, variant in variants.items():
         if name.startswith(("patched", "replayed")):
-            patch(variant.model, recompute=job.recompute, replay=name == "replayed")
+            replay = name == "replayed"
+            patch(variant.model, recompute=job.recompute, replay=replay, unpad=job.unpad)
         elif name == "ceiling":
             timing.without_norms(variant.model)
         elif name == "liger":
@@ -198,6 +206,9 @@ def _measure(model: nn.Module, job: Job) -> dict[str, Any]:
         if name in ("stock", "patched", "liger")
     }
     steps = {name: training.steps_of(variant) for name, variant in variants.items()}
+    if job.min_length and job.unpad is not False:
+        steps["patched_eager" if job.compile else "patched"]()
+        training.nudge_weights()
     with tqdm(total=len(steps) * (1 + job.rounds), disable=None, leave=False) as bar:
         timing.interleaved(steps, 1, repeats=3, tick=bar.update)
         times = timing.interleaved(steps, job.rounds, tick=bar.update)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from normswap.cli import programs, settings, watch
 
-_OPTIONS = ("kernel", "fuse", "exclude", "strict", "recompute", "replay")
+_OPTIONS = ("kernel", "fuse", "exclude", "strict", "recompute", "replay", "unpad")
 _NOTHING = (
     "nothing was patched by `normswap run`. The program gave no model with a norm that can be "
     "swapped to a Hugging Face or Lightning trainer, to Fabric or to accelerate; in a loop without "

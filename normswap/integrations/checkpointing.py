@@ -8,42 +8,36 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
-from normswap.torch_internals import children_of
-
-_FUNCTION = "_gradient_checkpointing_func"
+FUNCTION = "_gradient_checkpointing_func"
 
 
-def blocks_of(owner: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """The layers that can checkpoint, among the children of `owner` and in its lists."""
+def is_layer(module: object) -> bool:
+    """Whether it is of transformers' class for layers that can checkpoint."""
     layers = sys.modules.get("transformers.modeling_layers")
-    for name, child in children_of(owner).items() if layers else ():
-        if layers and isinstance(child, layers.GradientCheckpointingLayer):
-            yield name, child
-        elif is_container(child):
-            yield from ((f"{name}.{inner}", block) for inner, block in blocks_of(child))
+    return layers is not None and isinstance(module, layers.GradientCheckpointingLayer)
 
 
-def is_container(module: object) -> bool:
-    """Such a module is never called."""
-    return isinstance(module, (nn.ModuleList, nn.ModuleDict))
+def checkpoints_hooks(block: nn.Module) -> bool:
+    """Whether it is about to checkpoint its whole call, as in older releases."""
+    is_older = type(block).__call__ is not nn.Module.__call__ and is_layer(block)
+    return is_older and block.training and is_on(block)
 
 
 def is_on(block: nn.Module) -> bool:
-    return bool(block.gradient_checkpointing) and _FUNCTION in vars(block)
+    return bool(block.gradient_checkpointing) and FUNCTION in vars(block)
 
 
 def function_of(block: nn.Module) -> object:
-    return vars(block).get(_FUNCTION)
+    return vars(block).get(FUNCTION)
 
 
 def exchange(block: nn.Module, function: object) -> object:
     """Gives the layer another checkpointing function, and returns the one that it had."""
-    before, vars(block)[_FUNCTION] = vars(block)[_FUNCTION], function
+    before, vars(block)[FUNCTION] = vars(block)[FUNCTION], function
     return before
 
 

@@ -25,6 +25,7 @@ class Hooks:
 
     _patch: Callable[..., None]
     _patch_once: Callable[..., None]
+    _pair: Callable[..., None]
     _after_step: Callable[..., None]
     _cache_key: Callable[[], str]
 
@@ -38,6 +39,7 @@ class Hooks:
         if trainer is not None and trainer.state is state:
             for reference in trl.reference_models(trainer):
                 self._patch(reference, state.is_world_process_zero)
+                self._pair(model, reference)
             trl.call_before_references_run(trainer, _prepare)
 
     # `train` calls `model_init` again, and the user may have added layers since.

@@ -20,3 +20,10 @@ def is_wanted(key: str) -> bool:
     """Whether the running forward collects this output. If not, its hooks do nothing."""
     collector = getattr(sys.modules[_HOME], "_active_collector", None)
     return collector is None or key in (collector.get() or ())
+
+
+def collected() -> dict[str, list[Any]]:
+    """The lists that the running forward collects its outputs in."""
+    collector = getattr(sys.modules.get(_HOME), "_active_collector", None)
+    found = (collector and collector.get()) or {}
+    return {key: values for key, values in found.items() if type(values) is list}

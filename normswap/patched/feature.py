@@ -34,6 +34,8 @@ class Feature:
 
     plurals: ClassVar[Mapping[str, str]] = {}
     """For the report's summary, where "s" does not make the plural of a row's `computes`."""
+    needs_gpu: ClassVar[bool] = True
+    """Then the callback does not ask why it is idle on another device."""
 
     def state_class(self, module: nn.Module) -> type[State] | None:
         """The state that takes over `module` under `fuse=True`, if this feature claims it."""
@@ -48,6 +50,9 @@ class Feature:
 
     def install(self, module: nn.Module, options: Options | None) -> None:
         """Adds or removes hooks on each module; `unpatch` passes `None`. It must not fail."""
+
+    def pair(self, model: nn.Module, reference: nn.Module) -> None:
+        """A loss compares the outputs of these two patched models, so they must round alike."""
 
     def rows(self, module: nn.Module) -> Iterable[Row]:
         """Those of its hooks on `module`, each named after a module beneath that one."""

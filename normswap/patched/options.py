@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -21,13 +22,16 @@ class Options:
     strict: bool = False
     recompute: bool = False
     replay: bool = False
+    unpad: bool | None = None
 
     def __post_init__(self) -> None:
         if self.recompute and not self.fuse:
             raise ValueError("recompute=True needs fuse=True.")
+        if self.unpad not in (None, True, False):
+            raise TypeError(f"unpad is None, True or False, got {self.unpad!r}.")
 
     @classmethod
-    def parse(cls, kernel: Kernel | str, exclude: Rule | Iterable[Rule], **flags: bool) -> Options:
+    def parse(cls, kernel: Kernel | str, exclude: Rule | Iterable[Rule], **flags: Any) -> Options:
         return cls(as_kernel(kernel), exclude=_as_rules(exclude), **flags)
 
 

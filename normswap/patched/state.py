@@ -28,6 +28,7 @@ class Row(NamedTuple):
         name: relative to the module; "" for the module itself.
         has_run: `outcome` is that of a call. Otherwise it says what stands in the way of one.
         backend: what a call runs on if we take it.
+        dropped: the share of tokens that a block did not compute.
     """
 
     name: str
@@ -36,6 +37,7 @@ class Row(NamedTuple):
     has_run: bool
     backend: str = "triton"
     is_part_of_norm: bool = False
+    dropped: float | None = None
 
 
 class State:

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from normswap.blocks.snapshot import CONSTANTS
 from normswap.reasons import Outcome, Unsupported
 from normswap.replay.reasons import ReplayReason
-from normswap.replay.values import CONSTANTS
 from normswap.torch_internals import TorchDispatchMode, is_conversion, written_arguments
 
 

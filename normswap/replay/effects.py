@@ -12,10 +12,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from normswap.blocks.snapshot import TRUSTED, Snapshot, package_of
 from normswap.reasons import Outcome, Unsupported
 from normswap.replay.garbage import no_collections
 from normswap.replay.reasons import ReplayReason
-from normswap.replay.snapshot import TRUSTED, Snapshot, package_of
 from normswap.torch_internals import BACKWARD_QUERY, is_in_backward
 
 _HOOKING = (Tensor.register_hook.__code__, Tensor.register_post_accumulate_grad_hook.__code__)

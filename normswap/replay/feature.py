@@ -9,17 +9,14 @@ from typing import ClassVar
 
 from torch import nn
 
-from normswap.integrations import checkpointing
 from normswap.patched.feature import Feature
 from normswap.patched.options import Options
 from normswap.patched.pickling import RESTORERS, restore
 from normswap.patched.state import Row
 from normswap.reasons import Reason
 from normswap.replay.reasons import ReplayReason
-from normswap.replay.stack import Stack
-from normswap.torch_internals import always_called_hooks_of, hooks_of, pre_hooks_of
+from normswap.replay.stack import Stack, layers_of
 
-_KEY = "normswap.replay"
 _PATIENCE = 24
 """Steps to wait for a smaller batch, if the first are too large to gain by replay."""
 _BEFORE_ANY_CALL = (Reason.NOT_RUN, ReplayReason.NOT_CHECKPOINTED, Reason.EXCLUDED)
@@ -30,20 +27,16 @@ class Replay(Feature):
 
     def install(self, module: nn.Module, options: Options | None) -> None:
         """A module that already has a stack keeps it, with all that it has found out."""
-        is_due = options is not None and options.replay and not checkpointing.is_container(module)
-        is_due = is_due and any(checkpointing.blocks_of(module))
-        stack = pre_hooks_of(module).get(_KEY)
+        is_due, stack = options and options.replay and layers_of(module), Stack.of(module)
         if is_due and stack is None:
-            pre_hooks_of(module)[_KEY] = hooks_of(module)[_KEY] = Stack()
-            always_called_hooks_of(module)[_KEY] = True
+            Stack().attach(module)
         elif stack is not None and not is_due:
-            for table in (pre_hooks_of(module), hooks_of(module), always_called_hooks_of(module)):
-                table.pop(_KEY, None)
-            stack.close()
+            stack.detach(module)
 
     def rows(self, module: nn.Module) -> Iterator[Row]:
-        stack = pre_hooks_of(module).get(_KEY)
-        for name, block in checkpointing.blocks_of(module) if stack else ():
+        if (stack := Stack.of(module)) is None:
+            return
+        for name, block in layers_of(module):
             outcome = stack.outcome_of(block)
             has_run = getattr(outcome, "reason", outcome) not in _BEFORE_ANY_CALL
             yield Row(

@@ -20,8 +20,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 
+from normswap.blocks.find import blocks_of
+from normswap.blocks.passes import PassHook
+from normswap.blocks.snapshot import Snapshot
 from normswap.fuse.normalizer import STATE
 from normswap.integrations import checkpointing
 from normswap.reasons import Fallback, Outcome, Reason, Unsupported
@@ -30,7 +32,6 @@ from normswap.replay.call import BlockCall
 from normswap.replay.graphs import Graphs
 from normswap.replay.kinds import Guards, Kinds
 from normswap.replay.reasons import ReplayReason
-from normswap.replay.snapshot import Snapshot
 from normswap.replay.structure import Structure
 from normswap.replay.values import flatten
 from normswap.runtime.cache import remember
@@ -40,7 +41,6 @@ from normswap.torch_internals import (
     dispatch_modes,
     has_global_hooks,
     is_in_backward,
-    is_replica,
     saved_tensor_hooks,
 )
 
@@ -100,12 +100,18 @@ class BlockRunner:
         return Unsupported(reason)
 
 
-class Stack:
-    """The blocks that one module calls. It is that module's pre-hook and its forward hook."""
+def layers_of(owner: nn.Module) -> list[tuple[str, nn.Module]]:
+    """The blocks that can checkpoint."""
+    return [(name, block) for name, block in blocks_of(owner) if checkpointing.is_layer(block)]
+
+
+class Stack(PassHook):
+    """The blocks that one module calls."""
+
+    key = "normswap.replay"
 
     def __init__(self) -> None:
         self.blocks: dict[nn.Module, BlockRunner] = {}
-        self.thread: int | None = None
         self._kinds = Kinds()
         self._pool: capture.Pool | None = None
         self._is_first_call = False
@@ -120,14 +126,6 @@ class Stack:
         self._shares_autocast = 0
         """For how many more passes autocast's cache is taken to outlive a pass."""
 
-    def __call__(self, owner: nn.Module, args: object, *output: object) -> None:
-        if is_compiling() or self.thread not in (None, threading.get_ident()):
-            return
-        # Also before a pass, because no hook runs after a `KeyboardInterrupt`.
-        self._end()
-        if not output and torch.is_grad_enabled() and not is_replica(owner):
-            self._begin(owner)
-
     def __del__(self) -> None:
         """A guards has seen its block on the module, and that cycle would keep the weights."""
         for block in self.blocks.values():
@@ -138,16 +136,19 @@ class Stack:
         is_on = checkpointing.is_on(module)
         return _why_excluded(module) or (outcome if is_on else ReplayReason.NOT_CHECKPOINTED)
 
-    def close(self) -> None:
-        self._end()
+    def detach(self, owner: nn.Module) -> None:
+        super().detach(owner)
         self.blocks, self._kinds, self._busy_from = {}, Kinds(), {}
         self._close_pool()
 
-    def _begin(self, owner: nn.Module) -> None:
+    def wants(self, owner: nn.Module) -> bool:
+        return torch.is_grad_enabled()
+
+    def begin(self, owner: nn.Module) -> None:
         # Without a cycle, deleting the model frees its weights at once.
         stack: Any = weakref.proxy(self)
-        self.thread, known = threading.get_ident(), self.blocks
-        modules = [module for _, module in checkpointing.blocks_of(owner)]
+        known = self.blocks
+        modules = [module for _, module in layers_of(owner)]
         self.blocks = {
             module: known.get(module) or BlockRunner(stack, module) for module in modules
         }
@@ -160,9 +161,7 @@ class Stack:
             # The GPU may have been busy with other work.
             self._busy_from = {}
 
-    def _end(self) -> None:
-        if self.thread is None:
-            return
+    def end(self) -> None:
         for module, block in self.blocks.items():
             if checkpointing.function_of(module) is block:
                 checkpointing.exchange(module, block.checkpoint)
@@ -173,7 +172,7 @@ class Stack:
         for block, signature, each in self._calls:
             block.has_peer = signatures[signature] > 1
             block.shares_cast = any(casts[cast] > 1 for cast in each)
-        self.thread, self._graphs, self._calls, self._unnoted = None, {}, [], Counter()
+        self._graphs, self._calls, self._unnoted = {}, [], Counter()
 
     def choose(
         self,

@@ -16,11 +16,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from normswap.blocks.snapshot import CONSTANTS, package_of
 from normswap.integrations import output_capturing
 from normswap.reasons import Unsupported
 from normswap.replay.reasons import ReplayReason
-from normswap.replay.snapshot import package_of
-from normswap.replay.values import CONSTANTS, position
+from normswap.replay.values import position
 from normswap.torch_internals import BUFFERS, buffers_of, foreign_hooks, parameters_of
 
 Key = tuple[str, str]

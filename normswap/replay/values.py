@@ -6,15 +6,12 @@ import enum
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from normswap.blocks.snapshot import CONSTANTS
 from normswap.reasons import Unsupported
 from normswap.replay.reasons import ReplayReason
 
-CONSTANTS = frozenset(
-    {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size}
-)
 Skeleton = tuple[type, Any]
 """A type, with a constant, a tensor's position or the skeletons of a container's items."""
 

@@ -13,6 +13,7 @@ _FOLDERS = (
     "experts",
     "lora",
     "replay",
+    "unpad",
 )
 """Where two claim a module, the earlier gets it."""
 

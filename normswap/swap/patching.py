@@ -59,6 +59,7 @@ def patch(
     strict: bool = False,
     recompute: bool = False,
     replay: bool = False,
+    unpad: bool | None = None,
 ) -> Target:
     """Swaps the norms of `model` for fused kernels, in place, and returns it.
 
@@ -71,9 +72,11 @@ def patch(
         strict: raise, before anything changes, if a norm is skipped or there is none.
         recompute: linear layers do not keep a fused kernel's output for their backward.
         replay: run identical checkpointed layers from one CUDA graph, to the same bits.
+        unpad: in training, run blocks on their real tokens alone. `None` does so on a GPU where
+            it pays, unless `fuse=False` or `kernel="pytorch"`; `True` wherever it is safe.
     """
     flags = {"fuse": fuse, "strict": strict, "recompute": recompute, "replay": replay}
-    for complaint in apply(model, Options.parse(kernel, exclude, **flags)):
+    for complaint in apply(model, Options.parse(kernel, exclude, unpad=unpad, **flags)):
         warnings.warn(complaint, stacklevel=2)
     if is_rank_zero() and logger.isEnabledFor(logging.INFO):
         logger.info(report(model).summary)

@@ -42,6 +42,7 @@ class Entry:
         computes: its formula in a few words, if it was recognised.
         backend: `"triton"` or `"pytorch"` for its latest call; `None` before the first.
         reason: why it was skipped, did not take over an add, or did not run on Triton.
+        dropped: for an unpadded block, the share of its latest batch's tokens that were padding.
     """
 
     name: str
@@ -49,6 +50,7 @@ class Entry:
     computes: str = ""
     backend: str | None = None
     reason: str = ""
+    dropped: float | None = None
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,9 @@ class Report:
             rows[_pattern(entry.name), entry.type, entry.computes, "skipped", entry.reason] += 1
         for entry in self.sites:
             backend = entry.backend or ("left alone" if entry.reason else "not run yet")
-            rows[_pattern(entry.name), entry.type, entry.computes, backend, entry.reason] += 1
+            share = entry.dropped
+            note = entry.reason if share is None else f"{share:.0%} of tokens dropped"
+            rows[_pattern(entry.name), entry.type, entry.computes, backend, note] += 1
 
         table: list[tuple[str, ...]] = (
             [("layers", "count", "class", "computes", "runs on", "note")] if rows else []
@@ -186,7 +190,7 @@ def _add_norm(result: Report, module: nn.Module, finding: Finding, add: Row | No
 def _entry(name: str, cls: str, row: Row) -> Entry:
     reason = str(row.outcome or "")
     backend = ("pytorch" if reason else row.backend) if row.has_run else None
-    return Entry(name, cls, row.computes, backend, reason)
+    return Entry(name, cls, row.computes, backend, reason, row.dropped)
 
 
 def _joined(*names: str) -> str:

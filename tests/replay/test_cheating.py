@@ -18,10 +18,10 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 
 import normswap
+from normswap.blocks.snapshot import Snapshot
 from normswap.replay.garbage import no_collections
 from normswap.replay.graphs import Graphs
 from normswap.replay.reasons import ReplayReason
-from normswap.replay.snapshot import Snapshot
 from tests.replay.support import (
     WIDTH,
     Block,

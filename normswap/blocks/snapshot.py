@@ -26,9 +26,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normswap.replay.values import CONSTANTS
 from normswap.torch_internals import HOOK_KEY
 
+CONSTANTS = frozenset(
+    {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size}
+)
 _OPAQUE = frozenset({"torch", "triton", "numpy", "normswap", "logging"})
 """Their objects and globals hold caches and locks, which decide nothing that a block computes."""
 TRUSTED = _OPAQUE | (sys.stdlib_module_names - {"__main__"})
@@ -93,6 +95,10 @@ class Snapshot:
         self._followed: set[tuple[CodeType, ModuleType]] = set()
         self._size = self.tensors = 0
         self.has_generator = self.may_draw = False
+
+    def ignore(self, *values: object) -> None:
+        """These may change, and are not followed."""
+        self._seen |= {id(value): value for value in values}
 
     def add(self, root: object) -> None:
         waiting = [root]
@@ -287,9 +293,11 @@ def _restore_class(cls: type, now: MappingProxyType[str, Any], saved: dict[str, 
 
 
 def _equal(a: Any, b: Any) -> bool:
-    """Libraries set an attribute again to a new list of the same names, or to the same number."""
+    """Libraries set an attribute again to an equal list, number or checkpointing function."""
     if a is b:
         return True
+    if type(a) is type(b) is functools.partial:
+        a, b = [(each.func, each.args, *each.keywords.items()) for each in (a, b)]
     if type(a) is type(b) and type(a) in (list, tuple):
         return len(a) == len(b) and all(map(_equal, a, b))
     return type(a) is type(b) and type(a) in CONSTANTS and a == b

@@ -1,0 +1,36 @@
+"""Finding blocks by structure: transformers' layers, and the repeated modules of a list."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import nn
+
+from normswap.integrations.checkpointing import is_layer
+from normswap.torch_internals import children_of
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict)
+"""They are never called, so their members belong to the module that holds them."""
+
+
+def blocks_of(owner: nn.Module) -> list[tuple[str, nn.Module]]:
+    """The blocks that `owner` calls, with their names beneath it."""
+    return [] if isinstance(owner, _CONTAINERS) else list(_blocks_in(owner))
+
+
+def _blocks_in(holder: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    children = {name: child for name, child in children_of(holder).items() if child is not None}
+    # By name, since a sharded or patched block has a class of its own.
+    counts = Counter(type(child).__name__ for child in children.values())
+    for name, child in children.items():
+        is_repeated = isinstance(holder, _CONTAINERS) and counts[type(child).__name__] > 1
+        if isinstance(child, _CONTAINERS):
+            yield from ((f"{name}.{inner}", block) for inner, block in _blocks_in(child))
+        elif is_layer(child) or (is_repeated and _is_one_block(child)):
+            yield name, child
+
+
+def _is_one_block(module: nn.Module) -> bool:
+    """Neither a single layer, nor a whole tower."""
+    return bool(children_of(module)) and sum(map(is_layer, module.modules())) <= 1

@@ -1,0 +1,113 @@
+"""A pass is one forward of the module that calls the blocks, on one thread."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+from torch import nn
+from torch.compiler import is_compiling
+
+from normswap.torch_internals import always_called_hooks_of, hooks_of, is_replica, pre_hooks_of
+
+Self = TypeVar("Self", bound="PassHook")
+
+
+class PassHook:
+    """The pre-hook and the forward hook of a module that calls blocks.
+
+    Attributes:
+        key: in that module's tables of hooks.
+        thread: the one whose pass is running. Meanwhile, other threads' passes are left alone.
+    """
+
+    key: ClassVar[str]
+    thread: int | None = None
+
+    def wants(self, owner: nn.Module) -> bool:
+        """Whether to take part in the pass that is about to begin."""
+        raise NotImplementedError
+
+    def begin(self, owner: nn.Module) -> None:
+        raise NotImplementedError
+
+    def end(self) -> None:
+        raise NotImplementedError
+
+    def __call__(self, owner: nn.Module, args: object, *output: object) -> None:
+        if is_compiling():
+            return
+        thread = threading.get_ident()
+        # Also before a pass, because no hook runs after a `KeyboardInterrupt`.
+        if self.thread == thread:
+            self._finish()
+        if not output and not is_replica(owner) and self.wants(owner) and self.thread is None:
+            self.thread = thread
+            self.begin(owner)
+
+    def _finish(self) -> None:
+        self.end()
+        self.thread = None
+
+    @classmethod
+    def of(cls: type[Self], owner: nn.Module) -> Self | None:
+        return pre_hooks_of(owner).get(cls.key)
+
+    def attach(self, owner: nn.Module) -> None:
+        pre_hooks_of(owner)[self.key] = hooks_of(owner)[self.key] = self
+        always_called_hooks_of(owner)[self.key] = True
+
+    def detach(self, owner: nn.Module) -> None:
+        for table in (pre_hooks_of(owner), hooks_of(owner), always_called_hooks_of(owner)):
+            table.pop(self.key, None)
+        if self.thread is not None:
+            self._finish()
+
+
+class StandIn:
+    """Takes the place of a block's method or function until it is removed.
+
+    This thread's calls go to `handler`, with the original first. While that runs, the block is as
+    it was. Other threads, and code that is being compiled, get the original.
+    """
+
+    def __init__(self, block: nn.Module, name: str, handler: Callable[..., Any]) -> None:
+        self.table, self.name, self.handler = vars(block), name, handler
+        self.thread: int | None = threading.get_ident()
+        self.displaced, self.original = self.table.get(name), getattr(block, name)
+        self.table[name] = self
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        if is_compiling() or self.thread != threading.get_ident():
+            return self.original(*args, **kwargs)
+        self._step_aside()
+        try:
+            return self.handler(self.original, *args, **kwargs)
+        finally:
+            self.table[self.name] = self
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """For a caller that inspects the block's signature."""
+        return self.original
+
+    def __reduce__(self) -> Any:
+        """A model that is copied in the middle of a pass gets the original."""
+        return functools.partial, (self.original,)
+
+    def remove(self) -> None:
+        self.thread = None
+        self._step_aside()
+
+    def _step_aside(self) -> None:
+        # Two threads may remove theirs in either order.
+        while isinstance(self.displaced, StandIn) and self.displaced.thread is None:
+            self.displaced = self.displaced.displaced
+        if self.table.get(self.name) is not self:
+            return
+        if self.displaced is None:
+            del self.table[self.name]
+        else:
+            self.table[self.name] = self.displaced

@@ -1,0 +1,1 @@
+"""Running blocks on their real tokens. docs/unpad.md states the contract."""

@@ -1,0 +1,218 @@
+"""One call of a block: its mask, its other arguments, and running it on packed tokens."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from normswap.blocks.snapshot import CONSTANTS
+from normswap.integrations import output_capturing
+from normswap.reasons import Reason, Unsupported
+from normswap.runtime.modes import autocast_dtype, device_type
+from normswap.unpad import conventions
+from normswap.unpad.packing import Packing
+from normswap.unpad.reasons import UnpadReason
+
+Forward = Callable[..., Any]
+Convert = Callable[[Tensor], Tensor]
+Arguments = dict[int | str, Any]
+"""The positional ones by their positions, and then the keywords."""
+
+
+class Call:
+    """Raises `Unsupported` unless the block is given a batch of sequences, and at most one mask.
+
+    Attributes:
+        x: the hidden states, `[rows, length, ...]`.
+        place: the mask's key in `arguments`.
+    """
+
+    def __init__(self, names: tuple[str, ...], args: tuple[Any, ...], kwargs: Any) -> None:
+        self.arguments: Arguments = {**dict(enumerate(args)), **kwargs}
+        tensors = {key: t for key, t in self.arguments.items() if isinstance(t, Tensor)}
+        x = next(iter(tensors.values()), None)
+        if x is None or x.ndim < 3 or not x.is_floating_point():
+            raise Unsupported(UnpadReason.NO_PADDING)
+        if type(x) is not Tensor or x.is_nested or x.is_meta:
+            raise Unsupported(Reason.NOT_PLAIN)
+        self.x, self.shape = x, (x.shape[0], x.shape[1])
+        square = (x.shape[0], 1, x.shape[1], x.shape[1])
+        masks = [k for k, t in tensors.items() if t.shape == square and t.dtype is torch.bool]
+        named: int | str = conventions.MASK
+        if named in names[: len(args)]:
+            named = names.index(conventions.MASK)
+        self.place = masks[0] if masks else named
+        self.mask: Tensor | None = self.arguments.get(self.place)
+        if self.mask is None:
+            if conventions.MASK not in names or x.shape[0] > 1 or x.shape[1] < 2:
+                raise Unsupported(UnpadReason.NO_PADDING)
+        elif (
+            type(self.mask) is not Tensor
+            or self.mask.shape not in (square, self.shape)
+            or (self.mask.dtype, self.mask.device) != (torch.bool, x.device)
+        ):
+            raise Unsupported(UnpadReason.MASK_KIND)
+
+    @property
+    def mask_rank(self) -> int:
+        return 0 if self.mask is None else self.mask.ndim
+
+    def signature(self) -> Hashable:
+        """Equal for two calls that differ only in their batches."""
+        described = [(k, self._describe(v)) for k, v in self.arguments.items() if k != self.place]
+        collected = tuple(output_capturing.collected())
+        return self.place, tuple(described), autocast_dtype(device_type(self.x)), collected
+
+    def _describe(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in (tuple, list, dict):
+            return kind, tuple(map(self._describe, value.items() if kind is dict else value))
+        if isinstance(value, Tensor) and (axis := self._token_axis(value)) is not None:
+            return value.dtype, value.shape[:axis], value.shape[axis + 2 :]
+        return value if kind in (bool, str) or isinstance(value, enum.Enum) else kind
+
+    def _token_axis(self, tensor: Tensor) -> int | None:
+        """Where `rows, length` are. Multimodal positions have another axis before them."""
+        rows, length = self.shape
+        pairs = enumerate(zip(tensor.shape, tensor.shape[1:3], strict=False))
+        return next((axis for axis, pair in pairs if pair in ((rows, length), (1, length))), None)
+
+    def converted(self, convert: Convert) -> tuple[Arguments, list[Withheld]]:
+        """New arguments, where `convert` has replaced each tensor of `[rows, length, ...]`.
+
+        Also returns what stands in for those that are neither such tensors nor constants.
+        """
+        withheld: list[Withheld] = []
+        arguments = {
+            key: None if key == self.place else self._convert(value, convert, withheld)
+            for key, value in self.arguments.items()
+        }
+        return arguments, withheld
+
+    def _convert(self, value: Any, convert: Convert, withheld: list[Withheld]) -> Any:
+        kind = type(value)
+        if kind in CONSTANTS or isinstance(value, enum.Enum) or (kind is Tensor and not value.ndim):
+            return value
+        if kind in (tuple, list, dict):
+            items = value.items() if kind is dict else value
+            return kind([self._convert(item, convert, withheld) for item in items])
+        if kind is Tensor and (axis := self._token_axis(value)) is not None:
+            return convert(value.movedim(0, 2)).movedim(2, 0) if axis else convert(value)
+        withheld.append(Withheld(value))
+        return withheld[-1]
+
+    def run_packed(self, forward: Forward, packing: Packing, style: conventions.Style) -> Any:
+        def gather(padded: Tensor) -> Tensor:
+            return packing.gather(padded.expand(*self.shape, *padded.shape[2:]))
+
+        arguments, withheld = self.converted(gather)
+        output, collected, cached = run(forward, arguments, self.place, withheld, packing, style)
+        for key, values in collected.items():
+            output_capturing.collected()[key] += values
+        for cache, layer, keys, values in cached:
+            cache.update(keys.transpose(1, 2), values.transpose(1, 2), layer)
+        return output
+
+
+class Withheld:
+    """Stands in for an argument that has no packed form. Many blocks pass such ones on unread.
+
+    An empty cache can be updated. It gets the keys and values after the block, padded.
+    """
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+        self._updates: list[tuple[Any, int, Tensor, Tensor]] | None = []
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        """`isinstance` takes the same branch as with the argument itself."""
+        return type(self._value)
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise Unsupported(UnpadReason.OTHER_ARGUMENT(type(self._value).__name__))
+
+    __getattr__ = __bool__ = __getitem__ = __setitem__ = __iter__ = __len__ = __call__ = _refuse
+
+    @classmethod
+    def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
+        raise Unsupported(UnpadReason.OTHER_ARGUMENT("Tensor"))
+
+    def update(
+        self, keys: Tensor, values: Tensor, layer_idx: int, *_: object, **__: object
+    ) -> tuple[Tensor, Tensor]:
+        cache: Any = self._value
+        # A checkpoint's recomputation comes after the updates have been handed over.
+        if self._updates is not None:
+            if not conventions.is_growing_cache(cache) or cache.get_seq_length(layer_idx):
+                self._refuse()
+            self._updates.append((cache, layer_idx, keys.transpose(1, 2), values.transpose(1, 2)))
+        return keys, values
+
+    def take_updates(self) -> list[tuple[Any, int, Tensor, Tensor]]:
+        updates, self._updates = self._updates, None
+        return updates or []
+
+
+def run(
+    forward: Forward,
+    arguments: Arguments,
+    place: int | str,
+    withheld: list[Withheld],
+    packing: Packing,
+    style: conventions.Style | None,
+) -> tuple[Any, dict[str, Any], list[Any]]:
+    """The block's output, what it gave to output collectors, and to the cache; all padded.
+
+    The arguments are packed, or without a `style`, padded.
+    """
+    mask, argument, keywords = style.arguments(packing) if style else (None, packing.mask, {})
+    arguments = arguments | {place: argument} | keywords
+    args = [value for key, value in arguments.items() if isinstance(key, int)]
+    kwargs = {key: value for key, value in arguments.items() if isinstance(key, str)}
+    with _diverted_collectors() as collected:
+        output = forward(*args, **kwargs)
+    if mask is not None and not mask.was_used:
+        raise Unsupported(UnpadReason.MASK_USE)
+    cached = [update for each in withheld for update in each.take_updates()]
+    if style is None:
+        return output, collected, cached
+    cached = [(to, at, _scattered(k, packing), _scattered(v, packing)) for to, at, k, v in cached]
+    collected = {key: _scattered(values, packing) for key, values in collected.items()}
+    return _scattered(output, packing), collected, cached
+
+
+@contextlib.contextmanager
+def _diverted_collectors() -> Iterator[dict[str, Any]]:
+    """Takes what the block's inner modules add to transformers' lists, such as router logits."""
+    lists, added = output_capturing.collected(), dict[str, Any]()
+    lengths = {key: len(values) for key, values in lists.items()}
+    try:
+        yield added
+    finally:
+        for key, length in lengths.items():
+            added[key], lists[key][length:] = lists[key][length:], []
+
+
+def _scattered(value: Any, packing: Packing) -> Any:
+    if value is None:
+        return None
+    if type(value) in (tuple, list):
+        return type(value)(_scattered(item, packing) for item in value)
+    if type(value) is Tensor and value.shape[:2] == (1, packing.size):
+        return packing.scatter(value)
+    if type(value) is Tensor and value.shape[:1] == (packing.size,):
+        return packing.scatter(value.unsqueeze(0)).flatten(0, 1)
+    raise Unsupported(UnpadReason.OUTPUT)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if type(value) in (tuple, list, dict):
+        items = value.values() if type(value) is dict else value
+        return [tensor for item in items for tensor in tensors_in(item)]
+    return [value] if type(value) is not Withheld and isinstance(value, Tensor) else []

@@ -1,0 +1,151 @@
+"""Gathering a batch's real tokens into one row, and scattering them back."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from normswap.torch_internals import direct_apply, run_after_backward, version_of
+from normswap.unpad.masks import Sequences
+
+_SIZES_PER_OCTAVE = 16
+_SMALLEST_STEP = 64
+_SHORTEST_FILLER = 256
+_ZERO_ON_PADDING = "_normswap_zero_on_padding"
+"""Marks a gradient that a gather has made, which the block before need not check."""
+_GRADIENT_ON_PADDING = (
+    "normswap: a gradient reached a padded position that was not computed, so this step's "
+    "gradients are wrong. The loss did not read padding when training began, and does now. "
+    "Mask the loss, or pass `unpad=False` (`--no-unpad` to `normswap run`)."
+)
+
+
+def bucket(tokens: int) -> int:
+    """The size that a count of tokens is rounded up to, so that few shapes recur."""
+    step = max(_SMALLEST_STEP, 2 ** (tokens.bit_length() - 1) // _SIZES_PER_OCTAVE)
+    return -(-tokens // step) * step
+
+
+class Packing:
+    """A row of `size` tokens: the real ones from `offset` on, and filler around them.
+
+    The filler forms sequences of its own, since attention leaves rows outside its bounds
+    unwritten. Filler and padding hold copies of a real token: zeros would make a later division
+    by a vector's length NaN. No gradient flows through those copies.
+
+    Attributes:
+        mask: the padded batch's own, for the attention that flash attention cannot do.
+        bounds: where each sequence starts, and where the last one ends.
+        checks_at_once: whether a weight may be updated before the backward ends.
+    """
+
+    checks_at_once = False
+
+    def __init__(
+        self,
+        sequences: Sequences,
+        mask: Tensor | None,
+        device: torch.device,
+        size: int | None = None,
+        offset: int = 0,
+    ) -> None:
+        tokens, (rows, length) = sequences.tokens, sequences.shape
+        self.sequences, self.mask, self.size = sequences, mask, size or bucket(len(tokens))
+        self.real = slice(offset, offset + len(tokens))
+        self.identity = hash((rows, length, tokens.tobytes()))
+        self.longest = max(int(sequences.lengths.max()), _SHORTEST_FILLER)
+
+        index = numpy.full(self.size, tokens[0])
+        index[self.real] = tokens
+        inverse = numpy.full(rows * length, -1)
+        inverse[tokens] = numpy.arange(self.size)[self.real]
+        starts = [
+            numpy.arange(0, offset, self.longest),
+            offset + sequences.lengths.cumsum() - sequences.lengths,
+            numpy.arange(self.real.stop, self.size, self.longest),
+        ]
+        bounds = numpy.append(numpy.concatenate(starts), self.size)
+        tables = [index, inverse.clip(min=offset), numpy.flatnonzero(inverse < 0), bounds]
+        joined = torch.from_numpy(numpy.concatenate(tables)).to(device, non_blocking=True)
+        self.index, self.inverse, self.dropped, wide = joined.split([len(t) for t in tables])
+        self.bounds = wide.int()
+
+    def gather(self, padded: Tensor) -> Tensor:
+        """From `[rows, length, ...]` to `[1, size, ...]`."""
+        return _gather(padded, self)
+
+    def scatter(self, packed: Tensor, checks: bool = True) -> Tensor:
+        """The way back. With `checks`, the backward raises if a gradient reaches the padding."""
+        return _scatter(packed, self, checks)
+
+    def packed_rows(self, padded: Tensor) -> Tensor:
+        return padded.flatten(0, 1).index_select(0, self.index).unsqueeze(0)
+
+    def padded_rows(self, packed: Tensor) -> Tensor:
+        return packed.squeeze(0).index_select(0, self.inverse).unflatten(0, self.sequences.shape)
+
+    def peaks(self, gradient: Tensor) -> Tensor:
+        """The largest magnitude at each position of the flattened batch."""
+        rows = gradient.detach().reshape(len(self.inverse), -1)
+        return torch.linalg.vector_norm(rows, torch.inf, dim=1)
+
+    def check(self, gradient: Tensor) -> None:
+        """An overflow under loss scaling makes the padding's zeros NaN, so those do not count."""
+        if getattr(gradient, _ZERO_ON_PADDING, None) == (self.identity, version_of(gradient)):
+            return
+        found = self.peaks(gradient)[self.dropped].nan_to_num(0, 0).any()
+        if self.checks_at_once or not found.is_cuda:
+            _raise_if(found)
+            return
+        # By the end of the backward the flag has long arrived, so the GPU never runs dry.
+        flag, arrival = found.to("cpu", non_blocking=True), torch.cuda.Event()
+        arrival.record(torch.cuda.current_stream(found.device))
+        run_after_backward(functools.partial(_raise_if, flag, arrival))
+
+
+def _raise_if(flag: Tensor, arrival: torch.cuda.Event | None = None) -> None:
+    if arrival is not None:
+        arrival.synchronize()
+    if flag:
+        raise RuntimeError(_GRADIENT_ON_PADDING)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, padded: Tensor, packing: Packing) -> Tensor:
+        ctx.packing = packing
+        # Autograd forbids writing to a view that a custom function returns.
+        return packing.packed_rows(padded).detach()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        packing = ctx.packing
+        gradient = packing.padded_rows(upstream)
+        gradient.flatten(0, 1).index_fill_(0, packing.dropped, 0)
+        setattr(gradient, _ZERO_ON_PADDING, (packing.identity, version_of(gradient)))
+        return gradient, None
+
+
+class _Scatter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, packed: Tensor, packing: Packing, checks: bool) -> Tensor:
+        ctx.packing, ctx.checks = packing, checks and packing.sequences.padding
+        ctx.set_materialize_grads(False)
+        return packing.padded_rows(packed).detach()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, None, None]:
+        if upstream is None:
+            return None, None, None
+        if ctx.checks:
+            ctx.packing.check(upstream)
+        gradient = ctx.packing.packed_rows(upstream)
+        gradient[:, ctx.packing.real.stop :] = 0
+        return gradient, None, None
+
+
+_gather, _scatter = direct_apply(_Gather), direct_apply(_Scatter)

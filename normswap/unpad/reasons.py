@@ -1,0 +1,38 @@
+"""Why a block runs padded."""
+
+from normswap.reasons import Reasons
+
+
+class UnpadReason(Reasons):
+    # The job.
+    NO_BLOCKS = "the model has no block that takes a mask"
+    REPLAYED = "replay=True runs it on padded batches"
+    EVAL_MODE = "the model is in eval mode; call `model.train()`"
+    CAPTURING = "a CUDA graph is being captured"
+    OBSERVING = "it starts once an optimizer step on such batches has changed the weights"
+    NOT_CALLED = "its caller was compiled, or skipped it, in the latest pass"
+    NO_GRADIENT = "its output needs no gradient, so nothing shows whether the loss reads padding"
+    READS_PADDING = "a gradient reached padded positions, so the loss depends on them"
+
+    # The batch.
+    NO_PADDING = "the batch has no padding, or the block is given no mask"
+    NO_GAIN = "too little GPU time would be saved on this batch; unpad=True skips this test"
+    MASK_KIND = "its mask is not SDPA's or flash attention's, as in an eager or a recurrent layer"
+    MASK_PATTERN = "its mask is not that of whole sequences, causal or not, with or without window"
+    LABELS = "the batch has a label on padding, or on the first token after it"
+
+    # The block.
+    OUTER_CHECKPOINT = "its caller checkpoints it, and would recompute it padded"
+    HOOKED = "{} has a hook, is compiled or is wrapped, and would see packed tensors"
+    CHANGES_STATE = "it changes an attribute, an argument or a buffer"
+    KEEPS_CHANGING = "its attributes or hooks keep changing, and each change needs a verification"
+    TOO_MUCH_STATE = "it can reach too many Python objects to check on each call"
+    RANDOM = "it draws random numbers other than for each token's dropout"
+    COLLECTIVE = "it communicates with other ranks"
+    POSITIONS = "it computes the tokens' positions itself"
+    OTHER_ARGUMENT = "it uses a {} that has no packed form"
+    MASK_USE = "it does not just pass its mask on to attention over its own tokens"
+    OUTPUT = "it returns something other than a value for each token"
+    MIXES = "it carries values from one sequence to the next"
+    DIFFERS = "its result on packed tokens differs from the padded one"
+    FAILED = "running it on packed tokens failed with {}: {}"

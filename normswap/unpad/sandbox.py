@@ -1,0 +1,132 @@
+"""Running a block for a verification: without dropout, and stopped before it has any effect."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from normswap.reasons import Unsupported
+from normswap.torch_internals import (
+    TorchDispatchMode,
+    argument_names,
+    is_conversion,
+    unobserved,
+    written_arguments,
+)
+from normswap.unpad.call import tensors_in
+from normswap.unpad.reasons import UnpadReason
+
+_ROUTING = ("topk", "sort", "argmax", "max")
+
+
+class _WithoutDropout(TorchFunctionMode):
+    def __init__(self, tokens: int | None) -> None:
+        super().__init__()
+        self.tokens = tokens
+
+    def __torch_function__(
+        self, function: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.nn.functional.dropout:
+            # One draw for a whole sequence would become one for the whole batch.
+            if self.tokens and kwargs["training"] and kwargs["p"]:
+                if all(size % self.tokens for size in args[0].shape):
+                    raise Unsupported(UnpadReason.RANDOM)
+            return args[0]
+        if getattr(function, "__name__", "") == "scaled_dot_product_attention":
+            args, kwargs = _with_zero(args, kwargs, 4, "dropout_p")
+        return function(*args, **kwargs)
+
+
+def _with_zero(args: Any, kwargs: Any, position: int, name: str) -> tuple[Any, Any]:
+    if position < len(args):
+        return (*args[:position], 0.0, *args[position + 1 :]), kwargs
+    return args, {**kwargs, name: 0.0}
+
+
+class Audit(TorchDispatchMode):
+    """Checks each operator before it runs.
+
+    Attributes:
+        tokens: how many the run has, if they are packed.
+        epsilon: that of the coarsest floating-point dtype that it computed in.
+        routes: it picked the largest of some values, where a rounding may change the choice.
+    """
+
+    def __init__(self, tokens: int | None) -> None:
+        super().__init__()
+        self.tokens, self.epsilon, self.routes = tokens, 0.0, False
+        self._made: set[int] = set()
+        self._positions: dict[int, Tensor] = {}
+
+    def __torch_dispatch__(
+        self, operator: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        kwargs, names = kwargs or {}, argument_names(operator)
+        if "c10d" in operator.namespace:
+            raise Unsupported(UnpadReason.COLLECTIVE)
+        if "dropout_p" in names:
+            args, kwargs = _with_zero(args, kwargs, names.index("dropout_p"), "dropout_p")
+        elif torch.Tag.nondeterministic_seeded in operator.tags:
+            raise Unsupported(UnpadReason.RANDOM)
+        given = dict(zip(names, args, strict=False)) | kwargs
+        # An expert's capacity is a running count, which may bind only on another batch.
+        if operator.overloadpacket.__name__ == "cumsum" and self.tokens and args[0].numel():
+            if args[0].ndim and args[0].shape[args[1]] % self.tokens == 0:
+                raise Unsupported(UnpadReason.MIXES)
+        written = [given.get(name) for _, name in written_arguments(operator)]
+        # BatchNorm's operators do not declare that they write to the statistics.
+        written += [given.get("running_mean")] if given.get("training") else []
+        if any(t.numel() and _address(t) not in self._made for t in tensors_in(written)):
+            raise Unsupported(UnpadReason.CHANGES_STATE)
+        result = operator(*args, **kwargs)
+        self._note(operator, tensors_in(given), tensors_in(result))
+        return result
+
+    def _note(self, operator: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        name, read = operator.overloadpacket.__name__, set(map(_address, inputs))
+        self._made |= set(map(_address, outputs)) - (set() if name == "lift_fresh" else read)
+        self.routes |= name in _ROUTING
+        is_arithmetic = torch.Tag.pointwise in operator.tags or is_conversion(operator)
+        for output in outputs:
+            if output.is_floating_point():
+                self.epsilon = max(self.epsilon, torch.finfo(output.dtype).eps)
+            elif is_conversion(operator) and output.dtype != torch.bool:
+                # As an index, a NaN would end the process on a GPU.
+                if inputs[0].isnan().any():
+                    raise Unsupported(UnpadReason.MIXES)
+            # A mixture counts its tokens to index them. Arithmetic on the count is a position,
+            # whose effect may start only at some length, or once a gate has been trained.
+            counts = name == "arange" and output.numel() == self.tokens
+            if counts or (is_arithmetic and not read.isdisjoint(self._positions)):
+                if output.is_floating_point():
+                    raise Unsupported(UnpadReason.POSITIONS)
+                self._positions[_address(output)] = output
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+@contextlib.contextmanager
+def sandbox(device: torch.device, tokens: int | None) -> Iterator[Audit]:
+    """The audit also keeps normswap's own kernels out, which would compile for these shapes."""
+    caches = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with (
+            unobserved(),
+            torch.compiler.set_stance("force_eager"),
+            torch.random.fork_rng([device] if device.type == "cuda" else []),
+            _WithoutDropout(tokens),
+            Audit(tokens) as audit,
+        ):
+            yield audit
+    finally:
+        torch.set_autocast_cache_enabled(caches)

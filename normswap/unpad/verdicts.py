@@ -1,0 +1,99 @@
+"""What has been verified of one block, for as long as the block stays as it was."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Hashable
+
+from torch import nn
+
+from normswap.blocks.snapshot import Snapshot
+from normswap.integrations import output_capturing
+from normswap.reasons import Fallback, Outcome, Unsupported
+from normswap.torch_internals import foreign_hooks, hook_tables, is_compiled, is_opaque_wrapper
+from normswap.unpad.call import Call, Forward
+from normswap.unpad.conventions import Style
+from normswap.unpad.reasons import UnpadReason
+from normswap.unpad.verification import verify
+
+_STATES = 4
+"""Kept at once. A trainer switches adapters and checkpointing off and on in each step."""
+_CHANGES, _CALLS_PER_CHANGE = 8, 64
+"""How often a block may be found in a new state: at any time, and then as the job goes on."""
+
+
+class _State:
+    """The verdicts on a block with certain attributes, hooks and children.
+
+    A verdict never changes, so a batch that runs twice is treated alike both times.
+
+    Attributes:
+        styles: for each signature that passed, its style and the most tokens that it was shown for.
+        refusals: by the mask's rank. They cover whatever has not passed before.
+    """
+
+    def __init__(self, block: nn.Module) -> None:
+        self.snapshot = Snapshot()
+        self.snapshot.ignore(*hook_tables(block))
+        self.snapshot.add(block)
+        for forward in {inspect.unwrap(type(module).forward) for module in block.modules()}:
+            if inspect.isfunction(forward):
+                self.snapshot.add_code(forward.__code__, forward.__globals__)
+        self.snapshot.seal()
+        self.styles: dict[tuple[int, Hashable], tuple[Style, int]] = {}
+        reason = self._why_unfit(block)
+        self.refusals: dict[int, Fallback] = dict.fromkeys((0, 2, 4), reason) if reason else {}
+
+    def _why_unfit(self, block: nn.Module) -> Outcome:
+        for name, module in block.named_modules():
+            hooks = foreign_hooks(module) if module is not block else []
+            is_hooked = not all(map(output_capturing.key_of, hooks))
+            if is_hooked or is_compiled(module) or is_opaque_wrapper(module):
+                return UnpadReason.HOOKED(f"`{name}`" if name else "it")
+        if self.snapshot.has_generator or self.snapshot.may_draw:
+            return UnpadReason.RANDOM
+        return None if self.snapshot.is_complete else UnpadReason.TOO_MUCH_STATE
+
+    def style_for(self, forward: Forward, call: Call, tokens: int) -> Style:
+        key, (rows, length) = (call.mask_rank, call.signature()), call.shape
+        style, size = self.styles.get(key, (None, 0))
+        if style and max(tokens, length) <= size:
+            return style
+        if reason := self.refusals.get(call.mask_rank):
+            raise Unsupported(reason)
+        size = 1 << (max(tokens, rows * length) - 1).bit_length()
+        verdict = verify(forward, call, size)
+        if not self.snapshot.holds():
+            self.snapshot.restore()
+            verdict = UnpadReason.CHANGES_STATE
+        if not isinstance(verdict, Style):
+            self.refusals[call.mask_rank] = verdict
+            raise Unsupported(verdict)
+        self.styles[key] = verdict, size
+        return verdict
+
+
+class Verdicts:
+    def __init__(self, block: nn.Module) -> None:
+        self._block, self._states = block, list[_State]()
+        self._credit: float = _CHANGES
+
+    def raise_if_refused(self, call: Call) -> None:
+        """A shortcut, which saves reading the mask of a block that cannot be unpadded."""
+        for state in self._states[:1]:
+            if (reason := state.refusals.get(call.mask_rank)) and not state.styles:
+                if state.snapshot.holds():
+                    raise Unsupported(reason)
+
+    def style_for(self, forward: Forward, call: Call, tokens: int) -> Style:
+        """Verifies the block if it has to. Raises `Unsupported` if it is to run padded."""
+        if self._credit < 0:
+            raise Unsupported(UnpadReason.KEEPS_CHANGING)
+        state = next((each for each in self._states if each.snapshot.holds()), None)
+        self._credit = min(self._credit + 1 / _CALLS_PER_CHANGE, _CHANGES) - (state is None)
+        if self._credit < 0:
+            self._states = []
+            raise Unsupported(UnpadReason.KEEPS_CHANGING)
+        state = state or _State(self._block)
+        self._states = [state, *[each for each in self._states if each is not state]][:_STATES]
+        return state.style_for(forward, call, tokens)
