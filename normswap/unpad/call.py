@@ -112,6 +112,8 @@ class Call:
 
         arguments, withheld = self.converted(gather)
         output, collected, cached = run(forward, arguments, self.place, withheld, packing, style)
+        if any(cache.get_seq_length(layer) for cache, layer, *_ in cached):
+            raise Unsupported(UnpadReason.OTHER_ARGUMENT("filled cache"))
         for key, values in collected.items():
             output_capturing.collected()[key] += values
         for cache, layer, keys, values in cached:
@@ -149,7 +151,7 @@ class Withheld:
         cache: Any = self._value
         # A checkpoint's recomputation comes after the updates have been handed over.
         if self._updates is not None:
-            if not conventions.is_growing_cache(cache) or cache.get_seq_length(layer_idx):
+            if not conventions.is_growing_cache(cache):
                 self._refuse()
             self._updates.append((cache, layer_idx, keys.transpose(1, 2), values.transpose(1, 2)))
         return keys, values

@@ -24,12 +24,13 @@ class Evidence:
     Attributes:
         cleared: the positions of the blocks whose outputs had a gradient, and none on padding.
         has_stepped: enough for a batch that has no padding to drop.
+        last_counter: the position of the last block that reads padding without a gradient.
     """
 
     def __init__(self) -> None:
         self.cleared: set[int] = set()
         self.reads_padding = self.has_stepped = False
-        self._is_waiting = True
+        self.last_counter, self._is_waiting = 0, True
         self._peaks: dict[int | None, Tensor] = {}
         """For each block, the largest gradient on padding and anywhere. `None` is for inputs."""
         self._weights: list[tuple[nn.Module, str]] = []

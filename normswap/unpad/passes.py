@@ -118,7 +118,10 @@ class Pass:
             packing = self._packing_for(call)
             if packing.sequences.padding and position not in evidence.cleared:
                 block.outcome = UnpadReason.OBSERVING
-                return functools.partial(self._observed, position, block, packing)
+                verify = functools.partial(block.verdicts.style_for, forward, call, packing.size)
+                return functools.partial(self._observed, position, block, packing, [verify])
+            if packing.sequences.padding and position < evidence.last_counter:
+                raise Unsupported(UnpadReason.LATER_BLOCK)
             if not evidence.has_stepped:
                 evidence.wait_for_step()
                 raise Unsupported(UnpadReason.OBSERVING)
@@ -167,11 +170,15 @@ class Pass:
         position: int,
         block: Block,
         packing: Packing,
+        due: list[Callable[[], object]],
         forward: Forward,
         args: Any,
         kwargs: Any,
     ) -> Any:
-        """The padded run, with hooks for the gradients. The input's shows a loss inside it."""
+        """The padded run, with hooks for the gradients. The input's shows a loss inside it.
+
+        The verification that is `due` follows it, since a block's first run may set things up.
+        """
         for x in tensors_in([args, kwargs])[:1]:
             if x.grad_fn is not None:
                 self.evidence.observe(None, x, packing)
@@ -182,6 +189,13 @@ class Pass:
             self.evidence.observe(position, tensor, packing)
         if torch.is_grad_enabled() and not tracked:
             block.outcome = UnpadReason.NO_GRADIENT
+        elif due:
+            try:
+                due.pop()()
+            except Unsupported as error:
+                block.outcome = error.fallback
+                if error.fallback in (UnpadReason.COUNTS, UnpadReason.CHANGES_STATE):
+                    self.evidence.last_counter = max(self.evidence.last_counter, position)
         return output
 
 

@@ -24,7 +24,10 @@ class UnpadReason(Reasons):
     # The block.
     OUTER_CHECKPOINT = "its caller checkpoints it, and would recompute it padded"
     HOOKED = "{} has a hook, is compiled or is wrapped, and would see packed tensors"
-    CHANGES_STATE = "it changes an attribute, an argument or a buffer"
+    CHANGES_STATE = "it changes an attribute, a global, a buffer or its input"
+    CHANGES_ARGUMENT = "it changes a list or a dictionary that it is given"
+    COUNTS = "it keeps a running count of tokens, as for an expert's capacity"
+    LATER_BLOCK = "a later block counts tokens or keeps statistics, which padded values enter"
     KEEPS_CHANGING = "its attributes or hooks keep changing, and each change needs a verification"
     TOO_MUCH_STATE = "it can reach too many Python objects to check on each call"
     RANDOM = "it draws random numbers other than for each token's dropout"

@@ -76,10 +76,10 @@ class Audit(TorchDispatchMode):
         elif torch.Tag.nondeterministic_seeded in operator.tags:
             raise Unsupported(UnpadReason.RANDOM)
         given = dict(zip(names, args, strict=False)) | kwargs
-        # An expert's capacity is a running count, which may bind only on another batch.
+        # An expert's capacity may bind only on another batch than the verification's.
         if operator.overloadpacket.__name__ == "cumsum" and self.tokens and args[0].numel():
             if args[0].ndim and args[0].shape[args[1]] % self.tokens == 0:
-                raise Unsupported(UnpadReason.MIXES)
+                raise Unsupported(UnpadReason.COUNTS)
         written = [given.get(name) for _, name in written_arguments(operator)]
         # BatchNorm's operators do not declare that they write to the statistics.
         written += [given.get("running_mean")] if given.get("training") else []

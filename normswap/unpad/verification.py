@@ -80,12 +80,12 @@ class _Experiment:
         offset = total - _MARGIN - len(self.sequences.tokens)
         packing = Packing(self.sequences, self.mask, self.device, total, offset)
         arguments, withheld = self.call.converted(self._converter(packing if size else None))
-        before = repr(_identities(arguments))
+        before = _identities(arguments)
         style = self.style if size else None
         with sandbox(self.device, total if size else None) as audit:
             results = run(self.forward, arguments, self.call.place, withheld, packing, style)
-        if repr(_identities(arguments)) != before:
-            raise Unsupported(UnpadReason.CHANGES_STATE)
+        if _identities(arguments) != before:
+            raise Unsupported(UnpadReason.CHANGES_ARGUMENT)
         return [self._real_rows(t.detach()) for t in tensors_in(results)], audit
 
     def _converter(self, packing: Packing | None) -> Callable[[Tensor], Tensor]:

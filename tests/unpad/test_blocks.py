@@ -85,7 +85,7 @@ class Capacity(Block):
 
     def extra(self, h):
         asks = h[..., 0].flatten() > 0
-        return h * (1 + (asks & (asks.cumsum(0) <= 8)).view(*h.shape[:2], 1))
+        return h * (1 + (asks & (asks.cumsum(0) <= 22)).view(*h.shape[:2], 1))
 
 
 class CountsInBuffer(Block):
@@ -94,7 +94,7 @@ class CountsInBuffer(Block):
         self.register_buffer("tokens", torch.zeros(()))
 
     def extra(self, h):
-        self.tokens += h.shape[0] * h.shape[1]
+        self.tokens += (h.detach() > 0).sum()
         return h
 
 
@@ -105,7 +105,7 @@ class RunningStatistics(Block):
         self.register_buffer("variance", torch.ones(WIDTH))
 
     def extra(self, h):
-        F.batch_norm(h.detach()[:1, :2].flatten(0, 1), self.mean, self.variance, training=True)
+        F.batch_norm(h.detach().flatten(0, 1), self.mean, self.variance, training=True)
         return h
 
 
@@ -163,23 +163,27 @@ UNFIT = {
     PositionTable: UnpadReason.DIFFERS,
     FirstToken: UnpadReason.DIFFERS,
     ScalesByLength: UnpadReason.DIFFERS,
-    Capacity: UnpadReason.MIXES,
-    CountsInBuffer: UnpadReason.CHANGES_STATE,
-    RunningStatistics: UnpadReason.CHANGES_STATE,
-    CountsInAttribute: UnpadReason.CHANGES_STATE,
-    KeepsLoss: UnpadReason.CHANGES_STATE,
     DropsPaths: UnpadReason.RANDOM,
     DropsPathsByDropout: UnpadReason.RANDOM,
     AddsMask: UnpadReason.MASK_USE,
     IgnoresMask: UnpadReason.MASK_USE,
     HasPrefix: UnpadReason.MASK_USE,
-    WritesToInput: UnpadReason.CHANGES_STATE,
 }
 
 
 @pytest.mark.parametrize("block", UNFIT, ids=lambda block: block.__name__)
 def test_an_unfit_block_runs_padded_between_unpadded_ones(block):
     assert_middle_padded(train_beside(Tower(block), [text()] * 3), UNFIT[block])
+
+
+@pytest.mark.parametrize(
+    "block",
+    [Capacity, CountsInBuffer, RunningStatistics, CountsInAttribute, KeepsLoss, WritesToInput],
+)
+def test_a_block_that_counts_padding_gets_stocks_padding(block):
+    reason = UnpadReason.COUNTS if block is Capacity else UnpadReason.CHANGES_STATE
+    ours = train_beside(Tower(block), [text((5, 19, 12))] * 3)
+    assert reasons(ours) == [str(UnpadReason.LATER_BLOCK), str(reason), ""]
 
 
 @pytest.mark.parametrize("block", [Convolution, Position, PositionTable, ScalesByLength])
@@ -351,12 +355,12 @@ def test_a_block_that_changes_after_it_was_verified(change):
 def test_a_block_is_verified_once_unless_it_keeps_changing(monkeypatch):
     calls, verify = [], verdicts.verify
     monkeypatch.setattr(verdicts, "verify", lambda *args: calls.append(None) or verify(*args))
-    ours = started(Tower())
+    ours = started(Tower().checkpoint_layers(reentrant=False))
     for step in range(20):
         ours.layers[1].adapter = ["policy", "reference"][step % 2]
         ours.checkpoint_layers(reentrant=False)
         loss_of(ours, text((19, 1 + step % 17, 4)))
-    assert len(calls) == 4
+    assert len(calls) == 3 + 2
     for step in range(20):
         ours.layers[1].temperature = step / 20
         loss_of(ours, text())
@@ -365,7 +369,7 @@ def test_a_block_is_verified_once_unless_it_keeps_changing(monkeypatch):
 
 
 def test_verifying_leaves_no_trace():
-    """The pass that verifies gives the bits of the next one, with dropout and autocast's cache."""
+    """Under autocast a block is verified again. That pass gives the bits of the next one."""
     ours, results = started(language_model(attention_dropout=0.2)), []
     for _ in range(2):
         torch.manual_seed(0)
