@@ -49,7 +49,7 @@ def test_only_the_batches_that_gain_are_replayed(reentrant, captures, monkeypatc
     def script(model, step):
         monkeypatch.setattr(Timer, "seconds", HOUR * (lengths[step] >= 16))
         result = finish(model, model(inputs(lengths[step])))
-        if model._forward_pre_hooks:
+        if "normswap.replay" in model._forward_pre_hooks:
             found.append(reasons(model))
         return result
 

@@ -284,7 +284,7 @@ def test_unpatch_and_a_patch_without_replay_leave_nothing():
     before = snapshot(model)
     assert_replayed(trained(normswap.patch(model, replay=True)))
     assert snapshot(normswap.unpatch(model)) == before
-    normswap.patch(normswap.patch(model, replay=True))
+    normswap.patch(normswap.patch(model, replay=True), unpad=False)
     assert not model._forward_pre_hooks and not model._forward_hooks
 
 

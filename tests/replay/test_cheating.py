@@ -624,7 +624,7 @@ def test_a_hook_added_on_the_tenth_step(where):
 
 
 def replays(model):
-    return bool(model._forward_pre_hooks)
+    return "normswap.replay" in model._forward_pre_hooks
 
 
 def test_tensors_that_are_neither_parameters_nor_buffers_get_slots():
