@@ -32,6 +32,7 @@ class Reason(Reasons):
     COMPILED = "torch.compile traces the plain formula and fuses it with its neighbours"
     TRANSFORMED = "a tracer or a torch.func transform needs the plain formula"
     MODE = "the mode {} must see each operator"
+    INTERNALS = "this PyTorch lacks `{}`, without which modes or checkpoints cannot be seen"
     GRAD_IN_INFERENCE = "gradients are enabled inside inference mode"
 
     # The tensors of one call.
@@ -83,7 +84,7 @@ class Reason(Reasons):
     PYTEST_SOURCE = "pytest has rewritten the assertions in its forward"
     DECORATOR = "its forward has a decorator that cannot be rebuilt"
     INHERITED = "it is in a method that is reached through `super`"
-    REPLACED = "its `{}` has been replaced since it was patched"
+    REPLACED = "`{}` has been replaced by other code"
     OWN_FORWARD = "the instance has a `forward` of its own, from {}; remove it to use normswap here"
     SUPER = "its `{}` calls `super` on its instance's class, which a subclass breaks"
     NO_SUBCLASS = "its class cannot be subclassed ({})"

@@ -44,7 +44,7 @@ def run(spec: Spec, operands: Operands) -> Results:
         y, scale = _quantize(spec.quant, y.float(), spec.axes, operands.fixed_scale)
     if spec.quant is None or spec.quant.fake:
         y = y.to(spec.out_dtype)
-    return Results(arrange(y, spec.layout), residual_out, None, scale, mean, rstd)
+    return Results(arrange(y, spec.layout), residual_out, scale, mean, rstd)
 
 
 def prologue(spec: Spec, operands: Operands) -> Tensor:

@@ -146,13 +146,11 @@ class Results(NamedTuple):
 
     Attributes:
         residual_out: what the prologue made of the input.
-        copy: `y` in `Spec.copy_dtype`.
         rstd: each row's reciprocal RMS. A LayerNorm writes its variance here, as Paddle's does.
     """
 
     y: Tensor
     residual_out: Tensor | None = None
-    copy: Tensor | None = None
     quant_scale: Tensor | None = None
     mean: Tensor | None = None
     rstd: Tensor | None = None
@@ -313,7 +311,6 @@ class Spec:
         per_channel: parameters span only the first of `axes`, as GroupNorm's do.
         layout: the output's axes from the outermost in memory; `None` is contiguous.
         residual_dtype: also return the prologue's result, in this dtype.
-        copy_dtype: also return the output in this dtype, for the linear layers that read it.
         statistics: also return each row's mean and variance, or its reciprocal RMS.
     """
 
@@ -325,7 +322,6 @@ class Spec:
     per_channel: bool = False
     layout: tuple[int, ...] | None = None
     residual_dtype: torch.dtype | None = None
-    copy_dtype: torch.dtype | None = None
     quant: Quantizer | None = None
     statistics: bool = False
 

@@ -10,6 +10,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as module_globals
@@ -20,13 +21,16 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 MISSING: list[str] = []
 """The private names that this PyTorch lacks. A test requires that there are none."""
+VITAL: list[str] = []
+"""Those of them without which a mode or a hook could go unnoticed. No kernel runs then."""
 
 
-def _find(path: str, fallback: object) -> Any:
+def _find(path: str, fallback: object, is_vital: bool = False) -> Any:
     try:
         return attrgetter(path)(torch)
     except AttributeError:
         MISSING.append(path)
+        VITAL.extend([path] if is_vital else [])
         return fallback
 
 
@@ -41,23 +45,30 @@ current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream
 )
+linear_operator = _find("_C._nn.linear", None)
 lazy_clone = _find("_lazy_clone", lambda tensor: None)
 is_copy_on_write = _find("_C._is_cow_tensor", lambda tensor: False)
 tensor_guards = _find("_C._dynamo.guards.TensorGuards", None)
 any_autocast = _find("_C._is_any_autocast_enabled", lambda: True)
 assert_async = _find("_assert_async", lambda ok, message: torch._check(bool(ok), lambda: message))
-dispatch_mode_count = _find("_C._len_torch_dispatch_stack", lambda: 0)
-function_mode_count = _find("_C._len_torch_function_stack", lambda: 0)
-function_modes = _find("overrides._get_current_function_mode_stack", list)
-saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", lambda _: None)
-dispatch_modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack", list)
-functorch_active = _find("_C._are_functorch_transforms_active", lambda: False)
+dispatch_mode_count = _find("_C._len_torch_dispatch_stack", lambda: 0, is_vital=True)
+function_mode_count = _find("_C._len_torch_function_stack", lambda: 0, is_vital=True)
+function_modes = _find("overrides._get_current_function_mode_stack", list, is_vital=True)
+saved_tensor_hooks = _find(
+    "_C._autograd._top_saved_tensors_default_hooks", lambda _: None, is_vital=True
+)
+dispatch_modes = _find(
+    "utils._python_dispatch._get_current_dispatch_mode_stack", list, is_vital=True
+)
+functorch_active = _find("_C._are_functorch_transforms_active", lambda: False, is_vital=True)
 # If the level cannot be read, forward-mode AD may be on, so the original code has to run.
 dual_level = functools.partial(
     getattr, forward_ad, "_current_level", _find("autograd.forward_ad._current_level", 0)
 )
 jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
-without_modes = _find("utils._python_dispatch._disable_current_modes", contextlib.nullcontext)
+without_modes = _find(
+    "utils._python_dispatch._disable_current_modes", contextlib.nullcontext, is_vital=True
+)
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 
 _COMPILES_IN_PLACE = _find("nn.Module._compiled_call_impl", False) is not False
@@ -90,10 +101,12 @@ run_after_backward = _find("autograd.Variable._execution_engine.queue_callback",
 _OPERATOR_HOMES = [
     _find(f"_C.{name}", None) for name in ("_VariableFunctions", "_nn", "_linalg", "_special")
 ]
-_HARMLESS_MODES = {
-    ("torch.utils._device", "DeviceContext"),
+_SELECTIVE_CHECKPOINT = {
     ("torch.utils.checkpoint", "_CachingTorchDispatchMode"),
     ("torch.utils.checkpoint", "_CachedTorchDispatchMode"),
+}
+_HARMLESS_MODES = _SELECTIVE_CHECKPOINT | {
+    ("torch.utils._device", "DeviceContext"),
     ("torch.utils.flop_counter", "_FlopCounterMode"),
 }
 _MATMULS = {"MmBackward0": "self", "AddmmBackward0": "mat1"}
@@ -102,6 +115,17 @@ _MATMULS = {"MmBackward0": "self", "AddmmBackward0": "mat1"}
 def is_harmless_mode(mode: object) -> bool:
     """Whether a mode is one of those that leave operators alone and need not see them all."""
     return (type(mode).__module__, type(mode).__name__) in _HARMLESS_MODES
+
+
+def is_selective_checkpoint(mode: object) -> bool:
+    return (type(mode).__module__, type(mode).__name__) in _SELECTIVE_CHECKPOINT
+
+
+def autocast_cast(weight: Tensor) -> Tensor:
+    """What autocast gives a matmul in place of this matrix: one cast for all its calls."""
+    with unobserved():
+        probe = weight.new_empty((0, len(weight)), requires_grad=True)
+        return torch.mm(probe, weight).grad_fn._saved_mat2  # type: ignore[union-attr]
 
 
 def is_operator(function: object) -> bool:
@@ -140,14 +164,34 @@ class Checkpoint(NamedTuple):
 
 
 def checkpoint_of(pack: Any) -> Checkpoint | None:
-    """The checkpoint that a pack hook belongs to."""
+    """The checkpoint that a pack hook belongs to. `sees_checkpoints` tests that this works."""
     if getattr(pack, "__module__", "") != "torch.utils.checkpoint":
         return None
     pack = getattr(pack, "__wrapped__", pack)
-    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+    names = getattr(getattr(pack, "__code__", None), "co_freevars", ())
+    cells = dict(zip(names, getattr(pack, "__closure__", None) or (), strict=True))
     if "target_frame_ref" in cells:
         return Checkpoint(cells["target_frame_ref"].cell_contents(), True)
     return Checkpoint(cells["frame"].cell_contents, False) if "frame" in cells else None
+
+
+@functools.cache
+def sees_checkpoints() -> bool:
+    """Whether `checkpoint_of` recognises both runs of a real checkpoint as one."""
+    seen: list[Any] = []
+
+    def note(x: Tensor) -> Tensor:
+        hooks = saved_tensor_hooks(True)
+        seen.append(hooks and checkpoint_of(hooks[0]))
+        return x.exp()
+
+    with unobserved(), torch.enable_grad():
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        y = torch.utils.checkpoint.checkpoint(
+            note, x, use_reentrant=False, preserve_rng_state=False
+        )
+        torch.autograd.grad(y, x)
+    return bool(seen[0]) and seen == [(seen[0].frame, False), (seen[0].frame, True)]
 
 
 def saved_inputs(node: Any) -> Iterator[tuple[Tensor, Any]]:
@@ -170,10 +214,10 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def has_hooks(module: nn.Module, own_pre_hooks: int = 0, own_hooks: int = 0) -> bool:
+def has_hooks(module: nn.Module, own_hooks: int = 0) -> bool:
     """Whether calling `module` does more than run its `forward`."""
     return bool(
-        (module._forward_pre_hooks and len(module._forward_pre_hooks) > own_pre_hooks)
+        module._forward_pre_hooks
         or (module._forward_hooks and len(module._forward_hooks) > own_hooks)
         or module._backward_hooks
         or module._backward_pre_hooks
@@ -187,10 +231,8 @@ def has_hooks(module: nn.Module, own_pre_hooks: int = 0, own_hooks: int = 0) -> 
 
 
 def has_foreign_hooks(module: nn.Module) -> bool:
-    """`has_hooks`, apart from those that normswap keeps under `HOOK_KEY`."""
-    return has_hooks(
-        module, HOOK_KEY in module._forward_pre_hooks, HOOK_KEY in module._forward_hooks
-    )
+    """`has_hooks`, apart from the one that normswap keeps under `HOOK_KEY`."""
+    return has_hooks(module, HOOK_KEY in module._forward_hooks)
 
 
 def is_called_plainly(*modules: nn.Module) -> bool:

@@ -1,6 +1,16 @@
 """A later PyTorch may drop a private or deprecated name. normswap must then still be right."""
 
-from tests.support import python
+import copy
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import normswap
+from normswap import torch_internals
+from normswap.runtime import modes
+from tests.blocks import PreNorm
+from tests.support import DEVICE, python, randn
 
 PROGRAM = """
 import copy, torch
@@ -35,3 +45,40 @@ def test_without_these_names_a_patched_model_still_matches_stock():
         "nn.Module._call_impl",
         "nn.Module._compiled_call_impl",
     ]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "name", ["_C._len_torch_dispatch_stack", "_C._autograd._top_saved_tensors_default_hooks"]
+)
+def test_if_modes_or_hooks_cannot_be_seen_no_kernel_runs(name):
+    owner, _, last = f"torch.{name}".rpartition(".")
+    program = f"""
+import torch
+found = vars({owner}).pop("{last}")
+import normswap.torch_internals
+{owner}.{last} = found
+from tests.blocks import PreNorm
+from tests.support import DEVICE
+model = normswap.patch(PreNorm(8).to(DEVICE), kernel="triton")
+model(torch.randn(2, 8, device=DEVICE))
+print(*{{entry.reason for entry in normswap.report(model).swapped}})
+"""
+    assert f"lacks `{name}`" in python("-c", program).stdout
+
+
+def test_inside_a_checkpoint_that_cannot_be_read_no_kernel_runs(monkeypatch):
+    for module in (torch_internals, modes):
+        monkeypatch.setattr(module, "checkpoint_of", lambda pack: None)
+    monkeypatch.setattr(
+        "normswap.runtime.modes.sees_checkpoints", torch_internals.sees_checkpoints.__wrapped__
+    )
+    stock, x = PreNorm(8).to(DEVICE), randn(2, 8).requires_grad_()
+    model, found = normswap.patch(copy.deepcopy(stock), kernel="triton"), []
+    for each in (model, stock):
+        y = checkpoint(each, x, use_reentrant=False)
+        for module in each.modules():
+            module.register_forward_hook(lambda *_: None)
+        found.append(torch.autograd.grad(y.square().sum(), x))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+    assert all("checkpoint" in entry.reason for entry in normswap.report(model).swapped)

@@ -26,7 +26,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normswap.torch_internals import HOOK_KEY
 
 CONSTANTS = frozenset(
     {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size}
@@ -278,10 +277,8 @@ def _restore_dict(target: dict[Any, Any], saved: dict[Any, Any]) -> None:
     base = _base_of(target)
     now = dict(base.items(target))
     if list(now) != list(saved) or any(map(is_not, now.values(), saved.values())):
-        # normswap hooks a linear layer once, on whichever run first needs it.
-        ours = {HOOK_KEY: now[HOOK_KEY]} if HOOK_KEY in now else {}
         base.clear(target)
-        base.update(target, saved | ours)
+        base.update(target, saved)
 
 
 def _restore_class(cls: type, now: MappingProxyType[str, Any], saved: dict[str, Any]) -> None:

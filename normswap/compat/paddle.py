@@ -73,7 +73,7 @@ def fused_layer_norm(
         arguments = (*tensors[:3], epsilon, residual_alpha, begin_norm_axis, bias, residual, *quant)
         return handle_torch_function(fused_layer_norm, tensors, *arguments, kernel=kernel)
     check_number("residual_alpha", residual_alpha)
-    out, residual_out, _, _, mean, variance = _run(
+    out, residual_out, _, mean, variance = _run(
         "layer", tensors, epsilon, residual_alpha, begin_norm_axis, _quantizer(*quant), kernel
     )
     if norm_weight is None and norm_bias is None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from normswap.fuse.harmless import Callee
 from normswap.fuse.ops import Binary, Indices, Op, View
+from normswap.fuse.readers import Reader
 from normswap.layout import picker
 from normswap.spec import Kernel, Operands
 
@@ -69,6 +70,7 @@ class Expression:
         maker: the child that makes the source, or "" for arithmetic, if no other code can reach it.
         norm: the child that is the norm in its chain.
         leaves_small: whether a small input to that norm stays with ATen.
+        readers: the calls that get its value, if no other code does.
         routes: shared by all instances, as are `chains`.
     """
 
@@ -81,6 +83,7 @@ class Expression:
     maker: str | None = None
     norm: str = ""
     leaves_small: bool = True
+    readers: tuple[Reader, ...] = ()
     routes: dict[Kernel, dict[Any, Any]] = field(default_factory=dict)
     chains: dict[Chain | None, Chain] = field(default_factory=dict)
 

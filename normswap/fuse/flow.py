@@ -6,6 +6,9 @@ import ast
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+REFLECTION = frozenset({"locals", "vars", "eval", "exec"})
+"""Functions that reach variables without naming them."""
+
 
 class Position(NamedTuple):
     block: list[ast.AST]

@@ -24,9 +24,14 @@ from normswap.fuse.source import read_definition
 from normswap.integrations import accelerate, bitsandbytes, hub_kernels, peft
 from normswap.reasons import Outcome, Reason, Unsupported
 from normswap.recognize.modules import is_plain_call, original_class, signature_of
-from normswap.recognize.trust import home_of
-from normswap.runtime.cached_cast import LINEAR_FORWARD
-from normswap.torch_internals import children_of, has_foreign_hooks, is_called_plainly, is_operator
+from normswap.recognize.trust import (
+    READ_ONLY_BUILTINS,
+    is_error,
+    is_torch_function,
+    replaced_dropout,
+    replaced_linear,
+)
+from normswap.torch_internals import children_of, has_foreign_hooks, is_called_plainly
 
 _METADATA = {"shape", "dtype", "device", "ndim", "is_cuda", "requires_grad"}
 _REARRANGE = {
@@ -34,15 +39,14 @@ _REARRANGE = {
     *("to", "type_as", "view_as", "expand", "expand_as", "repeat", "repeat_interleave"),
     *("chunk", "split", "unbind", "narrow", "select", "index_select", "gather", "size"),
 }
-_BUILTINS = (isinstance, len, min, max, int, float, bool, abs, tuple, list, range, hasattr)
+_BUILTINS = (*READ_ONLY_BUILTINS, isinstance, hasattr)
 _HAVE_EFFECTS = {
     *("backward", "record_stream", "resize", "resize_as", "module_load", "retain_grad"),
     *("register_hook", "register_post_accumulate_grad_hook"),
     *("batch_norm", "native_batch_norm", "instance_norm", "embedding", "embedding_bag"),
 }
 """PyTorch's functions with effects that no trailing underscore announces."""
-_WRAP_OPERATORS = ("torch.nn.functional", "torch.functional")
-_STOCK_FORWARDS: dict[type, object] = {c: c.forward for c in (nn.Linear, nn.Dropout, nn.Identity)}
+_PLAIN_PARTS = (nn.Linear, nn.Dropout, nn.Identity)
 _NO_OPERATOR = (ast.Name, ast.Constant, ast.Attribute, ast.Tuple, ast.List, ast.Starred)
 _HARMLESS_SYNTAX = (
     *(ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Subscript, ast.Slice),
@@ -204,11 +208,8 @@ def _announces_no_effect(name: str) -> bool:
 
 def _is_builtin(function: Any) -> bool:
     """Whether it is Python's or PyTorch's own."""
-    if type(function) is FunctionType:
-        return home_of(function) in _WRAP_OPERATORS
-    is_error = isinstance(function, type) and issubclass(function, Exception)
-    is_pythons = is_error or any(function is known for known in _BUILTINS)
-    return is_pythons or is_operator(function) or home_of(function) in _WRAP_OPERATORS
+    is_pythons = is_error(function) or any(function is known for known in _BUILTINS)
+    return is_pythons or is_torch_function(function)
 
 
 def _is_harmless_function(function: Any, module: nn.Module | None = None) -> bool:
@@ -286,17 +287,18 @@ def is_linear(module: object) -> bool:
     if not is_called_plainly(module):
         if has_foreign_hooks(module) or not accelerate.only_moves_tensors(module):
             return False
-    if module.__class__.forward is LINEAR_FORWARD or bitsandbytes.is_linear(module):
+    if replaced_linear():
+        return False
+    if module.__class__.forward is nn.Linear.forward or bitsandbytes.is_linear(module):
         return "parametrizations" not in children_of(module)
     if (parts := peft.parts_of(module)) is None:
         return False
     each = (*parts.linears, *parts.dropouts)
-    if all(map(_is_stock, each)) and is_called_plainly(*each):
+    if all(map(_is_stock, each)) and not replaced_dropout() and is_called_plainly(*each):
         return True
     return all(map(is_linear, parts.linears)) and all(map(is_harmless, parts.dropouts))
 
 
 def _is_stock(module: nn.Module) -> bool:
     """A short cut for the usual parts of a LoRA layer, of which a block checks dozens."""
-    cls = type(module)
-    return _STOCK_FORWARDS.get(cls) is cls.forward and not module.__dict__.get("inplace")
+    return type(module) in _PLAIN_PARTS and not module.__dict__.get("inplace")

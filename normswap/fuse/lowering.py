@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,10 +12,8 @@ from normswap.layout import TensorMeta, TensorMetas
 from normswap.reasons import Reason, Unsupported
 from normswap.recognize.activation import SolvedActivation
 from normswap.recognize.probe import NormCallee, NormFormula
-from normswap.runtime import backend
 from normswap.runtime.autograd import needs_backward
-from normswap.runtime.modes import autocast_dtype
-from normswap.spec import FLOAT_DTYPES, Add, Kernel, Multiply, Round, Spec, Stage
+from normswap.spec import FLOAT_DTYPES, Add, Multiply, Round, Spec, Stage
 
 
 class Lowering:
@@ -107,7 +104,7 @@ class Lowering:
         is_trained = any(meta.requires_grad for meta in (value, *given.values()))
         self.value = value.dense(spec.layout, spec.out_dtype)._replace(requires_grad=is_trained)
 
-    def spec(self, kernel: Kernel, caches_cast: bool = False) -> Spec:
+    def spec(self) -> Spec:
         y, norm, stages = self.value, self._norm, tuple(self._stages)
         # Storing the output rounds it anyway.
         stages = stages[:-1] if stages[-1:] == (Round(y.dtype),) else stages
@@ -119,15 +116,11 @@ class Lowering:
         is_plain = norm.axes == (len(y.shape) - 1,) and norm.groups == 1
         if not is_plain and any(meta.shape != y.shape for meta in others):
             raise Unsupported(Reason.BROADCAST_AXES)
-        caches_cast &= y.dtype is torch.float32 and norm.layout is None and not norm.per_channel
-        if caches_cast and kernel is Kernel.AUTO:
-            caches_cast = math.prod(y.shape) >= backend.smallest_input(norm.width(y.shape))
         return dataclasses.replace(
             norm,
             epilogue=norm.epilogue + stages,
             out_dtype=y.dtype,
             residual_dtype=self._sum,
-            copy_dtype=autocast_dtype(y.device.type) if caches_cast else None,
         )
 
 

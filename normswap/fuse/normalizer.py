@@ -14,11 +14,10 @@ from normswap.recognize.probe import NormCallee, NormFormula, recognize
 from normswap.runtime import backend, latest
 from normswap.runtime.autograd import Plan
 from normswap.runtime.cache import LayoutCache
-from normswap.runtime.cached_cast import CachedCast
 from normswap.runtime.call import Caller, Route
 from normswap.runtime.recompute import Recomputation
 from normswap.spec import Kernel, Operands, Results
-from normswap.torch_internals import any_autocast, saved_tensor_hooks
+from normswap.torch_internals import saved_tensor_hooks
 
 STATE = "_normswap"
 """The one attribute that a patched module gains."""
@@ -51,20 +50,14 @@ class Producer(Caller):
         return reason
 
     def publish(self, plan: Plan, operands: Operands, results: Results) -> None:
-        """Lets the linear layers that come next read the output's cast, or drop the output."""
-        y, recomputation = results.y, None
-        if type(y) is not Tensor or not is_grad_enabled():
+        """Under `recompute=True`, lets the linear layers that come next drop the output."""
+        if type(y := results.y) is not Tensor or not is_grad_enabled():
             return
-        if self.recompute:
-            self.recomputed = Reason.NO_BACKWARD if y.grad_fn is None else Reason.NOT_SAVED
-            if saved_tensor_hooks(True) is not None:
-                self.recomputed = Reason.SAVED_TENSOR_HOOKS
-            elif y.grad_fn is not None:
-                recomputation = Recomputation(plan, operands, results, self._note_recomputed)
-        if recomputation or results.copy is not None:
-            output = latest.remember(y)
-            output.recomputation = recomputation
-            output.cast = None if results.copy is None else CachedCast(results.copy, self.kernel)
+        self.recomputed = Reason.NO_BACKWARD if y.grad_fn is None else Reason.NOT_SAVED
+        if saved_tensor_hooks(True) is not None:
+            self.recomputed = Reason.SAVED_TENSOR_HOOKS
+        elif y.grad_fn is not None:
+            latest.remember(y, Recomputation(plan, operands, results, self._note_recomputed))
 
     def _note_recomputed(self) -> None:
         self.recomputed = None
@@ -119,10 +112,6 @@ class Normalizer(Producer):
         """Whether calling `module` would do nothing but what `run` does."""
         return True
 
-    def wants_cast(self, x: Tensor) -> bool:
-        """Whether linear layers may read a low-precision copy of the output."""
-        return False
-
     def run(self, callee: NormCallee, x: Tensor, gate: Tensor | None = None) -> Tensor | None:
         """`None` if the original code must take the call."""
         is_small = self.small_width and self.is_small(x)
@@ -137,12 +126,11 @@ class Normalizer(Producer):
             self.outcome = Reason.TOO_SMALL
             return None
         operands = _new(Operands, (x, *parameters, None, gate) + _REST)
-        casts = any_autocast() and is_grad_enabled() and self.wants_cast(x)
-        plan, self.outcome, _ = self.route((callee, casts), operands, casts)
+        plan, self.outcome, _ = self.route(callee, operands)
         if plan is None:
             return None
         results = plan.run(operands)
-        if casts or self.recompute:
+        if self.recompute:
             self.publish(plan, operands, results)
         return results.y
 
@@ -150,10 +138,10 @@ class Normalizer(Producer):
         is_shardable = not (self.formula.reads_sizes or self.formula.spec.per_channel)
         return self.formula.whole_axes(operands.x.ndim) if is_shardable else None
 
-    def plan(self, subject: tuple[NormCallee, bool], operands: Sequence[TensorMetas]) -> Route:
-        (callee, casts), lowering = subject, Lowering(operands[0], (), is_private=False)
-        lowering.normalize(self.formula, callee, "gate")
-        return Route(self.build(lowering.spec(self.kernel, casts), operands[0], lowering.exposed))
+    def plan(self, subject: NormCallee, operands: Sequence[TensorMetas]) -> Route:
+        lowering = Lowering(operands[0], (), is_private=False)
+        lowering.normalize(self.formula, subject, "gate")
+        return Route(self.build(lowering.spec(), operands[0], lowering.exposed))
 
 
 class NormCall(NamedTuple):

@@ -20,16 +20,16 @@ from typing import Any
 from torch import nn
 
 from normswap.fuse.expression import Expression, Step
-from normswap.fuse.flow import mentions, opens_scope
+from normswap.fuse.flow import REFLECTION, mentions, opens_scope
 from normswap.fuse.fusions import FUSIONS
-from normswap.fuse.method import Mark, Method, Place
+from normswap.fuse.method import Mark, Method, Place, Role
 from normswap.fuse.normalizer import STATE
 from normswap.fuse.ops import Add, Cast, Keep, Norm, Op, View
+from normswap.fuse.readers import readers_of
 from normswap.reasons import Outcome, Reason, Unsupported
 from normswap.torch_internals import CHILDREN
 
 _SITES, _CHILDREN, _OWN = "_normswap_sites", "_normswap_children", "_normswap_own"
-_REFLECTION = {"locals", "vars", "eval", "exec"}
 
 
 def rewrite(method: Method, places: list[Place], expressions: list[Expression]) -> None:
@@ -42,6 +42,9 @@ def rewrite(method: Method, places: list[Place], expressions: list[Expression]) 
     if refusal := _unsupported_syntax(method):
         raise Unsupported(refusal)
     if method.marks:
+        for node in nodes:
+            if method.role(node) is Role.NORM and readers_of(method.flow, node):
+                method.mark_norm(node)
         replace_marked(method, places, expressions)
 
 
@@ -86,6 +89,7 @@ class _Rewriter(ast.NodeTransformer):
             for source in (mark.source, *mark.operands)
             for result in self._sources(source)
         ]
+        self.readers = {node: readers_of(method.flow, node) for node in self.marks}
         self.norms = {node: self._norm_of(node) for node in self.marks}
 
     def _results(self, node: ast.expr) -> Iterator[ast.expr]:
@@ -165,6 +169,8 @@ class _Rewriter(ast.NodeTransformer):
                 steps, len(leaves), source, original, crosses, needed, maker, norm, leaves_small
             )
         )
+        if not (last.gap or last.op.site):
+            self.expressions[-1].readers = self.readers[root]
         arguments = [leaf if leaf in self.others else self.visit(leaf) for leaf in leaves]
         return _call(root, action, ast.Name(self.method.flow.owner, ast.Load()), *arguments)
 
@@ -236,6 +242,6 @@ def _unsupported_syntax(method: Method) -> Outcome:
     for node in ast.walk(method.flow.function):
         if isinstance(node, (ast.Yield, ast.YieldFrom, ast.Global, ast.Nonlocal)):
             return Reason.UNSUPPORTED_SYNTAX(ast.unparse(node).lstrip("(").split()[0].rstrip(")"))
-        if isinstance(node, ast.Name) and node.id in _REFLECTION:
+        if isinstance(node, ast.Name) and node.id in REFLECTION:
             return Reason.UNSUPPORTED_SYNTAX(node.id)
     return None

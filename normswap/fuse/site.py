@@ -13,13 +13,13 @@ from normswap.fuse.harmless import is_linear, why_not_harmless
 from normswap.fuse.lowering import Lowering
 from normswap.fuse.normalizer import Normalizer, NormCall, Producer, normalizer_of
 from normswap.fuse.ops import Keep
+from normswap.fuse.readers import Reader, are_linear
 from normswap.layout import PLAIN_TYPES, TensorMetas
 from normswap.reasons import Outcome, Reason
-from normswap.runtime import dtensor, latest
+from normswap.runtime import dtensor
 from normswap.runtime.cache import LayoutCache
-from normswap.runtime.cached_cast import as_addend
 from normswap.runtime.call import Route
-from normswap.runtime.modes import blocking_mode, same_on_recompute
+from normswap.runtime.modes import autocast_dtype, blocking_mode, same_on_recompute
 from normswap.spec import Kernel, Operands
 from normswap.torch_internals import any_autocast, children_of
 
@@ -39,6 +39,7 @@ class Deferred:
         x: the source tensor of its chain. `dtype` is its result's, up to a norm or an activation.
         values, settings: the leaves of its whole chain, and what their checks found.
         is_private: whether no other code can reach `x`.
+        casts: whether only linear layers read the result, which autocast would cast.
     """
 
     __slots__ = ("__dict__", "is_open", "reason", "value")
@@ -47,7 +48,7 @@ class Deferred:
     outer: Deferred | None = None
     norm: NormCall | None = None
     settings: tuple[object, ...] = ()
-    is_private = False
+    is_private = casts = False
     site: Site
     chain: Chain
     leaves: Sequence[Any]
@@ -144,7 +145,8 @@ class Site(Producer):
         for place in chain.missed:
             outcomes[place] = reason
 
-        if chain.places or (chain.starts and expression.crosses is not None):
+        may_cast = bool(expression.readers) and any_autocast() and _is_fp32(inner or x)
+        if chain.places or may_cast or (chain.starts and expression.crosses is not None):
             if inner is None:
                 reason = self._why_not_start(owner, x)
             if inner or reason is None:
@@ -162,6 +164,7 @@ class Site(Producer):
                     if reason := check(call, operands):
                         break
                 else:
+                    call.casts = may_cast and call.norm is not None and self._feeds_linears(owner)
                     return call
             for place in chain.own:
                 outcomes[place] = reason
@@ -185,9 +188,13 @@ class Site(Producer):
         is_private = not maker or is_linear(children_of(owner).get(maker))
         return not same_on_recompute((self, maker), None if is_private else Reason.HOOKED)
 
+    def _feeds_linears(self, owner: nn.Module) -> bool:
+        is_private = are_linear(owner, self.expression.readers)
+        return not same_on_recompute((self, Reader), None if is_private else Reason.HOOKED)
+
     def finish(self, call: Deferred) -> Any:
         """Computes an open call: in one kernel, or else by the original code."""
-        if call.chain.places and (y := self.launch(call)) is not None:
+        if (call.chain.places or call.casts) and (y := self.launch(call)) is not None:
             return y
         if call.inner:
             call.inner.outer = None
@@ -197,14 +204,8 @@ class Site(Producer):
         chain, norm = call.chain, call.norm
         values = (*call.values, *(norm.parameters if norm else _NO_PARAMETERS), None)
         operands = _new(Operands, chain.operands(values))
-        casts = False
-        if any_autocast() and is_grad_enabled():
-            casts = norm is not None and norm.normalizer.wants_cast(call.x)
-            if operands.residual is not None and latest.thread.output:
-                x, residual = as_addend(operands.x), as_addend(operands.residual)
-                operands = _new(Operands, (x, *operands[1:3], residual, *operands[4:]))
-        variant = (chain, call.settings, call.is_private, casts)
-        plan, reason, _ = self.find_route((call, casts), operands, variant)
+        variant = (chain, call.settings, call.is_private, call.casts)
+        plan, reason, _ = self.find_route(call, operands, variant)
         # A checkpoint ends its recomputation by raising, so the outcome is noted first.
         for place in chain.own if reason else chain.places:
             self.outcomes[place] = reason
@@ -213,23 +214,28 @@ class Site(Producer):
         if norm:
             norm.normalizer.outcome = None
         results = plan.run(operands)
-        if casts or self.recompute:
+        if self.recompute:
             (norm.normalizer if norm else self).publish(plan, operands, results)
         call.close_inner(results.residual_out)
         return apply_views(call, results.y) if chain.views else results.y
 
-    def whole_axes(
-        self, subject: tuple[Deferred, bool], operands: Operands
-    ) -> Sequence[int] | None:
-        norm = subject[0].norm
+    def whole_axes(self, subject: Deferred, operands: Operands) -> Sequence[int] | None:
+        norm = subject.norm
         return norm.normalizer.whole_axes(None, operands) if norm else None
 
-    def plan(self, subject: tuple[Deferred, bool], operands: Sequence[TensorMetas]) -> Route:
-        call, casts = subject
+    def plan(self, subject: Deferred, operands: Sequence[TensorMetas]) -> Route:
+        call = subject
         lowering = Lowering(operands[0], call.settings, call.is_private)
         for step in call.chain.steps:
             step.op.lower(lowering, call, step.operands)
-        return Route(self.build(lowering.spec(self.kernel, casts), operands[0], lowering.exposed))
+        dtype = autocast_dtype(lowering.value.device.type)
+        if call.casts and dtype and lowering.value.dtype is torch.float32:
+            lowering.cast(dtype)
+        return Route(self.build(lowering.spec(), operands[0], lowering.exposed))
+
+
+def _is_fp32(value: object) -> bool:
+    return getattr(value, "dtype", None) is torch.float32
 
 
 def apply_views(call: Deferred, tensor: Tensor) -> Tensor:

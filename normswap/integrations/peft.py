@@ -27,12 +27,13 @@ def parts_of(module: nn.Module) -> Parts | None:
     state, children = vars(module), children_of(module)
     if "lora_A" not in children or state.get("lora_variant") or state.get("merged_adapters"):
         return None
-    if not getattr(type(module).forward, "__module__", "").startswith("peft.tuners.lora."):
+    forward = getattr(type(module).forward, "_normswap_original", type(module).forward)
+    if not getattr(forward, "__globals__", {}).get("__name__", "").startswith("peft.tuners.lora."):
         return None
-    a, b, dropouts = [
-        children_of(children[n]).values() for n in ("lora_A", "lora_B", "lora_dropout")
-    ]
-    return Parts([children["base_layer"], *a, *b], [*dropouts])
+    a, b, dropouts = [children_of(children[n]) for n in ("lora_A", "lora_B", "lora_dropout")]
+    names = [name for name in module.active_adapters if name in a]  # type: ignore[union-attr]
+    linears = [table[name] for name in names for table in (a, b)]
+    return Parts([children["base_layer"], *linears], [dropouts[name] for name in names])
 
 
 def saved_copies(module: nn.Module) -> list[nn.Module]:

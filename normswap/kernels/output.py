@@ -65,7 +65,6 @@ def quantize_backward(dys, ys, io, numbers, K: tl.constexpr):
 @helper
 def store_results(totals, ys, scale, io, strides, rows, first, numbers, K: tl.constexpr):
     store(io.residual_out, strides.residual_out, rows, first, totals, K)
-    store(io.copy, strides.copy, rows, first, ys, K)
     values = ()
     for i in tl.static_range(K.held):
         values += (ys[i] if K.scaling == "none" else quantize(ys[i], scale, numbers, K),)

@@ -147,7 +147,7 @@ class Folded:
 
     def problem(self) -> tiles.Problem:
         spec, views = self.spec, self.views
-        written = ("y", "copy", *[GRADIENTS[name] for name in PER if name in GRADIENTS])
+        written = ("y", *[GRADIENTS[name] for name in PER if name in GRADIENTS])
         written += () if self.backward else ("residual_out",)
         live = 1 + ("dresidual_out" in views if self.backward else "residual_out" in views)
         live += sum(stage.registers for stage in spec.stages)

@@ -31,8 +31,6 @@ def forward(spec: Spec, operands: TensorMetas, card: DeviceProperties) -> Descri
         result.rearranged["y"] = spec.layout
     if spec.residual_dtype:
         writes["residual_out"] = _writable(spec, x, operands["x"].order, spec.residual_dtype)
-    if spec.copy_dtype:
-        writes["copy"] = writes["y"]._replace(dtype=spec.copy_dtype)
     per_row = x._replace(shape=spec.row_shape(x.shape)).dense(None, torch.float32)
     if spec.statistics:
         dtype = torch.promote_types(spec.residual_dtype or x.dtype, torch.float32)

@@ -7,23 +7,22 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 
 from normswap.integrations.peft import is_installed
-from normswap.lora import peft
+from normswap.lora import peft, recognize
 from normswap.lora.layer import FusedLora
 from normswap.lora.reasons import LoraReason
 from normswap.patched import forwards
 from normswap.patched.feature import Feature
 from normswap.patched.method import Interceptor
 from normswap.patched.state import Norms, Row, State
-from normswap.reasons import Reason
-from normswap.recognize.modules import original_class
+from normswap.patched.subclass import is_swapped
+from normswap.reasons import Outcome, Reason, Unsupported
 
 
 class LoraState(Interceptor, FusedLora):
     kind, computes = "lora", "LoRA layer"
 
     def attach(self, module: nn.Module, norms: Norms) -> type[nn.Module] | None:
-        is_known = peft.has_known_forward(original_class(module))
-        return super().attach(module, norms) if is_known else None
+        return None if _why_never(module) else super().attach(module, norms)
 
     def intercept(
         self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
@@ -35,11 +34,24 @@ class LoraState(Interceptor, FusedLora):
 
     def rows(self, module: nn.Module) -> Iterator[Row]:
         reason = forwards.why_hidden(module, is_norm=False)
-        if not peft.has_known_forward(base := original_class(module)):
-            reason = LoraReason.OTHER_LORA_LAYER(f"{base.forward.__module__}.{base.__name__}")
+        if not is_swapped(module):
+            reason = _why_never(module) or Reason.NOT_FUSED
         has_run = not reason and self.outcome is not Reason.NOT_RUN
         backend = "triton" if self.is_on_triton else "pytorch"
         yield Row("", self.computes, self.outcome if has_run else reason, has_run, backend)
+
+
+def _why_never(layer: nn.Module) -> Outcome:
+    """Why this is no linear LoRA layer, whichever adapters are active."""
+    try:
+        if (name := peft.linear_adapter(layer)) is None:
+            return LoraReason.NOT_LINEAR
+        recognize.recognize(layer, name).solve_call(layer, recognize.example(name))
+    except Unsupported as error:
+        return error.fallback
+    except KeyError as error:
+        return LoraReason.OTHER_ATTRIBUTES(error)
+    return None
 
 
 class Lora(Feature):

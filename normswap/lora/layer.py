@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled, nn
 
 from normswap.layout import PLAIN_TYPES, TensorMeta, describe
 from normswap.lora import node, peft
 from normswap.lora.reasons import LoraReason
-from normswap.reasons import Fallback, Outcome, Reason
+from normswap.lora.recognize import AdapterFormula, Call, Dtypes, recognize
+from normswap.reasons import Fallback, Outcome, Reason, Unsupported
+from normswap.recognize.trust import replaced_dropout, replaced_linear
 from normswap.runtime import backend, latest
 from normswap.runtime.cache import LayoutCache
-from normswap.runtime.cached_cast import LINEAR_FORWARD, take_cast
 from normswap.runtime.modes import (
     autocast_dtype,
     blocking_mode_now,
@@ -25,25 +27,26 @@ from normswap.runtime.modes import (
     keeps_saved_tensors,
     same_on_recompute,
 )
-from normswap.runtime.recompute import Layout, Recomputation
+from normswap.runtime.recompute import Recomputation
 from normswap.spec import Kernel
 from normswap.torch_internals import (
+    autocast_cast,
     dispatch_mode_count,
     dispatch_modes,
     is_called_plainly,
-    lazy_clone,
+    is_selective_checkpoint,
     saved_tensor_handles,
     weight_and_bias,
+    without_modes,
 )
 
 if TYPE_CHECKING:
     from normswap.lora.plan import AdapterPlan
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_SKIPPED = (LINEAR_FORWARD, nn.Dropout.forward, F.linear, F.dropout)
-"""The functions that PEFT's code would call, as they were before anybody replaced them."""
 _CALL_BASE = Reason.NOT_PLAIN
 """In place of a plan, if the base layer's tensors stand in the way, or the result that it gave."""
+_VISIBLE = contextlib.nullcontext()
 
 _plans: defaultdict[object, LayoutCache[AdapterPlan | Fallback]] = defaultdict(LayoutCache)
 """By the adapter's shapes, so that a layer meets the plan that its sibling has just used."""
@@ -53,9 +56,11 @@ class FusedLora:
     """`outcome` is that of the latest call. A fused call may need no kernel of ours."""
 
     kernel: Kernel
+    recompute: bool
     outcome: Outcome = Reason.NOT_RUN
     is_on_triton = False
-    _was_watched = False
+    _formula: AdapterFormula | None = None
+    _latest_node: weakref.ref[Any] | None = None
 
     def run(self, layer: nn.Module, x: Any) -> Tensor | None:
         """The layer's result, or `None` if PEFT's code is to run."""
@@ -63,66 +68,65 @@ class FusedLora:
         if not isinstance(adapter, peft.Adapter):
             self.outcome = adapter
             return None
-        self.outcome = same_on_recompute(id(layer), _why_watched(adapter)) or _why_not(
-            x, self.kernel
-        )
-        if not adapter.is_disabled:
-            self._was_watched = bool(self.outcome)
-        elif self._was_watched and not is_grad_enabled():
-            # A reference pass must round as the policy's did, which ran PEFT's code.
-            self.outcome = self.outcome or Reason.ADAPTERS_DISABLED
+        reason = same_on_recompute(id(layer), _why_watched(adapter))
+        self.outcome = reason or _why_not(x, self.kernel)
         if self.outcome:
             return None
-        base, output, weight, addend = adapter.base, latest.unchanged(x), None, None
+        base, output, weight, addend = adapter.base, self._output(x), None, None
         if type(base) is nn.Linear:
             if not same_on_recompute(id(base), None if is_called_plainly(base) else Reason.HOOKED):
                 weight, addend = weight_and_bias(base)
-        plan = self._find(adapter, x, weight, addend, output)
+        plan = self._find(layer, adapter, x, weight, addend)
         if plan is _CALL_BASE:
-            plan, weight = self._find(adapter, x, None, None, output), None
+            plan, weight = self._find(layer, adapter, x, None, None), None
+        if output:
+            output.mark()
         if isinstance(plan, Fallback):
             self.outcome = plan
             return None
-        if weight is not None:
-            dtype = plan.layer.dtype
-            weight = (weight if weight.dtype is dtype else weight.to(dtype)).t()
-            addend = addend if addend is None or addend.dtype is dtype else addend.to(dtype)
         if adapter.is_disabled:
             self.outcome = Reason.ADAPTERS_DISABLED
-            if weight is None:
-                return None
-            return node.run_without_adapter(_cast(x, dtype, base), weight, addend)
+            return None if weight is None else node.run_without_adapter(plan, x, weight, addend)
         if weight is None:
-            addend, output = base(x), latest.unchanged(x)
+            addend, output = base(x), self._output(x)
             # PEFT reads the adapter after the base layer's hooks have run.
-            if isinstance(again := peft.active_adapter(layer), peft.Adapter):
-                adapter = again
-            is_tensor = type(addend) in PLAIN_TYPES
-            if not is_tensor or isinstance(
-                plan := self._find(adapter, x, None, addend, output), Fallback
-            ):
-                self.outcome = Reason.NOT_PLAIN
-                return peft.add_adapter(adapter, x, addend)
-        return self._fuse(plan, adapter, x, weight, addend, output)
+            adapter, plan = peft.active_adapter(layer), Reason.NOT_PLAIN
+            if isinstance(adapter, peft.Adapter) and type(addend) in PLAIN_TYPES:
+                plan = self._find(layer, adapter, x, None, addend)
+            if isinstance(adapter, Fallback) or isinstance(plan, Fallback):
+                self.outcome = adapter if isinstance(adapter, Fallback) else Reason.NOT_PLAIN
+                return peft.finish(layer, x, addend)
+        y, mask = self._fuse(plan, adapter, x, weight, addend, output is not None)
+        if output and output.recomputation and y.grad_fn:
+            output.mark()
+            _drop_inputs(y, x, output.recomputation, plan, mask)
+        return y
+
+    def _output(self, x: Tensor) -> latest.Output | None:
+        """The record of `x`, if `recompute=True` can make it again."""
+        output = latest.unchanged() if self.recompute else None
+        return output if output and output() is x else None
 
     def _find(
-        self, adapter: peft.Adapter, x: Tensor, weight: Any, addend: Any, output: Any
+        self, layer: nn.Module, adapter: peft.Adapter, x: Tensor, weight: Any, addend: Any
     ) -> AdapterPlan | Fallback:
-        _, a, b, scale, p, _, _, casts_input, casts_result = adapter
+        name, _, a, b, scale, p, _, _ = adapter
         if type(a) not in PLAIN_TYPES or type(b) not in PLAIN_TYPES:
             return Reason.ADAPTER_NOT_PLAIN
+        if (formula := self._formula) is None or formula.holds(layer) is None:
+            formula = self._formula = recognize(layer, name)
         tensors, plans = (x, weight, addend, a, b), _plans[a.shape, b.shape]
         autocast = autocast_dtype(device_type(x))
-        context = (scale, p, casts_input, casts_result, autocast, self.kernel)
+        context = (formula, name, scale, p, autocast, torch.is_autocast_enabled(), self.kernel)
         if (found := plans.get(tensors, context)) is None:
             if (metas := describe(tensors)) is None:
-                found = _CALL_BASE if describe((a, b)) else Reason.ADAPTER_NOT_PLAIN
-            else:
-                found = _plan(adapter, metas, autocast, self.kernel)
-                plans.put(tensors, metas, context, found)
-        if output:
-            # Asking for the address of `x` clears its mark.
-            lazy_clone(output.alias)
+                return _CALL_BASE if describe((a, b)) else Reason.ADAPTER_NOT_PLAIN
+            try:
+                solve = functools.partial(formula.solve_call, layer)
+                found = _plan(adapter, solve, metas, autocast, self.kernel)
+            except Unsupported as error:
+                found = error.fallback
+            plans.put(tensors, metas, context, found)
         return found
 
     def _fuse(
@@ -132,38 +136,59 @@ class FusedLora:
         x: Tensor,
         weight: Tensor | None,
         addend: Tensor | None,
-        output: latest.Output | None,
-    ) -> Tensor:
-        a, b = adapter.a, adapter.b
-        given = _cast(x, plan.layer.given, adapter.parts[0]).contiguous()
-        recomputation = output.recomputation if output else None
-        if recomputation and not recomputation.replaces(given):
-            recomputation = None
-        keeps = keeps_saved_tensors()
-        down = plan.down(x, given, a, b, keeps, keeps and a.requires_grad and not recomputation)
-        if output:
-            lazy_clone(output.alias)
-        self.is_on_triton = down[3]
-        y = node.run(plan, down, given, weight, addend, a, b)
-        if recomputation and y.grad_fn:
-            _drop_inputs(y, given, recomputation, plan, down[2])
-        return y
+        is_recomputed: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The result, and the dropout's mask."""
+        a, b, dtype = adapter.a, adapter.b, plan.layer.dtype
+        # A selective checkpoint gets to see the draw and the wide matmul, and nothing else.
+        is_selective = bool(dispatch_mode_count())
+        drawn = plan.dropout.in_pytorch(x) if is_selective and plan.dropout else None
+        shared = None
+        with without_modes() if is_selective else _VISIBLE:
+            if self._is_repeated():
+                shared = [_shared_cast(t, plan.layer.adapter_dtype).detach() for t in (a, b)]
+            if weight is not None:
+                if weight.dtype is not dtype:
+                    is_trained = weight.requires_grad and is_grad_enabled()
+                    weight = autocast_cast(weight) if is_trained else weight.to(dtype)
+                weight = weight.t()
+                addend = addend if addend is None or addend.dtype is dtype else addend.to(dtype)
+            given = (x if x.dtype is plan.layer.given else x.to(plan.layer.given)).contiguous()
+            keeps = keeps_saved_tensors()
+            needs_rows = keeps and a.requires_grad and not is_recomputed
+            values = shared or (a, b)
+            down = plan.down(x, given, values[0], values[1], keeps, needs_rows, drawn)
+            self.is_on_triton = down[3]
+            y = node.record(plan, down, shared, given, weight, addend, a, b)
+        if (recorded := y.grad_fn) is not None:
+            self._latest_node = weakref.ref(recorded)
+        node.fill(y, plan, down[0], given, weight, addend, is_selective)
+        return y, down[2]
+
+    def _is_repeated(self) -> bool:
+        """Whether an earlier call waits for its backward. In a loop, calls share their weights."""
+        if not is_grad_enabled():
+            return False
+        earlier: Any = self._latest_node and self._latest_node()
+        reason = LoraReason.REPEATED if earlier is not None and earlier.is_pending else None
+        return same_on_recompute(self, reason) is not None
+
+
+def _shared_cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return weight if weight.dtype is dtype else autocast_cast(weight)
 
 
 def _why_watched(adapter: peft.Adapter) -> Outcome:
     """What would have to see the calls that we skip."""
     if reason := blocking_mode_now():
         return reason
-    if dispatch_mode_count():
-        # FLOP counters and selective checkpoints know a linear layer by its operator.
-        return Reason.MODE(type(dispatch_modes()[0]).__name__)
+    for mode in dispatch_modes() if dispatch_mode_count() else ():
+        if not is_selective_checkpoint(mode):
+            # A FLOP counter knows a linear layer by its operator.
+            return Reason.MODE(type(mode).__name__)
     if not is_called_plainly(*adapter.parts):
         return LoraReason.ADAPTER_HOOKED
-    if (now := (nn.Linear.forward, nn.Dropout.forward, F.linear, F.dropout)) == _SKIPPED:
-        return None
-    return Reason.REPLACED(
-        next(a for a, b in zip(_SKIPPED, now, strict=True) if a is not b).__qualname__
-    )
+    return replaced_linear() or replaced_dropout()
 
 
 def _why_not(x: Any, kernel: Kernel) -> Outcome:
@@ -175,7 +200,11 @@ def _why_not(x: Any, kernel: Kernel) -> Outcome:
 
 
 def _plan(
-    adapter: peft.Adapter, metas: Sequence[Any], autocast: torch.dtype | None, kernel: Kernel
+    adapter: peft.Adapter,
+    solve: Callable[[Call], Dtypes],
+    metas: Sequence[Any],
+    autocast: torch.dtype | None,
+    kernel: Kernel,
 ) -> AdapterPlan | Fallback:
     # This imports Triton.
     from normswap.lora.plan import LayerMeta, plan_for
@@ -195,30 +224,25 @@ def _plan(
         return Reason.NO_DATA
     if x.shape[-1:] != a.shape[1:] or b.shape[1:] != a.shape[:1]:
         return Reason.SHAPES(x.shape, a.shape)
-    dropout_dtype, adapter_dtype = adapter.input_dtype(x.dtype), computed_in(a.dtype)
-    if not (computed_in(dropout_dtype) is adapter_dtype is computed_in(b.dtype)):
-        return LoraReason.ADAPTER_DTYPES
-    dtype = given = computed_in(x.dtype)
+    given = base = computed_in(x.dtype)
     if weight:
         shapes = [(weight, (b.shape[0], a.shape[1])), (addend, b.shape[:1])]
         for meta, shape in shapes[: 1 + bool(addend)]:
-            if not is_plain(meta) or (computed_in(meta.dtype), meta.shape) != (dtype, shape):
+            if not is_plain(meta) or (computed_in(meta.dtype), meta.shape) != (given, shape):
                 return _CALL_BASE
-        addend = addend and (addend if addend.dtype is dtype else addend.dense(dtype=dtype))
+        addend = addend and (addend if addend.dtype is given else addend.dense(dtype=given))
     elif addend:
         if not is_plain(addend) or addend.shape != (*x.shape[:-1], b.shape[0]):
             return _CALL_BASE
-        dtype = adapter.result_dtype(addend.dtype, adapter_dtype)
-    settings = float(adapter.scale), adapter.p, given, dropout_dtype, adapter_dtype, dtype, kernel
+        base = addend.dtype
+    scale, adapter_dtype = float(adapter.scale), computed_in(a.dtype)
+    dtypes = solve(Call(adapter.name, scale, x, a.dtype, base, adapter_dtype))
+    if not (computed_in(dtypes.dropout) is adapter_dtype is computed_in(b.dtype)):
+        return LoraReason.ADAPTER_DTYPES
+    if weight and dtypes.result is not given:
+        return _CALL_BASE
+    settings = scale, adapter.p, given, dtypes.dropout, adapter_dtype, dtypes.result, kernel
     return plan_for(LayerMeta(x, addend, a, b, *settings))
-
-
-def _cast(x: Tensor, dtype: torch.dtype, linear: nn.Module) -> Tensor:
-    """`x.to(dtype)`, which the norm that made `x` may have written already."""
-    if x.dtype is dtype:
-        return x
-    cached = take_cast(linear, (x,))
-    return x.to(dtype) if cached is None else cached
 
 
 def _drop_inputs(
@@ -226,15 +250,10 @@ def _drop_inputs(
 ) -> None:
     """`recompute=True`: the node keeps the mask, and gets `x` from the kernel that made it."""
 
-    def dropped(layout: Layout) -> Tensor:
-        again, dtype = recomputation.unpack(layout), plan.layer.adapter_dtype
-        return again.to(dtype) if mask is None else plan.mask(mask).apply(again, dtype)
+    def dropped(again: Tensor) -> Tensor:
+        return again if mask is None else plan.mask(mask).apply(again, plan.layer.adapter_dtype)
 
     saved, handles = y.grad_fn.saved_tensors, saved_tensor_handles(y.grad_fn)
-    for place, unpack in zip(node.SAVED_INPUTS, (dropped, recomputation.unpack), strict=True):
+    for place, then in zip(node.SAVED_INPUTS, (dropped, None), strict=True):
         if saved[place] is not None:
-            handles[place].register_hooks(functools.partial(_kept, recomputation.pack(x)), unpack)
-
-
-def _kept(layout: Layout, saved: Tensor) -> Layout:
-    return layout
+            recomputation.drop(x, saved[place], handles[place], then)

@@ -10,6 +10,7 @@ and `addend` is the bias. Without a `weight`, `addend` is that layer's whole res
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,82 +18,141 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
 from normswap.layout import describe
-from normswap.torch_internals import direct_apply, dispatch_mode_count, dual_level, set_grad_enabled
+from normswap.lora.selective import as_matmul
+from normswap.torch_internals import (
+    direct_apply,
+    dispatch_mode_count,
+    dual_level,
+    saved_tensor_hooks,
+    set_grad_enabled,
+    without_modes,
+)
 
 if TYPE_CHECKING:
     from normswap.lora.plan import AdapterPlan, Down
 
-SAVED_INPUTS = (0, 4)
+SAVED_INPUTS = (0, 3)
 """Where `dropped` and `x` lie among the node's saved tensors."""
 
 
-def run(
+def record(
+    plan: AdapterPlan, down: Down, shared: Sequence[Tensor] | None, *operands: Tensor | None
+) -> Tensor:
+    """The result, with its node but not yet its values. `operands` are `x, weight, addend, a, b`.
+
+    A checkpoint's recomputation stops once all is saved, so its last layer never gets to `fill`.
+    With `shared`, the node keeps those casts of `a` and `b` instead of its own.
+    """
+    y = plan.new_y()
+    return _apply((plan, y, down, shared), *operands)[0] if is_grad_enabled() else y
+
+
+def fill(
+    y: Tensor,
     plan: AdapterPlan,
-    down: Down,
+    factors: Tensor,
     x: Tensor,
     weight: Tensor | None,
     addend: Tensor | None,
-    a: Tensor,
-    b: Tensor,
-) -> Tensor:
-    y = plan.new_y()
-    # A checkpoint's second run stops once all is saved. With the node made first, the last layer
-    # in a checkpoint never gets to its wide matmul.
-    if records := is_grad_enabled():
-        y = _apply((plan, y, down), x, weight, addend, a, b)[0]
-        set_grad_enabled(False)
+    is_selective: bool = False,
+) -> None:
+    records = is_grad_enabled()
+    set_grad_enabled(False)
     try:
-        if weight is None:
-            plan.up(y, down[0], addend)
+        if is_selective:
+            _fill_selectively(y, plan, factors, x, weight, addend)
+        elif weight is None:
+            plan.up(y, factors, addend)
         elif addend is None:
-            plan.up(y, down[0], None)
+            plan.up(y, factors, None)
             y.view(plan.rows, -1).addmm_(x.view(plan.rows, -1), weight)
         else:
             torch.addmm(addend, x.view(plan.rows, -1), weight, out=y.view(plan.rows, -1))
-            plan.up(y, down[0], y)
+            plan.up(y, factors, y)
     finally:
         set_grad_enabled(records)
-    return y
 
 
-def run_without_adapter(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """What `run` gives while `b` is zero. `F.linear` may pick a kernel that rounds otherwise."""
-    shape = (*x.shape[:-1], weight.shape[1])
-    rows = x.contiguous().view(-1, x.shape[-1])
+def _fill_selectively(
+    y: Tensor, plan: AdapterPlan, factors: Tensor, x: Tensor, weight: Any, addend: Tensor | None
+) -> None:
+    """The policy gets a tensor of its own, because the caller is free to write to `y`."""
+
+    def compute() -> Tensor:
+        fill(result := plan.new_y(), plan, factors, x, weight, addend)
+        return result.view(plan.rows, -1)
+
+    with without_modes():
+        if weight is None:
+            return fill(y, plan, factors, x, None, addend)
+        rows = x.view(plan.rows, -1)
+    result = as_matmul(compute, rows, weight, addend)
+    with without_modes():
+        y.view(plan.rows, -1).copy_(result)
+
+
+def run_without_adapter(
+    plan: AdapterPlan, x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    """The layer's bits while `b` is zero. `F.linear` may pick a kernel that rounds otherwise."""
+    dtype, shape = plan.layer.dtype, (*x.shape[:-1], plan.out)
+    rows, weight = x.to(dtype).contiguous().view(plan.rows, -1), weight.to(dtype).t()
     if bias is not None:
-        return torch.addmm(bias, rows, weight).view(shape)
-    y = x.new_zeros(shape)
-    y.view(-1, shape[-1]).addmm_(rows, weight)
+        return torch.addmm(bias.to(dtype), rows, weight).view(shape)
+    if dispatch_mode_count():
+        # A selective checkpoint may keep the zeros, which must then stay zeros.
+        return torch.addmm(rows.new_zeros((plan.rows, plan.out)), rows, weight).view(shape)
+    y = rows.new_zeros(shape)
+    y.view(plan.rows, -1).addmm_(rows, weight)
     return y
 
 
 class _Node(torch.autograd.Function):
-    """It returns `dropped` and the factors too, so that a double backward can pass through them."""
+    """It returns `dropped` and the factors too, so that a double backward can pass through them.
+
+    The factors are one tensor, or three pieces if other calls share those of `a` and `b`.
+    """
 
     @staticmethod
-    def forward(ctx: Any, computed: tuple[AdapterPlan, Tensor, Down], *operands: Any) -> Any:
-        ctx.plan, y, (factors, dropped, mask, _) = computed
-        _, for_x, for_weight, _, for_a, for_b = ctx.needs_input_grad
-        ctx.save_for_backward(
-            dropped if for_a else None,
-            factors if for_x or for_a or for_b else None,
-            mask if for_x else None,
-            operands[1] if for_x else None,
-            operands[0] if for_weight else None,
+    def forward(ctx: Any, computed: tuple[AdapterPlan, Tensor, Down, Any], *operands: Any) -> Any:
+        plan, y, (factors, dropped, mask, _), shared = computed
+        (x, weight, _, a, b), (_, for_x, for_weight, _, for_a, for_b) = (
+            operands,
+            ctx.needs_input_grad,
         )
+        pieces: tuple[Tensor, ...] = (factors,)
+        if shared:
+            # What no gradient needs is not kept, so its owner is free to change it.
+            needs = zip(shared, (for_x, for_x or for_a), strict=True)
+            a, b = [t if is_needed else t.new_zeros(()).expand_as(t) for t, is_needed in needs]
+            pieces = a, b.t(), plan.split(factors)[2].clone()
+        saved = [dropped if for_a else None, mask if for_x else None, weight if for_x else None]
+        saved += [x if for_weight else None, *(pieces if for_x or for_a or for_b else ())]
+        ctx.plan, ctx.pieces, ctx.is_pending = plan, len(saved) - 4, True
+        if a.dtype is factors.dtype and not shared and saved_tensor_hooks(True) is None:
+            # PEFT saves the weights themselves, so autograd raises if they change in between.
+            saved += [a if for_x else None, b if for_x or for_a else None]
+        ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
-        return y, dropped, factors
+        return y, dropped, *pieces
 
     @staticmethod
-    def backward(ctx: Any, dy: Any, ddropped: Tensor | None, dfactors: Tensor | None) -> Any:
-        plan, saved = ctx.plan, ctx.saved_tensors
+    def backward(ctx: Any, dy: Any, ddropped: Tensor | None, *dpieces: Tensor | None) -> Any:
+        plan, (dropped, mask, weight, x, *rest) = ctx.plan, ctx.saved_tensors
         _, for_x, for_weight, for_addend, for_a, for_b = ctx.needs_input_grad
-        (factors, _, weight, x), wanted = saved[1:], (for_x, for_a, for_b)
+        factors, dfactors, wanted = (
+            rest[0] if ctx.pieces else None,
+            dpieces[0],
+            (for_x, for_a, for_b),
+        )
+        if ctx.pieces > 1:
+            factors, dfactors = _joined(rest, rest), _joined(dpieces, rest)
+        ctx.is_pending = False
         is_watched = (
             is_compiling() or is_grad_enabled() or dispatch_mode_count() or dual_level() >= 0
         )
         is_usual = not is_watched and dy is not None and ddropped is None and dfactors is None
-        given = (dy, saved[0], factors, saved[2])
+        given: tuple[Any, Any, Any, Any] = (dy, dropped, factors, mask)
         dx: Any
         if factors is None:
             dx = da = db = None
@@ -116,6 +176,14 @@ class _Node(torch.autograd.Function):
 
 
 _apply = direct_apply(_Node)
+
+
+def _joined(pieces: Sequence[Tensor | None], like: Sequence[Tensor]) -> Tensor | None:
+    """The factors or their gradient, with zeros for a missing piece."""
+    if all(piece is None for piece in pieces):
+        return None
+    pairs = zip(pieces, like, strict=True)
+    return torch.cat([(torch.zeros_like(t) if p is None else p).flatten() for p, t in pairs])
 
 
 def _plus(first: Tensor | None, second: Tensor) -> Tensor:

@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from normswap.lora.reasons import LoraReason
 from normswap.reasons import Fallback, Reason
-from normswap.torch_internals import children_of, weight_and_bias
+from normswap.recognize.guard import ROOT
+from normswap.recognize.modules import original_class
+from normswap.torch_internals import CHILDREN, children_of, stored_as, weight_and_bias
 
-_PLAIN, _BITSANDBYTES = "peft.tuners.lora.layer", "peft.tuners.lora.bnb"
-_CASTS = "peft.tuners.tuners_utils"
-_KNOWN_FORWARDS = {
-    (_PLAIN, "Linear.forward"),
-    (_BITSANDBYTES, "Linear4bit.forward"),
-    (_BITSANDBYTES, "Linear8bitLt.forward"),
-}
-"""Those that `Adapter` describes."""
+_TABLES = {"a": "lora_A", "b": "lora_B", "dropout": "lora_dropout"}
 
 
 def is_lora_layer(module: nn.Module) -> bool:
-    lora = sys.modules.get(_PLAIN)
+    lora = sys.modules.get("peft.tuners.lora.layer")
     return lora is not None and isinstance(module, lora.LoraLayer)
 
 
@@ -33,21 +28,20 @@ def is_adaptable(module: object) -> bool:
     return isinstance(module, nn.Linear | conv1d)
 
 
-def has_known_forward(cls: Any) -> bool:
-    """A wrapper may copy a function's names, but not its globals."""
-    home = getattr(cls.forward, "__globals__", {}).get("__name__")
-    return (home, getattr(cls.forward, "__qualname__", "")) in _KNOWN_FORWARDS
+def linear_adapter(layer: nn.Module) -> str | None:
+    """The name of an adapter that is made of linear layers, if the layer has one."""
+    downs = children_of(children_of(layer)["lora_A"])
+    return next((name for name, a in downs.items() if isinstance(a, nn.Linear)), None)
 
 
 class Adapter(NamedTuple):
-    """What a layer computes now: `base(x) + dropout(x, p) @ a.T @ b.T * scale`.
+    """The operands of `base(x) + dropout(x, p) @ a.T @ b.T * scale`, as they are now.
 
     Attributes:
         parts: the modules of `a`, of `b` and of the dropout.
-        casts_input: PEFT converts the input to the dtype of `a` before the dropout.
-        casts_result: it converts the sum to the dtype of the base layer's result.
     """
 
+    name: str
     base: nn.Module
     a: Tensor
     b: Tensor
@@ -55,18 +49,17 @@ class Adapter(NamedTuple):
     p: float
     parts: tuple[nn.Module, nn.Module, nn.Module]
     is_disabled: bool
-    casts_input: bool
-    casts_result: bool
-
-    def input_dtype(self, given: torch.dtype) -> torch.dtype:
-        return self.a.dtype if self.casts_input else given
-
-    def result_dtype(self, base: torch.dtype, own: torch.dtype) -> torch.dtype:
-        return base if self.casts_result else torch.promote_types(base, own)
 
 
 def active_adapter(layer: Any) -> Adapter | Fallback:
-    """The one plain adapter of a layer with a known forward, or why there is none."""
+    """The one plain adapter of a layer, or why there is none."""
+    try:
+        return _read_adapter(layer)
+    except (AttributeError, KeyError) as error:
+        return LoraReason.OTHER_ATTRIBUTES(error)
+
+
+def _read_adapter(layer: Any) -> Adapter | Fallback:
     children = children_of(layer)
     downs = children_of(children["lora_A"])
     names = [name for name in layer.active_adapters if name in downs]
@@ -87,17 +80,45 @@ def active_adapter(layer: Any) -> Adapter | Fallback:
         p = dropout.p if dropout.training else 0.0
     elif type(dropout) is not nn.Identity:
         return LoraReason.LORA_DROPOUT
-    if getattr(layer._cast_input_dtype, "__module__", None) != _CASTS:
-        return Reason.REPLACED("_cast_input_dtype")
-    # The layers for bitsandbytes leave their casts to CUDA's autocast, if that is on.
-    casts = type(layer).forward.__module__ != _BITSANDBYTES or not torch.is_autocast_enabled()
-    casts_input = casts and getattr(layer, "cast_input_dtype_enabled", True)
-    base, parts, is_disabled = children["base_layer"], (a, b, dropout), layer.disable_adapters
-    return Adapter(base, down, up, scale, p, parts, is_disabled, casts_input, casts)
+    base, parts = children["base_layer"], (a, b, dropout)
+    return Adapter(name, base, down, up, scale, p, parts, layer.disable_adapters)
 
 
-def add_adapter(adapter: Adapter, x: Tensor, result: Tensor) -> Tensor:
-    """The rest of PEFT's forward, once the base layer has given its `result`."""
-    a, b, dropout = adapter.parts
-    total = result + b(a(dropout(x.to(adapter.input_dtype(x.dtype))))) * adapter.scale
-    return total.to(result.dtype) if adapter.casts_result else total
+class StandIn:
+    """Takes a module's place: `run` takes its calls, and `module()` has its other attributes."""
+
+    def __init__(self, run: Callable[..., Any], module: Callable[[], Any], **own: object) -> None:
+        vars(self).update(own, _run=run, _module=module)
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        return self._run(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module(), name)
+
+
+def sandbox_values(
+    layer: nn.Module,
+    name: str,
+    scale: float,
+    is_disabled: bool,
+    stand_ins: Mapping[str, Callable[[nn.Module, str], StandIn]],
+) -> dict[str, object]:
+    """What `active_adapter` reads, by its expression, with a stand-in for each part."""
+    state: dict[str, object] = {"active_adapters": [name], "scaling": {name: scale}}
+    state |= {"merged": False, "lora_variant": {}, "disable_adapters": is_disabled}
+    values = {f"{ROOT}.{attribute}": value for attribute, value in state.items()}
+    source = ROOT + stored_as(layer, "base_layer")
+    values[source] = stand_ins["base"](children_of(layer)["base_layer"], source)
+    for part, attribute in _TABLES.items():
+        source, table = ROOT + stored_as(layer, attribute), children_of(layer)[attribute]
+        values[source] = {name: stand_ins[part](table[name], f"{source}[{name!r}]")}
+    return values
+
+
+def finish(layer: nn.Module, x: Tensor, base_result: object) -> Tensor:
+    """Runs PEFT's own `forward`, whose base layer has been called already."""
+    children, twin = children_of(layer), object.__new__(original_class(layer))
+    base = StandIn(lambda x: base_result, lambda: children["base_layer"])
+    vars(twin).update(vars(layer) | {CHILDREN: children | {"base_layer": base}})
+    return type(twin).forward(twin, x)

@@ -29,6 +29,8 @@ Down = tuple[Tensor, Tensor | None, Tensor | None, bool]
 
 None has a gradient. The last two tensors may be unwritten, if the call did not need them.
 """
+Drawn = tuple[Tensor, Tensor]
+"""`dropout(x)` and the mask's data."""
 Backward = Callable[..., tuple[Tensor | None, Tensor | None, Tensor | None]]
 
 
@@ -99,20 +101,31 @@ class AdapterPlan:
         return Mask(data, self.dropout.scale, self.layer.kernel)
 
     def down(
-        self, x: Tensor, given: Tensor, a: Tensor, b: Tensor, needs_mask: bool, needs_rows: bool
+        self,
+        x: Tensor,
+        given: Tensor,
+        a: Tensor,
+        b: Tensor,
+        needs_mask: bool,
+        needs_rows: bool,
+        drawn: Drawn | None,
     ) -> Down:
-        """`given` is the cast of `x`."""
-        own_a, own_b, low = self.split(factors := self.new_factors())
-        own_a.copy_(a.detach())
-        own_b.copy_(b.detach().t())
-        drawn = mask = None
+        """`given` is the cast of `x`, and `drawn` its dropout if PyTorch has drawn that already."""
+        own_a, _, low = self.split(factors := self._factors_of(a, b))
+        ours = mask = None
         if self.dropout:
-            drawn = self.dropout.on_triton(x, None, needs_mask)
-            dropped, mask = drawn or self.dropout.in_pytorch(x)
+            ours = None if drawn else self.dropout.on_triton(x, None, needs_mask)
+            dropped, mask = drawn or ours or self.dropout.in_pytorch(x)
         else:
             dropped = given.detach().to(self.layer.adapter_dtype, copy=needs_rows and self.copies)
         torch.mm(dropped.reshape(self.rows, -1), own_a.t(), out=low)
-        return factors, dropped, mask, drawn is not None
+        return factors, dropped, mask, ours is not None
+
+    def _factors_of(self, a: Tensor, b: Tensor) -> Tensor:
+        own_a, own_b, _ = self.split(factors := self.new_factors())
+        own_a.copy_(a.detach())
+        own_b.copy_(b.detach().t())
+        return factors
 
     def up(self, y: Tensor, factors: Tensor, addend: Tensor | None) -> None:
         """Writes `addend + low @ b.T * scale`. The addend has the shape of `y`, or is `y`."""
@@ -170,16 +183,26 @@ class KernelPlan(AdapterPlan):
         return self._bind(launches.down, *sizes, adapter_dtype, adapter_dtype, False, copies, scale)
 
     def down(
-        self, x: Tensor, given: Tensor, a: Tensor, b: Tensor, needs_mask: bool, needs_rows: bool
+        self,
+        x: Tensor,
+        given: Tensor,
+        a: Tensor,
+        b: Tensor,
+        needs_mask: bool,
+        needs_rows: bool,
+        drawn: Drawn | None,
     ) -> Down:
-        self._cast((a, b, factors := self.new_factors()))
+        if a.dtype is self.layer.a.dtype and b.dtype is self.layer.b.dtype:
+            self._cast((a, b, factors := self.new_factors()))
+        else:
+            factors = self._factors_of(a, b)
         mask, copies = None, False
         if not self.dropout:
             copies = needs_rows and self.copies
-        elif drawn := self.dropout.on_triton(x, factors, needs_mask, needs_rows):
-            return factors, *drawn, True
+        elif not drawn and (ours := self.dropout.on_triton(x, factors, needs_mask, needs_rows)):
+            return factors, *ours, True
         else:
-            given, mask = self.dropout.in_pytorch(x)
+            given, mask = drawn or self.dropout.in_pytorch(x)
         if copies not in self._downs:
             self._downs[copies] = self._bind_down(self.width, (0, self.low_at), copies, 1.0)
         dropped = self._new_rows() if copies else given.detach()

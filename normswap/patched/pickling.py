@@ -1,4 +1,4 @@
-"""The one function that a pickle of a patched model names.
+"""The function that a pickle of a patched model names.
 
 Such a pickle holds the stock classes and plain settings. Loading it, like copying the model,
 swaps each module again.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import nn
 
@@ -13,9 +13,6 @@ from normswap.patched.options import Rule
 from normswap.patched.pickling import RESTORERS, restore
 from normswap.reasons import Outcome
 from normswap.spec import Kernel
-
-if TYPE_CHECKING:
-    from normswap.swap.consumers import Scope
 
 Norms = Mapping[nn.Module, Role]
 """The modules that are norms on our kernels."""
@@ -47,7 +44,6 @@ class State:
         computes: the report's name for a module that a feature takes over.
         rules: the `exclude` that this module was patched with, to cover what is added to it later.
         excluded: the rule that covers this module.
-        scope: joins the norms beneath it to the linear layers that read them.
         block: what was found in its methods, if they are rewritten.
     """
 
@@ -55,7 +51,6 @@ class State:
     computes: ClassVar[str] = ""
     rules: tuple[Rule, ...] = ()
     excluded: str = ""
-    scope: Scope | None = None
     block: object = None
 
     def __init__(self, kernel: Kernel, recompute: bool) -> None:
@@ -76,7 +71,7 @@ class State:
         return iter(())
 
     def settings(self) -> dict[str, Any]:
-        own = {"rules": self.rules, "excluded": self.excluded, "scope": self.scope}
+        own = {"rules": self.rules, "excluded": self.excluded}
         return {"kernel": self.kernel.value, "recompute": self.recompute, **own}
 
     @classmethod

@@ -29,6 +29,7 @@ class Formula:
 
     Attributes:
         check: takes the code's root object. It returns what `fetch` names, or `None`.
+        holds: the same without reading those, which may run a parametrisation.
         routes: the callers' cached routes.
     """
 
@@ -36,7 +37,7 @@ class Formula:
 
     def __init__(self) -> None:
         self.guard = Guard()
-        self.check = self.guard.compile()
+        self.check = self.holds = self.guard.compile()
         self.routes: dict[Hashable, Any] = {}
         self._solved: dict[Hashable, Any] = {}
 
@@ -61,7 +62,7 @@ class Formula:
             return record(forward, inputs, grammar, count)
         finally:
             if len(self.guard) > before:
-                self.check = self.guard.compile(self.fetch)
+                self.check, self.holds = self.guard.compile(self.fetch), self.guard.compile()
 
     def solved(self, key: Hashable, solve: Callable[[], T]) -> T:
         """`solve()`, remembered along with its refusal."""
@@ -98,7 +99,7 @@ def find(
 ) -> F:
     """The formula among `known` that holds for `root`, or a new one."""
     for formula in known:
-        if fits(formula) and formula.check(root) is not None:
+        if fits(formula) and formula.holds(root) is not None:
             return formula
     known[:] = [formula := make(), *known[: _FORMULAS_PER_KIND - 1]]
     return formula

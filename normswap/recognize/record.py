@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from normswap.layout import TensorMetas, memory_order
 from normswap.reasons import Reason, Unsupported
+from normswap.recognize.quiet import no_warnings
 from normswap.reference import default_rms_eps
 from normswap.torch_internals import TorchDispatchMode, unobserved
 
@@ -56,6 +57,7 @@ ACTIVATION = Grammar(
     "activation", _ARITHMETIC | ACTIVATIONS | {"_to_copy", "clone", "alias", "detach"}
 )
 GATE = Grammar("gate", ACTIVATION.operators | _MOVES | {*_CUTS, "clamp", "clamp_max"})
+ARITHMETIC = Grammar("sum", _ARITHMETIC | {"_to_copy", "clone", "alias", "detach"})
 ROTATION = Grammar("rotation", _LINEAR | _MOVES | {*_CUTS, "cat", "stack", "repeat", "sum"})
 
 FOREIGN_TENSOR = "it reads a tensor that is neither its input, weight nor bias"
@@ -220,7 +222,7 @@ def record(
         # Nothing is differentiated here, and a graph that held its tensors would never be freed.
         note = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(_memory(t)), _never)
         try:
-            with note, _Watcher(recorder, grad_enabled), recorder:
+            with no_warnings(), note, _Watcher(recorder, grad_enabled), recorder:
                 output = forward(dict(tensors))
         except Exception as error:
             if recorder.refusal or isinstance(error, Refusal):

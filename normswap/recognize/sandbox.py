@@ -33,7 +33,7 @@ class Sandbox:
     """One run. `given` replaces what the code would find at expressions such as `m.weight`."""
 
     def __init__(self, root: object, guard: Guard, given: Mapping[str, object]) -> None:
-        self.root, self.guard, self.given = root, guard, given
+        self.root, self.guard, self.given = root, guard, dict(given)
         self._refusal: Refusal | None = None
         self._admitted: dict[int, _Proxy] = {}
         self._unchanged: list[Callable[[], bool]] = []

@@ -10,6 +10,7 @@ from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 
 from normswap.reasons import Outcome, Reason
 from normswap.torch_internals import (
+    VITAL,
     checkpoint_of,
     dispatch_mode_count,
     dispatch_modes,
@@ -20,6 +21,7 @@ from normswap.torch_internals import (
     is_harmless_mode,
     jit_tracing,
     saved_tensor_hooks,
+    sees_checkpoints,
 )
 
 _LOG = "_normswap_decisions"
@@ -48,6 +50,8 @@ def blocking_mode() -> Outcome:
 
 
 def blocking_mode_now() -> Outcome:
+    if VITAL:
+        return Reason.INTERNALS(VITAL[0])
     if functorch_active() or jit_tracing() or dual_level() >= 0:
         return Reason.TRANSFORMED
     if is_inference_mode_enabled() and is_grad_enabled():
@@ -70,15 +74,16 @@ def keeps_saved_tensors() -> bool:
     return not checkpoint or checkpoint.is_recomputing
 
 
-def same_on_recompute(decision: Hashable, reason: Outcome, unseen: Outcome = None) -> Outcome:
+def same_on_recompute(decision: Hashable, reason: Outcome) -> Outcome:
     """`reason`, but in a checkpoint's recomputation, what its first run had at this point.
 
     Both runs must save the same tensors, also if a hook or a mode has come or gone in between.
-    `unseen` is the answer if the first run never came here.
     """
     if (hooks := saved_tensor_hooks(True)) is None:
         return reason
     if (run := getattr(hooks[0], _LOG, None)) is None:
+        if not sees_checkpoints():
+            return Reason.INTERNALS("checkpoint's frame")
         if (checkpoint := checkpoint_of(hooks[0])) is None or checkpoint.frame is None:
             return reason
         log = vars(checkpoint.frame).setdefault(_LOG, defaultdict(list))
@@ -87,6 +92,6 @@ def same_on_recompute(decision: Hashable, reason: Outcome, unseen: Outcome = Non
         setattr(hooks[0], _LOG, run := (log, checkpoint.is_recomputing))
     outcomes, is_recomputing = run[0][decision], run[1]
     if is_recomputing:
-        return outcomes.pop() if outcomes else unseen or reason
+        return outcomes.pop() if outcomes else reason
     outcomes.append(reason)
     return reason

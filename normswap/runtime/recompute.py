@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.compiler import is_compiling
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -18,8 +18,6 @@ from normswap.runtime.call import run_spec
 from normswap.runtime.modes import blocking_mode_now
 from normswap.spec import PER, Operands, Per, Results, Spec
 from normswap.torch_internals import saved_inputs, version_of
-
-Layout = tuple[Sequence[int], Sequence[int], int]
 
 
 class Recomputation:
@@ -39,20 +37,28 @@ class Recomputation:
             tensor = saved[name].detach() if is_kept else getattr(operands, name).detach().clone()
             self.operands[name] = tensor
         self.versions = list(map(version_of, self.operands.values()))
-        output = results.y if results.copy is None else results.copy
-        self.storage = StorageWeakRef(output.untyped_storage())
+        self.storage = StorageWeakRef(results.y.untyped_storage())
         self.consumers = self.served = 0
         self.output: Tensor | None = None
 
     def replaces(self, saved: Tensor) -> bool:
         return StorageWeakRef(saved.untyped_storage()) == self.storage
 
-    def pack(self, saved: Tensor) -> Layout:
+    def drop(
+        self, x: Tensor, saved: Tensor, handle: Any, then: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        """Makes a node forget `saved`, which is `then(x)` or else a cast of `x`, in some shape."""
         self.consumers += 1
         self.on_use()
-        return saved.shape, saved.stride(), int(saved.storage_offset())
+        layout, shape, dtype = (x.shape, x.stride(), x.storage_offset()), saved.shape, saved.dtype
 
-    def unpack(self, layout: Layout) -> Tensor:
+        def unpack(_: None) -> Tensor:
+            again = self._output().as_strided(*layout)
+            return (then(again) if then else again).to(dtype).reshape(shape)
+
+        handle.register_hooks(lambda _: None, unpack)
+
+    def _output(self) -> Tensor:
         if (output := self.output) is None:
             if list(map(version_of, self.operands.values())) != self.versions:
                 raise RuntimeError(
@@ -62,30 +68,35 @@ class Recomputation:
                 output = run_spec(self.spec, self.kernel, Operands(**self.operands))
         self.served = (self.served + 1) % self.consumers
         self.output = output if self.served else None
-        return output.as_strided(*layout)
+        return output
 
 
 @functools.lru_cache(maxsize=256)
 def _output_alone(spec: Spec) -> Spec:
     prologue = () if spec.residual_dtype else spec.prologue
-    dtype = spec.copy_dtype or spec.out_dtype
-    return dataclasses.replace(
-        spec, prologue=prologue, out_dtype=dtype, residual_dtype=None, copy_dtype=None
-    )
+    return dataclasses.replace(spec, prologue=prologue, residual_dtype=None)
 
 
-def drop_input(linear: nn.Module, args: tuple[object, ...], result: object) -> None:
-    """A linear layer's hook, which swaps the input that it saved for a way to make it again."""
-    if is_compiling() or (output := latest.thread.output) is None or type(result) is not Tensor:
+def drop_input(args: tuple[object, ...], result: object) -> None:
+    """After a linear layer's call, swaps the input that it saved for a way to make it again."""
+    if is_compiling() or type(result) is not Tensor or not (output := latest.unchanged()):
         return
     # Past a detached input, the backward would not go on to the call whose tensors we need.
-    if not (args and getattr(args[0], "grad_fn", None)):
+    if not (args and type(x := args[0]) is Tensor and x.grad_fn) or blocking_mode_now():
         return
-    if (
-        (recomputation := output.recomputation)
-        and latest.unchanged(output())
-        and not blocking_mode_now()
-    ):
+    if (recomputation := output.recomputation) and recomputation.replaces(x):
         for saved, handle in saved_inputs(result.grad_fn):
-            if type(saved) is Tensor and recomputation.replaces(saved):
-                handle.register_hooks(recomputation.pack, recomputation.unpack)
+            is_input = type(saved) is Tensor and (
+                recomputation.replaces(saved) or _is_cast(saved, x)
+            )
+            if is_input and saved.numel() == x.numel():
+                recomputation.drop(x, saved, handle)
+
+
+def _is_cast(saved: Tensor, x: Tensor) -> bool:
+    """Whether autograd made `saved` from `x` by autocast's conversion, and maybe a view."""
+    node: Any = saved.grad_fn
+    if node and node.name() == "ViewBackward0":
+        node = node.next_functions[0][0]
+    is_conversion = node and node.name() == "ToCopyBackward0"
+    return bool(is_conversion and node.next_functions[0] == (x.grad_fn, x.output_nr))

@@ -1,4 +1,4 @@
-"""Turning what pickles of versions 1 and 2 hold into today's settings."""
+"""Turning what pickles of earlier releases hold into today's settings."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from typing import Any
 from torch import nn
 
 from normswap.fuse.normalizer import STATE
-from normswap.patched.pickling import restore
-from normswap.swap import consumers  # noqa: F401
+from normswap.patched.pickling import RESTORERS, restore
+from normswap.swap import consumers
+from normswap.torch_internals import HOOK_KEY, pre_hooks_of
 
 _ATTRIBUTES = ("sites", "block", "cast", "rules", "excluded", "scope", "places_left")
 _KEYS = {f"_normswap_{name}": name for name in _ATTRIBUTES}
@@ -16,12 +17,9 @@ _KEYS = {f"_normswap_{name}": name for name in _ATTRIBUTES}
 NORM = "norm"
 
 
-TAKE_CAST, DROP_INPUT = restore("hook", "take_cast"), restore("hook", "drop_input")
-
-
 class Binding:
     def __init__(self, kernel: Any, readers: Any, guard: object, recompute: bool = False) -> None:
-        self.kernel, self.readers, self.recompute = kernel, readers, recompute
+        self.kernel, self.recompute = kernel, recompute
 
 
 class Ignored:
@@ -29,21 +27,19 @@ class Ignored:
         pass
 
 
-class Readers:
-    unhooked: Any = None
+class _StaleHook:
+    """Earlier releases put a pre-hook on linear layers. It goes when it is first met."""
 
-    def __init__(self, near: Any = ()) -> None:
-        self.near = near
+    def __call__(self, linear: nn.Module, args: object) -> None:
+        migrate(linear)
 
-    def consumers(self) -> Any:
-        if "made" not in vars(self):
-            self.made = restore("consumers", self.unhooked or self.near)
-            self.made.find(self.unhooked or {})
-        return self.made
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, ("hook", "take_cast")
 
 
-def scope(tables: Any, readers: list[Readers]) -> Any:
-    return restore("scope", tables, [one.consumers() for one in readers])
+TAKE_CAST, DROP_INPUT = _StaleHook(), consumers.drop_input
+RESTORERS["hook"] = {"take_cast": TAKE_CAST, "drop_input": DROP_INPUT}.__getitem__
+RESTORERS["consumers"] = RESTORERS["scope"] = lambda *arguments: None
 
 
 def stock_class(cls: type) -> type:
@@ -64,18 +60,19 @@ def revive(make: object, arguments: tuple[Any, ...]) -> nn.Module:
 def migrate(module: nn.Module) -> None:
     """Replaces the attributes that an old pickle has left on the module by a state."""
     attributes = vars(module)
+    if HOOK_KEY in pre_hooks_of(module):
+        del pre_hooks_of(module)[HOOK_KEY]
     is_norm = type(attributes.get(STATE)) is Binding
     if not is_norm and _KEYS.keys().isdisjoint(attributes):
         return
     old = {name: attributes.pop(key) for key, name in _KEYS.items() if key in attributes}
     kind, (kernel, recompute) = "state", old.get("sites") or ("auto", False)
-    settings = {"rules": old.get("rules", ()), "scope": old.get("scope")}
+    settings = {"rules": old.get("rules", ())}
     settings["excluded"] = old.get("excluded", "").removeprefix("excluded by ")
     if is_norm:
         binding = attributes[STATE]
         kind, kernel, recompute = "norm", binding.kernel, binding.recompute
         settings["layer"] = attributes.pop("_normswap_formula")
-        settings["consumers"] = binding.readers and binding.readers.consumers()
     elif "cast" in old:
         kind = "lora"
     elif {"sites", "block", "places_left"} & set(old):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.nn.utils import parametrize
 from torch.overrides import has_torch_function_variadic
 
 from normswap.fuse.normalizer import STATE, Normalizer
@@ -19,13 +20,9 @@ from normswap.patched.subclass import call_stock, subclass
 from normswap.reasons import Reason
 from normswap.recognize.modules import argument_names, is_plain_call, original_class, signature_of
 from normswap.runtime import backend
-from normswap.runtime.autograd import Plan
 from normswap.runtime.request import NormKind
-from normswap.spec import GateInput, Kernel, Operands, Results, Spec
-from normswap.torch_internals import CALL, has_hooks
-
-if TYPE_CHECKING:
-    from normswap.swap.consumers import Consumers
+from normswap.spec import GateInput, Kernel, Spec
+from normswap.torch_internals import CALL, children_of, has_hooks
 
 _LAYERS = {
     "layer": FusedLayerNorm,
@@ -41,21 +38,18 @@ class NormState(Normalizer, State):
 
     Attributes:
         layer: which of our layers computes the same.
-        consumers: the linear layers that may share a low-precision cast of the output.
         displaced: the other library's kernel that `unpatch` gives the norm back to.
     """
 
     kind = "norm"
     layer: NormKind
-    consumers: Consumers | None = None
     displaced: forwards.Displaced | None = None
 
     def __init__(self, kernel: Kernel, recompute: bool) -> None:
         Normalizer.__init__(self, kernel, recompute)
 
     def settings(self) -> dict[str, Any]:
-        own = {"layer": self.layer, "consumers": self.consumers, "displaced": self.displaced}
-        return super().settings() | own
+        return super().settings() | {"layer": self.layer, "displaced": self.displaced}
 
     def attach(self, module: nn.Module, norms: Norms) -> type[nn.Module]:
         return norm_class(original_class(module), self.layer)
@@ -77,15 +71,13 @@ class NormState(Normalizer, State):
             if not is_plain_call(module):
                 return False
         cls = type(module)
-        return cls.forward is getattr(cls, "_normswap_forward", None) and not has_hooks(module)
+        is_ours = cls.forward is getattr(cls, "_normswap_forward", None)
+        return is_ours and not has_hooks(module) and not _is_parametrized(module)
 
-    def wants_cast(self, x: Tensor) -> bool:
-        return self.consumers is not None and self.consumers.want(x)
 
-    def publish(self, plan: Plan, operands: Operands, results: Results) -> None:
-        if results.copy is not None and self.consumers is not None:
-            self.consumers.hook(results.y.shape[-1])
-        super().publish(plan, operands, results)
+def _is_parametrized(module: nn.Module) -> bool:
+    """Reading its weight then runs other code, which must run once for each call."""
+    return "parametrizations" in children_of(module)
 
 
 def kind_of(spec: Spec) -> NormKind:
@@ -119,6 +111,13 @@ def norm_class(base: Any, layer: NormKind) -> type[nn.Module]:
         return values if is_usual and all(isinstance(value, Tensor) for value in values) else []
 
     def handle(state: NormState, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if not _is_parametrized(module):
+            return run(state, module, args, kwargs)
+        # Our checks read the weight, and the original reads it again if they fail.
+        with parametrize.cached():
+            return run(state, module, args, kwargs)
+
+    def run(state: NormState, module: nn.Module, args: Any, kwargs: Any) -> Any:
         is_usual = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
         if not (inputs := args if is_usual else inputs_of(args, kwargs)):
             state.outcome = Reason.OTHER_ARGUMENTS
@@ -133,7 +132,9 @@ def norm_class(base: Any, layer: NormKind) -> type[nn.Module]:
         if "forward" in self.__dict__:
             state.reclaim(self)
         elif len(args) == 1 and not kwargs and type(x := args[0]) is Tensor and not has_hooks(self):
-            if (cls := self.__class__).forward is not cls._normswap_forward:
+            if (cls := self.__class__).forward is not cls._normswap_forward or _is_parametrized(
+                self
+            ):
                 pass
             elif not (state.small_width and backend.is_small(x, state.small_width)):
                 y = state.run(self, x)

@@ -135,7 +135,6 @@ class _Changes:
         self.changes = {module: _Change() for module in model.modules()}
         self.rules: dict[nn.Module, tuple[Rule, ...]] = {}
         self.excluded: dict[nn.Module, str] = {}
-        self.scopes: dict[nn.Module, consumers.Scope] = {}
 
     def exclusions(self, new_rules: tuple[Rule, ...]) -> None:
         roots = {self.model, *targets.roots_of(self.model)}
@@ -204,47 +203,25 @@ class _Changes:
                     self.changes[module] = _Change(state.attach(module, {}), state)
 
     def _consumers(self) -> None:
-        """A norm's consumers are the linear layers beneath its parent's parent."""
-        if any(
-            has_code(m) and lookalike.evades_write_watch(original_class(m)) for m in self.changes
-        ):
-            return
-        parents = {child: parent for parent in self.changes for child in parent.children()}
-        linears = set(consumers.linear_layers(self.model, set(self.excluded)))
-        scopes: dict[nn.Module, list[consumers.Consumers]] = {}
-        for module, change in self.changes.items():
-            change.drops_input = self.recompute and module in linears
-            if isinstance(change.state, NormState) and (parent := parents.get(module)) is not None:
-                near = {m.in_features for m in parent.modules() if m in linears}
-                change.state.consumers = found = consumers.Consumers(sorted(near))
-                above = parents.get(parent, parent)
-                scopes.setdefault(
-                    parent if isinstance(above, targets.Holder) else above, []
-                ).append(found)
-        for module, each in scopes.items():
-            if tables := consumers.tables_of(m for m in module.modules() if m in linears):
-                self.scopes[module] = consumers.Scope(tables, each)
+        classes = {original_class(module) for module in self.changes if has_code(module)}
+        if self.recompute and not any(map(lookalike.evades_write_watch, classes)):
+            for linear in consumers.linear_layers(self.model, set(self.excluded)):
+                self.changes[linear].drops_input = True
 
     def finish(self) -> None:
         for module, change in self.changes.items():
-            kept = (
-                self.rules.get(module, ()),
-                self.excluded.get(module, ""),
-                self.scopes.get(module),
-            )
+            kept = self.rules.get(module, ()), self.excluded.get(module, "")
             if change.state or any(kept):
                 change.state = state = change.state or State(self.kernel, self.recompute)
-                state.rules, state.excluded, state.scope = kept
+                state.rules, state.excluded = kept
 
 
 def _commit(module: nn.Module, change: _Change, options: Options | None) -> None:
     displaced = getattr(state_of(module), "displaced", None)
     set_class(module, change.cls or original_class(module))
-    consumers.unhook(module)
+    consumers.set_hook(module, change.drops_input)
     vars(module).pop(STATE, None)
     vars(module).update({STATE: change.state} if change.state else {})
-    if change.drops_input:
-        consumers.drop_inputs_of(module)
     if isinstance(change.state, NormState):
         change.state.displaced = displaced
         change.state.reclaim(module)

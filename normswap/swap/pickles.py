@@ -11,12 +11,13 @@ from torch import nn
 from normswap.patched.pickling import RESTORERS, restore
 from normswap.patched.state import state_of
 from normswap.patched.subclass import set_class, subclass
-from normswap.swap import block, consumers, migrations
+from normswap.swap import block, migrations
+from normswap.swap.consumers import drop_input
 from normswap.swap.survey import norms_among
 from normswap.torch_internals import CALL
 
-# Importing `block` and `consumers` registers every other restorer.
-__all__ = ["block", "consumers", "restore"]
+# Importing `block` and `migrations` registers every other restorer.
+__all__ = ["block", "drop_input", "migrations", "restore"]
 
 
 @functools.cache

@@ -74,7 +74,7 @@ class Widened(Base):
 
 @on_cpu_too
 def test_float_is_read_before_the_branch_writes(same):
-    same(Widened, tolerance=0.1)
+    same(Widened, lambda model, x: model(x), tolerance=1e-5)
 
 
 class Stem(nn.Module):
@@ -354,7 +354,7 @@ def test_copy_of_a_model_whose_child_points_back(same):
     same(Parent, lambda model, x: copy.deepcopy(model)(x))
 
 
-# The cached cast, and recompute.
+# A norm's output under autocast, and recompute.
 
 
 class NormLinear(Base):

@@ -185,7 +185,7 @@ def test_fabrics_setup_module_is_not_passed_over_in_silence():
 def test_the_callback_neither_pickles_nor_keeps_the_model(folder, settings):
     trainer = plain_trainer(folder, settings, [callback := normswap.NormSwap(recompute=True)])
     assert b"Qwen3" not in (pickled := pickle.dumps(callback))
-    assert pickle.loads(pickled).recompute
+    assert pickle.loads(pickled).options.recompute
     model = weakref.ref(trainer.model)
     del trainer
     gc.collect()

@@ -114,7 +114,7 @@ def group_norm(card, shape, order=None, layout=None, dtype=BF16):
 
 def every_feature(card):
     int8 = Quantizer(torch.int8, "multiply", 2.0, -127, 127, "away")
-    yield from norm(card, (99, 768), LAYER, residual=FP32, copy_dtype=BF16)
+    yield from norm(card, (99, 768), LAYER, residual=FP32)
     yield from norm(card, (99, 1), RMS, FP16, after=(Round(FP16), Multiply("weight", 1.0, FP16)))
     yield from norm(card, (99, 512), Normalize(False, 1e-5, 4), before=(Gate("silu"),))
     yield from norm(card, (99, 50), LAYER, FP32, after=(WEIGHT, Gate("sigmoid")))
@@ -154,7 +154,7 @@ def usual_configurations(card):
         yield from norm(card, (999, width), LAYER if width <= 1024 else RMS, residual=BF16)
     for width in (768, 2048, 4096):
         normalize = LAYER if width <= 1024 else RMS
-        yield from norm(card, (999, width), normalize, residual=FP32, copy_dtype=BF16)
+        yield from norm(card, (999, width), normalize, residual=FP32)
     yield from norm(card, (999, 16384), RMS)
     yield from norm(card, (999, 12288), LAYER)
     for channels in (96, 256):

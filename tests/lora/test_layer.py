@@ -222,7 +222,6 @@ CHANGES = {
     "p": lambda model: setattr(layer_of(model).lora_dropout["default"], "p", 0.6),
     "no p": lambda model: setattr(layer_of(model).lora_dropout["default"], "p", 0),
     "eval": nn.Module.eval,
-    "no input cast": lambda model: setattr(layer_of(model), "cast_input_dtype_enabled", False),
     "a write through data": lambda model: layer_of(model).lora_A["default"].weight.data.mul_(3),
 }
 
@@ -233,10 +232,21 @@ def test_a_change_takes_effect_on_the_next_call(change):
     run(model, x, BF16)
     for each in (model, stock):
         CHANGES[change](each)
-    if change == "no input cast":
-        torch.testing.assert_close(run(model, x, BF16), run(stock, x, BF16), rtol=0.05, atol=0.1)
-    else:
-        assert_is_peft(model, stock, x, BF16)
+    assert_is_peft(model, stock, x, BF16)
+
+
+@pytest.mark.parametrize("autocast", [BF16, None])
+def test_the_input_cast_may_be_turned_off(autocast):
+    """The dropout then runs in bf16. Without autocast, the fp32 adapter refuses that input."""
+    (model, stock), x = pair(lora_dropout=0.3), an_input()
+    run(model, x, autocast)
+    for each in (model, stock):
+        layer_of(each).cast_input_dtype_enabled = False
+        if autocast is None:
+            with pytest.raises(RuntimeError, match="dtype"):
+                run(each, x)
+    if autocast:
+        assert_is_peft(model, stock, x, autocast)
 
 
 def with_second_adapter(model):
@@ -425,9 +435,9 @@ def test_what_peft_would_not_save_may_change_before_the_backward(precision, is_c
         return overwriting(model, x)
 
     model, stock, x, autocast = prepared(precision, lora_dropout=p)
-    ours, expected = run(model, x, autocast, call), run(stock, x, autocast, call)
-    assert all(t.isfinite().all() for t in expected[0].values())
-    torch.testing.assert_close(ours, expected, rtol=0.05, atol=0.2)
+    assert all(t.isfinite().all() for t in run(stock, x, autocast, call)[0].values())
+    undisturbed = run(model, x, autocast, lambda model, x: model(x) * 2)
+    assert_same_bits(run(model, x, autocast, call), undisturbed)
 
 
 @dropouts

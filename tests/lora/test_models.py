@@ -101,14 +101,10 @@ def test_recompute_keeps_no_input_of_an_adapter(dtype, autocast, p):
         for flag in (False, True)
     ]
     ours, expected = [seeded_step(each, inputs, autocast) for each in (model, keeping)]
-    # An fp32 output is made again as its bf16 cast, which the dropout then rounds once more.
-    tolerance = {"rtol": 0.02, "atol": 1e-2} if p and dtype is FP32 else {"rtol": 0, "atol": 0}
-    torch.testing.assert_close(ours, expected, **tolerance)
+    assert_same_bits(ours, expected)
 
     config, saved = base.config, held_bytes(keeping, autocast) - held_bytes(model, autocast)
-    # Without dropout, the adapters of an fp32 model share the norm's one cast.
-    copies = 2 if dtype is FP32 and not p else 5
-    elements = 2 * 32 * (copies * config.hidden_size + config.intermediate_size)
+    elements = 2 * 32 * (5 * config.hidden_size + config.intermediate_size)
     # Recomputing takes a copy of each norm's weight.
     assert saved >= 0.95 * elements * (2 if autocast else 4)
 

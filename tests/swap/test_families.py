@@ -1,4 +1,5 @@
 import copy
+import importlib.util
 import re
 
 import pytest
@@ -8,7 +9,7 @@ from torch import nn
 
 import normswap
 from tests.models import FAMILIES, assert_same_step, backends, batch, build, pair, step
-from tests.support import DEVICE, InFloat64, check_module, randn
+from tests.support import DEVICE, InFloat64, check_module, python, randn
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
@@ -132,19 +133,35 @@ def test_torchs_own_transformer():
     assert backends(model) == {"triton"}
 
 
-@pytest.mark.parametrize("name", ["vit_tiny_patch16_224", "convnext_atto"])
-def test_timm(name):
-    stock = pytest.importorskip("timm").create_model(name).to(DEVICE).eval()
-    model, x = (
-        normswap.patch(copy.deepcopy(stock), kernel="triton", strict=True),
-        randn(1, 3, 224, 224),
-    )
-    with torch.no_grad():
-        torch.testing.assert_close(model(x), stock(x), rtol=1e-4, atol=1e-4)
-    assert len(normswap.report(model).swapped) == sum(
-        isinstance(m, nn.LayerNorm) for m in stock.modules()
-    )
-    assert backends(model) == {"triton"}
+TIMM = """
+import copy, importlib.util, sys, torch, normswap
+from unittest import mock
+from tests.models import backends
+from tests.support import python, DEVICE, randn
+
+if importlib.util.find_spec("torchvision") is None:
+    # PyPI's does not load beside a torch for CPUs, and timm's models do not call it.
+    for name in ("", ".ops", ".ops.misc", ".transforms", ".transforms.functional"):
+        sys.modules["torchvision" + name] = mock.MagicMock(FrozenBatchNorm2d=object)
+sys.path.append(sys.argv[1])
+import timm
+
+for name, options in [("vit_tiny_patch16_224", {"img_size": 32}), ("convnext_atto", {})]:
+    stock, x = timm.create_model(name, **options).to(DEVICE).eval(), randn(1, 3, 32, 32)
+    model = normswap.patch(copy.deepcopy(stock), kernel="triton", strict=True)
+    torch.testing.assert_close(model(x), stock(x), rtol=1e-4, atol=1e-4)
+    norms = sum(isinstance(m, torch.nn.LayerNorm) for m in stock.modules())
+    print(len(normswap.report(model).swapped) == norms > 0, *backends(model))
+"""
+HAS_TIMM = importlib.util.find_spec("timm") is not None
+
+
+@pytest.mark.exhaustive
+@(lambda test: test if HAS_TIMM else pytest.mark.hub(test))
+def test_timm(tmp_path):
+    if not HAS_TIMM:
+        python("-m", "pip", "install", "--no-deps", "--target", str(tmp_path), "timm")
+    assert python("-c", TIMM, str(tmp_path)).stdout == "True triton\n" * 2
 
 
 def test_a_70b_model_is_patched_on_the_meta_device():

@@ -34,12 +34,12 @@ def test_a_released_pickle_loads_runs_and_unpatches(path):
     assert not any(module._forward_pre_hooks for module in model.modules())
 
 
-def test_a_new_pickle_names_one_function_of_ours():
+def test_a_new_pickle_names_one_module_of_ours():
     model = normswap.patch(build("qwen3"), kernel="triton", exclude="q_norm", recompute=True)
     step(model, batch("qwen3"), autocast=True)
     data = pickle.dumps([model, type(model.model.norm)], protocol=2)
     named = {name for op, name, _ in pickletools.genops(data) if op.name == "GLOBAL"}
-    assert {name for name in named if "normswap" in name} == {"normswap.swap.pickles restore"}
+    assert {name.split()[0] for name in named if "normswap" in name} == {"normswap.swap.pickles"}
     twin = pickle.loads(data)[0]
     step(twin, batch("qwen3"), autocast=True)
     assert normswap.report(twin) == normswap.report(model)
