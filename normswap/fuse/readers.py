@@ -16,6 +16,7 @@ from torch import nn
 
 from normswap.fuse.flow import REFLECTION, Flow, assignments, bound_by, loads
 from normswap.fuse.source import read_definition
+from normswap.integrations.decorators import without_passive_decorators
 from normswap.layout import PLAIN_TYPES
 from normswap.reasons import Unsupported
 from normswap.recognize.modules import original_class
@@ -101,7 +102,7 @@ def are_linear(owner: nn.Module, readers: tuple[Reader, ...]) -> bool:
             if replaced_linear() or type(weight_and_bias(child)[0]) not in PLAIN_TYPES:
                 return False
             continue
-        forward = original_class(child).forward
+        forward = without_passive_decorators(original_class(child).forward)
         if type(forward) is not FunctionType or hasattr(forward, "__wrapped__"):
             return False
         if not are_linear(child, _readers_of_argument(forward, forward.__code__, argument)):

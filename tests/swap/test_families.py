@@ -141,8 +141,8 @@ from tests.support import python, DEVICE, randn
 
 if importlib.util.find_spec("torchvision") is None:
     # PyPI's does not load beside a torch for CPUs, and timm's models do not call it.
-    for name in ("", ".ops", ".ops.misc", ".transforms", ".transforms.functional"):
-        sys.modules["torchvision" + name] = mock.MagicMock(FrozenBatchNorm2d=object)
+    for name in ("", ".datasets", ".ops", ".ops.misc", ".transforms", ".transforms.functional"):
+        sys.modules["torchvision" + name] = mock.MagicMock(__spec__=None)
 sys.path.append(sys.argv[1])
 import timm
 
