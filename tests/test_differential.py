@@ -39,7 +39,10 @@ def in_4_bits(model):
     for name, linear in list(model.named_modules()):
         if type(linear) is nn.Linear:
             sizes = (linear.in_features, linear.out_features, linear.bias is not None)
-            model.set_submodule(name, layers.Linear4bit(*sizes, torch.float32, quant_type="nf4"))
+            layer = layers.Linear4bit(*sizes, torch.float32, quant_type="nf4")
+            # On some CPUs, inference would repack the weights for a kernel that needs wider rows.
+            layer.support_avx512bf16_for_cpu = False
+            model.set_submodule(name, layer)
     model.is_loaded_in_4bit = True
     return model.to(DEVICE)
 
