@@ -86,7 +86,8 @@ class StandIn:
         try:
             return self.handler(self.original, *args, **kwargs)
         finally:
-            self.table[self.name] = self
+            if self.thread is not None:
+                self.table[self.name] = self
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:

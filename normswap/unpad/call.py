@@ -14,6 +14,7 @@ from normswap.blocks.snapshot import CONSTANTS
 from normswap.integrations import output_capturing
 from normswap.reasons import Reason, Unsupported
 from normswap.runtime.modes import autocast_dtype, device_type
+from normswap.torch_internals import version_of
 from normswap.unpad import conventions
 from normswap.unpad.packing import Packing
 from normswap.unpad.reasons import UnpadReason
@@ -107,8 +108,17 @@ class Call:
         return withheld[-1]
 
     def run_packed(self, forward: Forward, packing: Packing, style: conventions.Style) -> Any:
+        earlier, packing.shared = packing.shared, {}
+
         def gather(padded: Tensor) -> Tensor:
-            return packing.gather(padded.expand(*self.shape, *padded.shape[2:]))
+            if padded is self.x or padded.requires_grad:
+                return packing.gather(padded.expand(*self.shape, *padded.shape[2:]))
+            key = id(padded), version_of(padded)
+            packing.shared[key] = earlier.get(key) or (
+                padded,
+                packing.packed_rows(padded.expand(*self.shape, *padded.shape[2:])),
+            )
+            return packing.shared[key][1]
 
         arguments, withheld = self.converted(gather)
         output, collected, cached = run(forward, arguments, self.place, withheld, packing, style)

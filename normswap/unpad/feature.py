@@ -18,6 +18,7 @@ from normswap.reasons import Reason
 from normswap.spec import Kernel
 from normswap.unpad.conventions import called_directly
 from normswap.unpad.evidence import Evidence
+from normswap.unpad.passes import Block
 from normswap.unpad.reasons import UnpadReason
 from normswap.unpad.stack import Stack, maskable_blocks, why_left_alone
 
@@ -53,16 +54,15 @@ class Unpad(Feature):
         if stack is None or not stack.is_on(module):
             return
         for name, each in maskable_blocks(module):
-            block = stack.blocks.get(each)
+            block = stack.blocks.get(each) or Block(each)
+            outcome = stack.outcome or block.outcome
             if reason := UnpadReason.REPLAYED if stack.is_replayed else why_left_alone(each):
                 yield Row(name, "unpad", reason, has_run=False)
-            elif stack.is_compiled:
-                yield Row(name, "unpad", UnpadReason.NOT_CALLED, has_run=True)
-            elif block is None or block.outcome is Reason.NOT_RUN:
+            elif outcome is Reason.NOT_RUN:
                 yield Row(name, "unpad", None, has_run=False)
             else:
-                dropped = None if block.outcome else block.dropped
-                yield Row(name, "unpad", block.outcome, True, "packed", dropped=dropped)
+                dropped = None if outcome else block.dropped
+                yield Row(name, "unpad", outcome, True, "packed", dropped=dropped)
 
     def why_idle(self, models: Sequence[nn.Module], options: Options, steps: int) -> str | None:
         stacks = [pair for model in models for pair in _stacks(model)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +13,10 @@ from normswap.unpad.attention import widest_flash_head
 from normswap.unpad.masks import Sequences
 from normswap.unpad.packing import bucket
 
-_LEAST_SECONDS = 1e-3
-"""To be saved in a block's forward and backward. Unpadding it takes a third of that in Python."""
+_BUSY_SECONDS = 4e-3
+"""A block's forward and backward take about this long in Python."""
+_SAVED_SECONDS = 1e-3
+"""Unpadding a block adds up to half of this in Python."""
 _MASKED_SLOWDOWN = 3
 """Of SDPA with a dense mask, against flash attention on as many pairs of tokens."""
 
@@ -23,23 +26,34 @@ def weights_in(block: nn.Module) -> int:
     return sum(p.numel() * (2 if p.dtype is torch.uint8 else 1) for p in block.parameters())
 
 
-def pays(weights: int, x: Tensor, sequences: Sequences | None = None) -> bool:
-    """Without `sequences`, whether it could if the batch were all padding."""
-    rows, length, width = x.shape[0], x.shape[1], x.shape[-1]
-    dtype = autocast_dtype(device_type(x)) or x.dtype
-    tokens, pairs = rows * length, float(_MASKED_SLOWDOWN * rows * length**2)
-    if sequences is not None:
-        tokens -= bucket(len(sequences.tokens))
-        pairs -= float((sequences.lengths**2).sum())
-    if not widest_flash_head(x.device, dtype):
-        pairs = 0
-    flops = 6 * weights * tokens + 12 * width * pairs
-    return flops >= _LEAST_SECONDS * flops_per_second(x.device, dtype)
+def keeps_gpu_busy(weights: int, x: Tensor) -> bool:
+    """Whether a padded block takes the GPU longer than it takes Python."""
+    rows, length = x.shape[:2]
+    return _seconds(weights, x, rows * length, _MASKED_SLOWDOWN * rows * length**2) >= _BUSY_SECONDS
+
+
+def saves_enough(weights: int, x: Tensor, sequences: Sequences) -> bool:
+    rows, length = sequences.shape
+    tokens = rows * length - bucket(len(sequences.tokens))
+    pairs = _MASKED_SLOWDOWN * rows * length**2 - int((sequences.lengths**2).sum())
+    has_flash = widest_flash_head(x.device, _dtype(x)) > 0
+    return _seconds(weights, x, tokens, pairs if has_flash else 0) >= _SAVED_SECONDS
+
+
+def _seconds(weights: int, x: Tensor, tokens: int, pairs: int) -> float:
+    flops = 6 * weights * tokens + 12 * x.shape[-1] * pairs
+    return flops / flops_per_second(x.device, _dtype(x))
+
+
+def _dtype(x: Tensor) -> torch.dtype:
+    return autocast_dtype(device_type(x)) or x.dtype
 
 
 @functools.cache
 def flops_per_second(device: torch.device, dtype: torch.dtype) -> float:
-    """Roughly what large matmuls reach."""
+    """Roughly what large matmuls reach. Work on another device counts for nothing."""
+    if device.type != "cuda":
+        return math.inf
     card = torch.cuda.get_device_properties(device)
     per_processor = 5e12 if card.major in (9, 10) else 2e12
     return card.multi_processor_count * per_processor / (1 if dtype.itemsize == 2 else 8)

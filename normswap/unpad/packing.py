@@ -41,6 +41,8 @@ class Packing:
         mask: the padded batch's own, for the attention that flash attention cannot do.
         bounds: where each sequence starts, and where the last one ends.
         checks_at_once: whether a weight may be updated before the backward ends.
+        shared: the latest block's arguments that need no gradient, such as cos and sin, each with
+            its packed form. The next block mostly has the same.
     """
 
     checks_at_once = False
@@ -56,6 +58,7 @@ class Packing:
         tokens, (rows, length) = sequences.tokens, sequences.shape
         self.sequences, self.mask, self.size = sequences, mask, size or bucket(len(tokens))
         self.real = slice(offset, offset + len(tokens))
+        self.shared: dict[object, tuple[Tensor, Tensor]] = {}
         self.identity = hash((rows, length, tokens.tobytes()))
         self.longest = max(int(sequences.lengths.max()), _SHORTEST_FILLER)
 

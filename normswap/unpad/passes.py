@@ -85,13 +85,13 @@ class Pass:
 
         plans: list[Plan] = []
 
-        def as_at_first(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        def same_on_recompute(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
             if not plans:
                 plans.append(self._choose(position, block, forward, args, kwargs))
             return plans[0](forward, args, kwargs)
 
         def call_with_stand_in(*args: Any) -> Any:
-            stand_in = StandIn(block.module, "forward", as_at_first)
+            stand_in = StandIn(block.module, "forward", same_on_recompute)
             try:
                 return call(*args)
             finally:
@@ -128,8 +128,8 @@ class Pass:
             if self.badly_labelled.get(packing.identity):
                 raise Unsupported(UnpadReason.LABELS)
             style = block.verdicts.style_for(forward, call, packing.size)
-        except Unsupported as error:
-            block.outcome = error.fallback
+        except Exception as error:
+            block.outcome = why_failed(error)
             return _padded
         return functools.partial(_packed, block, packing, style)
 
@@ -149,13 +149,11 @@ class Pass:
         x, mask = call.x, call.mask
         if mask is None and not self.is_forced:
             raise Unsupported(UnpadReason.NO_PADDING)
-        if not (self.is_forced or gain.pays(self.weights, x)):
-            raise Unsupported(UnpadReason.NO_GAIN)
         if mask is None:
             sequences = masks.whole_row(x.shape[1])
         else:
             sequences = masks.read(mask, conventions.labelled_positions(call.shape, x.device))
-        if not (self.is_forced or gain.pays(self.weights, x, sequences)):
+        if not (self.is_forced or gain.saves_enough(self.weights, x, sequences)):
             raise Unsupported(UnpadReason.NO_GAIN)
         packing = Packing(sequences, mask, x.device)
         packing.checks_at_once = self.evidence.may_step_in_backward()
@@ -192,9 +190,9 @@ class Pass:
         elif due:
             try:
                 due.pop()()
-            except Unsupported as error:
-                block.outcome = error.fallback
-                if error.fallback in (UnpadReason.COUNTS, UnpadReason.CHANGES_STATE):
+            except Exception as error:
+                block.outcome = why_failed(error)
+                if block.outcome in (UnpadReason.COUNTS, UnpadReason.CHANGES_STATE):
                     self.evidence.last_counter = max(self.evidence.last_counter, position)
         return output
 

@@ -16,7 +16,8 @@ class UnpadReason(Reasons):
 
     # The batch.
     NO_PADDING = "the batch has no padding, or the block is given no mask"
-    NO_GAIN = "too little GPU time would be saved on this batch; unpad=True skips this test"
+    TOO_SMALL = "on a batch this small the GPU waits for Python; unpad=True takes it all the same"
+    NO_GAIN = "the batch has too little padding to gain from; unpad=True takes it all the same"
     MASK_KIND = "its mask is not SDPA's or flash attention's, as in an eager or a recurrent layer"
     MASK_PATTERN = "its mask is not that of whole sequences, causal or not, with or without window"
     LABELS = "the batch has a label on padding, or on the first token after it"

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import weakref
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from normswap.blocks.find import blocks_of
@@ -36,7 +37,7 @@ class Stack(PassHook):
 
     Attributes:
         is_forced: `unpad=True`, which works off a GPU too, and whether or not it pays.
-        is_compiled: whether its latest pass was.
+        outcome: why its latest pass in training left all blocks alone.
         leader: for a trainer's reference model, the trained model's module in the same place.
         weights: how many a block has, on average.
         badly_labelled: the batches that failed the check of their labels. A checkpoint around the
@@ -44,7 +45,7 @@ class Stack(PassHook):
     """
 
     key = "normswap.unpad"
-    is_compiled = False
+    outcome: Outcome = Reason.NOT_RUN
 
     def __init__(self, is_forced: bool = False, is_replayed: bool = False) -> None:
         self.is_forced, self.is_replayed = is_forced, is_replayed
@@ -58,7 +59,7 @@ class Stack(PassHook):
         if not is_compiling():
             super().__call__(conventions.called_directly(owner), args, *output)
         elif compiler_allows_side_effects():
-            self.is_compiled = True
+            self.outcome = UnpadReason.NOT_CALLED
 
     def is_on(self, owner: nn.Module) -> bool:
         return self.is_forced or getattr(next(owner.parameters(), None), "is_cuda", False)
@@ -76,35 +77,62 @@ class Stack(PassHook):
         return owner if leader is None else leader
 
     def begin(self, owner: nn.Module) -> None:
-        self.is_compiled = False
+        """It starts with the first block alone, so a batch that is too small costs little."""
+        if self.outcome is not UnpadReason.TOO_SMALL:
+            self._find_blocks(owner)
+        trained = self._trained(owner)
+        leading, reason = Stack.of(trained) or self, _why_not_now(trained)
+        if not reason and not is_in_backward():
+            leading.evidence.update(trained)
+        reason = UnpadReason.READS_PADDING if leading.evidence.reads_padding else reason
+        self.outcome = reason or UnpadReason.NOT_CALLED
+        if reason:
+            return
+        current = Pass(leading.evidence, self.is_forced, leading.weights, self.badly_labelled)
+        if self.is_forced:
+            self._intercept_all(current)
+        elif first := next((block for block in self.blocks if not why_left_alone(block)), None):
+            name = _intercepted_name(first)
+            handler = functools.partial(self._measure, current, first, name)
+            self._stand_ins.append(StandIn(first, name, handler))
+
+    def _find_blocks(self, owner: nn.Module) -> None:
         modules = [module for _, module in maskable_blocks(owner)]
         if modules != list(self.blocks):
             self.blocks = {module: self.blocks.get(module) or Block(module) for module in modules}
             # The evidence is about the blocks that were in these positions.
             self.evidence = Evidence() if self.weights else self.evidence
             self.weights = sum(map(gain.weights_in, modules)) // max(len(modules), 1)
-        trained = self._trained(owner)
-        leading, reason = Stack.of(trained) or self, _why_not_now(trained)
-        if not reason and not is_in_backward():
-            leading.evidence.update(trained)
-        if leading.evidence.reads_padding:
-            reason = UnpadReason.READS_PADDING
-        current = Pass(leading.evidence, self.is_forced, leading.weights, self.badly_labelled)
+
+    def _measure(
+        self, current: Pass, first: nn.Module, name: str, _: object, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        self.end()
+        x = next((t for t in (*args, *kwargs.values()) if isinstance(t, Tensor)), None)
+        if type(x) is not Tensor or x.ndim < 3 or x.is_nested:
+            self.outcome = UnpadReason.NO_PADDING
+        elif gain.keeps_gpu_busy(current.weights, x):
+            self._intercept_all(current)
+        else:
+            self.outcome = UnpadReason.TOO_SMALL
+        return getattr(first, name)(*args, **kwargs)
+
+    def _intercept_all(self, current: Pass) -> None:
+        self.outcome = None
         for position, (module, block) in enumerate(self.blocks.items()):
-            why = reason or why_left_alone(module)
-            block.outcome = why or UnpadReason.NOT_CALLED
-            if why:
-                continue
-            if checkpointing.checkpoints_hooks(module):
-                handler = functools.partial(current.checkpoint, position, block)
-                self._stand_ins.append(StandIn(module, checkpointing.FUNCTION, handler))
-            else:
-                handler = functools.partial(current.forward, position, block)
-                self._stand_ins.append(StandIn(module, "forward", handler))
+            block.outcome, name = UnpadReason.NOT_CALLED, _intercepted_name(module)
+            if not why_left_alone(module):
+                method = current.forward if name == "forward" else current.checkpoint
+                handler = functools.partial(method, position, block)
+                self._stand_ins.append(StandIn(module, name, handler))
 
     def end(self) -> None:
         while self._stand_ins:
             self._stand_ins.pop().remove()
+
+
+def _intercepted_name(block: nn.Module) -> str:
+    return checkpointing.FUNCTION if checkpointing.checkpoints_hooks(block) else "forward"
 
 
 def why_left_alone(block: nn.Module) -> Outcome:

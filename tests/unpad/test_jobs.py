@@ -4,6 +4,7 @@ import concurrent.futures
 import copy
 import gc
 import pickle
+import warnings
 import weakref
 
 import peft
@@ -405,17 +406,19 @@ def test_a_pass_waits_for_the_gpu_once(monkeypatch):
 @needs_gpu
 def test_nothing_but_reading_the_mask_waits_for_the_gpu(recwarn):
     ours, batch = started(language_model().bfloat16()), text()
-    stock, counts = normswap.unpatch(copy.deepcopy(ours)), []
+    stock, waits = normswap.unpatch(copy.deepcopy(ours)), []
     for model in (ours, stock):
         backward(model, loss_of(model, batch))
         recwarn.clear()
+        warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
             backward(model, loss_of(model, batch))
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        counts.append(sum("called a synchronizing" in str(w.message) for w in recwarn))
-    assert counts[0] == counts[1] + 1
+        waits.append([w.filename for w in recwarn if "called a synchronizing" in str(w.message)])
+    assert waits[1]
+    assert sorted(waits[0]) == sorted([*waits[1], masks.__file__])
 
 
 @pytest.mark.parametrize(
@@ -423,6 +426,7 @@ def test_nothing_but_reading_the_mask_waits_for_the_gpu(recwarn):
     [
         (193e6, 4096, (1000, 300, 400, 500, 200, 700, 350, 420), True),
         (193e6, 4096, (1000, 990, 995, 1000), False),
+        (50e6, 2048, (1024, 200, 100, 300), False),
         (7e6, 768, (256, *[60] * 31), False),
     ],
 )
@@ -430,18 +434,39 @@ def test_it_pays_for_large_blocks_with_much_padding(weights, width, lengths, pay
     monkeypatch.setattr(gain, "flops_per_second", lambda *_: 660e12)
     kept = text(lengths)["attention_mask"].bool()
     sequences, x = masks.read(kept, ~kept), torch.empty(*kept.shape, width, device="meta")
-    assert gain.pays(int(weights), x, sequences) == pays
-    assert gain.pays(int(weights), x) or not pays
+    assert pays == (gain.keeps_gpu_busy(weights, x) and gain.saves_enough(weights, x, sequences))
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_the_default_takes_the_batches_that_pay(checkpoints, monkeypatch):
+    """On a card that is slow enough for a tiny model to keep it busy."""
+    monkeypatch.setattr(Stack, "is_on", lambda *_: True)
+    monkeypatch.setattr(gain, "flops_per_second", lambda *_: 2e10)
+    monkeypatch.setattr(gain, "_MASKED_SLOWDOWN", 1)
+    stock = checkpointed(language_model()) if checkpoints else language_model()
+    ours = train_beside(stock, [text((200, 9, 9))] * 2, unpad=None, kernel="auto")
+    assert_unpadded(ours)
+    for lengths, reason in [
+        ((19, 5), UnpadReason.TOO_SMALL),
+        ((200, 199), UnpadReason.NO_GAIN),
+        ((400,), UnpadReason.NO_PADDING),
+        ((150, 9, 30), ""),
+    ]:
+        assert_same_step(ours, stock, text(lengths))
+        assert_padded(ours, reason)
+        assert not any("forward" in vars(layer) for layer in ours.model.layers)
 
 
 @needs_gpu
-def test_the_default_on_a_gpu(monkeypatch):
-    stock, batch = language_model(), text((200, 9, 9))
-    options = {"unpad": None, "kernel": "auto", "exclude": "*norm"}
-    with pytest.warns(UserWarning, match="no norm was swapped"):
-        assert_padded(train_beside(stock, [batch] * 2, **options), UnpadReason.NO_GAIN)
-        monkeypatch.setattr(gain, "flops_per_second", lambda *_: 1e9)
-        assert_unpadded(train_beside(stock, [batch] * 2, **options))
+def test_a_tiny_model_is_too_small_for_a_real_card():
+    ours = train_beside(language_model(), [text()] * 2, unpad=None, kernel="auto")
+    assert_padded(ours, UnpadReason.TOO_SMALL)
+
+
+def test_a_mask_that_was_made_in_inference_mode():
+    with torch.inference_mode():
+        mask = text()["attention_mask"].bool()[:, None, None].expand(-1, 1, 19, -1).tril()
+    train_beside(Tower(), [{**text(), "mask": mask}] * 3)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import normswap
 from normswap.unpad.packing import bucket
@@ -155,7 +156,7 @@ def test_heads_that_flash_attention_refuses(head, flash_calls):
 
 @needs_gpu
 def test_a_card_without_flash_attention(flash_calls):
-    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.EFFICIENT_ATTENTION):
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         assert_as_accurate_as_stock(language_model(), text(), torch.float16)
     assert not flash_calls
 
