@@ -124,11 +124,15 @@ def replay() -> dict[str, str]:
     seconds, reserved = parts["start"]["seconds"], parts["memory"]["reserved_gib"]
     weights, activations = parts["memory"]["block_gib"], parts["memory"]["activations_gib"]
     added = [sum(seconds["replay"][:count]) - sum(seconds["ours"][:count]) for count in (2, 4)]
-    ours, graphs = (" and ".join(f"{gib:.2f}" for gib in reserved[n]) for n in ("ours", "replay"))
+    ours, graphs = reserved["ours"], reserved["replay"]
+    more = (
+        f"{growth:.2f} GiB more" if (growth := round(graphs[1] - graphs[0], 2)) > 0 else "no more"
+    )
     text = (
         f"Replay adds {added[0]:.1f} s to the first two micro-batches, and {added[1]:.1f} s to "
-        f"the first four. After 100 and 1,000 new shapes, four layers reserve {graphs} GiB, "
-        f"against {ours} without it. One block's weights are {weights:.2f} GiB, "
+        f"the first four. Four layers reserve {graphs[0]:.2f} GiB after 100 new shapes, against "
+        f"{ours[0]:.2f} without replay, and {more} after 1,000. "
+        f"One block's weights are {weights:.2f} GiB, "
         f"and its activations {activations:.2f}."
     )
     return {"replay": _paragraph(f"{text} {_machine('replay')}")}
@@ -142,6 +146,9 @@ def lora_convergence() -> dict[str, str]:
         f"The validation loss falls from {rows[0]['before']:.4f} to {ours[0]:.4f} with normswap, "
         f"and to between {min(stock):.4f} and {max(stock):.4f} in {len(stock)} stock runs."
     )
+    gap, spread = max(ours[0] - max(stock), min(stock) - ours[0]), max(stock) - min(stock)
+    if 0 < gap < spread:
+        text += f" The gap of {gap:.4f} is noise: the stock runs differ by up to {spread:.4f}."
     return {"lora_convergence": _paragraph(f"{text} {_machine('lora_convergence')}")}
 
 
