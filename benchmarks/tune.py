@@ -18,7 +18,7 @@ import torch
 from benchmarks import cases, fusions, parallel
 from normswap.launch import groups, tiles
 from normswap.launch.compile import device_properties, load
-from normswap.launch.plan import Bound, Slot, describe_backward, describe_forward
+from normswap.launch.plan import Bound, describe_backward, describe_forward
 from normswap.layout import TensorMetas
 from normswap.spec import DIFFERENTIABLE, Spec
 
@@ -96,7 +96,7 @@ def prepare(job: tuple[Any, bool, int]) -> Callable[[], dict[str, Any]]:
             else describe_forward(spec, operands, card)
         )
         registers = max(load(launch.compile(card), card.index)[1:] for launch in made.launches)
-        return Bound([made], [Slot(0, name) for name in inputs], device, card), list(registers)
+        return Bound(made, inputs, device, card), list(registers)
 
     with mock.patch.object(chooser, "choose", wraps=chooser.choose) as spy:
         bind()

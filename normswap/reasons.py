@@ -36,22 +36,22 @@ class Reason(Reasons):
     GRAD_IN_INFERENCE = "gradients are enabled inside inference mode"
 
     # The tensors of one call.
-    NOT_PLAIN = "a tensor is not a plain dense one"
+    NOT_PLAIN = "a tensor is a subclass, or is not a plain dense one"
     NO_DATA = "a tensor holds no data"
     INFERENCE_TENSOR = "a tensor was made in inference mode, and cannot be saved"
     NOT_FLOAT = "its operands are not floating-point tensors on one device"
     DTYPE = "a tensor is {}, which its kernels do not take"
     SHAPES = "an operand of shape {} does not match one of {}"
-    ORDERS = "its operands lie in memory in different orders"
+    ORDERS = "its operands have different memory layouts"
     BROADCAST = "its first operand is broadcast"
     BROADCAST_AXES = "an operand is broadcast, and the norm is not over the last axis"
     CONVERSION = "it converts {} to {}"
-    SUM_NARROWED = "the sum is cast down for the norm, and is used as it was afterwards"
-    GROUP_NORM = "a GroupNorm takes only an activation along"
-    NOT_ROTATION_CALL = "it does not take tensors and then two tables"
+    SUM_NARROWED = "the sum is downcast for the norm, and is used at full precision afterwards"
+    GROUP_NORM = "only an activation can be fused with a GroupNorm"
+    NOT_ROTATION_CALL = "its arguments are not the tensors to rotate, followed by cos and sin"
     TRAINED_TABLES = "its cos and sin need a gradient"
-    ROTATION_ELSEWHERE = "it is written inline, or in a helper that no site can take"
-    NOT_HEADS = "the norm's rows are not made of the rotation's heads"
+    ROTATION_ELSEWHERE = "it is written inline, or in a helper that cannot be rewritten"
+    NOT_HEADS = "the normalised axes do not consist of whole attention heads"
 
     # What a callee turned out to be. The details of the first come from `recognize/`.
     UNRECOGNIZED = "{}"
@@ -62,9 +62,9 @@ class Reason(Reasons):
     WRAPPED_NORM = "the norm is called through a wrapper"
 
     # The source around a site.
-    CROSSES = "`{}` runs before the steps could be joined, and may have side effects"
-    NOT_REACHED = "its input did not come from the step that it would be joined with"
-    READ_TWICE = "other code reads the value between its steps"
+    CROSSES = "`{}` runs between the operations to be fused, and may have side effects"
+    NOT_REACHED = "its input did not come from the operation that it would be fused with"
+    READ_TWICE = "other code reads the intermediate value"
     IN_LOOP = "it is in a loop, whose shapes would each need a plan of their own"
     IN_HANDLER = "it spans statements inside `try` or `with`, which may catch an exception"
     ADD_IN_PLACE = "the add is in place"
@@ -104,7 +104,7 @@ class Reason(Reasons):
     # Recompute.
     NOT_SAVED = "no linear layer saved this output itself, so there was nothing to drop"
     SAVED_TENSOR_HOOKS = "checkpointing or offloading already decides what is kept"
-    NO_BACKWARD = "the call has no backward, whose tensors could make the output again"
+    NO_BACKWARD = "the call has no backward, whose saved tensors could recompute the output"
 
 
 class Detailed(NamedTuple):

@@ -160,8 +160,8 @@ class Results(NamedTuple):
 class Stage:
     """One element-wise step. `reference.py` has its formula, `kernels/stages.py` its kernel code.
 
-    A float field that is off its default reaches the kernel at run time, so a new value compiles
-    nothing. The kernel is specialised on all other fields.
+    A float field that differs from its default is a run-time argument, so a new value needs no
+    recompilation. The kernel is specialised on all other fields.
     """
 
     reads_value: ClassVar[bool] = False
@@ -359,6 +359,11 @@ class Spec:
     def width(self, shape: Sequence[int]) -> int:
         """How many elements a row has."""
         return math.prod([shape[axis] for axis in self.axes]) // self.groups
+
+    def compute_dtype(self, input_dtype: torch.dtype) -> torch.dtype:
+        """The dtype of a kernel's arithmetic and accumulators."""
+        is_double = torch.float64 in (self.residual_dtype or input_dtype, self.out_dtype)
+        return torch.float64 if is_double else torch.float32
 
     def row_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of one value per row, ready to broadcast."""

@@ -7,7 +7,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.utils.checkpoint
@@ -16,8 +16,6 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as module_globals
 from torch.torch_version import TorchVersion
 from torch.utils import _python_dispatch
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 MISSING: list[str] = []
 """The private names that this PyTorch lacks. A test requires that there are none."""
@@ -122,7 +120,7 @@ def is_selective_checkpoint(mode: object) -> bool:
 
 
 def autocast_cast(weight: Tensor) -> Tensor:
-    """What autocast gives a matmul in place of this matrix: one cast for all its calls."""
+    """This matrix from autocast's weight cache, so that all its matmuls share one cast."""
     with unobserved():
         probe = weight.new_empty((0, len(weight)), requires_grad=True)
         return torch.mm(probe, weight).grad_fn._saved_mat2  # type: ignore[union-attr]
@@ -369,22 +367,16 @@ DYNAMO_SUPER_MODULE = "torch._dynamo.variables.misc"
 """The module in which Dynamo resolves `super()`."""
 
 
-def traced_as_constant(function: F) -> F:
-    """`torch.compiler.assume_constant_result`, without its second of importing Dynamo."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-def _trace() -> Any:
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    return InstructionTranslator.current_tx().output
-
-
-@traced_as_constant
 def compiler_allows_side_effects() -> bool:
     """Whether the code being compiled may set an attribute: not in an export or a checkpoint."""
     try:
-        return _trace().current_tracer.parent is None and not _trace().export
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        output = InstructionTranslator.current_tx().output
+        return output.current_tracer.parent is None and not output.export
     except (AttributeError, ImportError):
         return False
+
+
+# What `torch.compiler.assume_constant_result` does, without the second that importing Dynamo takes.
+compiler_allows_side_effects._dynamo_marked_constant = True  # type: ignore[attr-defined]

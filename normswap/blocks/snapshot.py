@@ -26,7 +26,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-
 CONSTANTS = frozenset(
     {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size}
 )

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 NOISE = 1.02
-"""A smaller speed-up is within what two runs of one variant differ by."""
+"""A smaller speed-up is within run-to-run noise."""
 _LESS_MEMORY = 0.95
 
 

@@ -45,7 +45,7 @@ def seconds(step: Step, repeats: int = 1) -> float:
 def interleaved(
     steps: Mapping[str, Step], rounds: int, repeats: int = 1, tick: Step = lambda: None
 ) -> dict[str, float]:
-    """Each step's median time. They run in turn, round after round, so drift hits all alike."""
+    """Each step's median time. The steps are interleaved, so drift affects all equally."""
     times: dict[str, list[float]] = {name: [] for name in steps}
     order = random.Random(0)
     for _ in range(rounds):

@@ -50,10 +50,8 @@ class _Pack(torch.autograd.Function):
         a = a * scale
         if padding := -ctx.rank % (16 // dtype.itemsize):
             a, b = F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))
-        a, b = (
-            a.to(dtype).contiguous(),
-            b.to(dtype, copy=True, memory_format=torch.contiguous_format),
-        )
+        a = a.to(dtype).contiguous()
+        b = b.to(dtype, copy=True, memory_format=torch.contiguous_format)
         ctx.mark_non_differentiable(*[a] * (not a_trains), *[b] * (not b_trains))
         return a, b
 

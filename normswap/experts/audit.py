@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from normswap.experts.reasons import ExpertsReason
 from normswap.reasons import Outcome, Unsupported
 from normswap.recognize import fit, formulas
+from normswap.recognize.modules import code_objects
 from normswap.recognize.trust import home_of, is_plain
 from normswap.runtime.backend import PLANNING
 
@@ -147,10 +148,9 @@ def _belongs_to(value: Any, packages: tuple[str, ...]) -> bool:
 
 def _names_in(code: CodeType) -> list[str]:
     """With the strings that `getattr` might be given."""
-    names = [*code.co_names]
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            names += _names_in(constant)
-        elif isinstance(constant, str) and constant.isidentifier():
-            names.append(constant)
-    return names
+    return [
+        name
+        for inner in code_objects(code)
+        for name in (*inner.co_names, *inner.co_consts)
+        if isinstance(name, str) and name.isidentifier()
+    ]

@@ -41,32 +41,23 @@ class _RoutedState(Interceptor):
         """The result, or `None` if the original is to run."""
         raise NotImplementedError
 
-    def _row(self, obstacle: Outcome) -> Row:
-        has_run = self.outcome is not Reason.NOT_RUN
-        return Row("", self.computes, obstacle or (self.outcome if has_run else None), has_run)
-
 
 class ExpertsState(_RoutedState, FusedExperts):
     kind = computes = "experts"
 
     def call(self, module: nn.Module, *arguments: object) -> Tensor | None:
         # Tensor and expert parallelism put a `forward` on the instance, which may call ours.
-        self.outcome = forwards.why_hidden(module, is_norm=False)
+        self.outcome = forwards.why_hidden(module)
         return None if self.outcome else self.run(module, *arguments)  # type: ignore[arg-type]
 
     def rows(self, module: nn.Module) -> Iterator[Row]:
-        yield (row := self._row(_obstacle(module)))
+        yield (row := self.row(forwards.why_hidden(module) or interface.why_not(module)))
         if row.outcome:
             return
-        if isinstance(
-            reason := self.gate_outcome if row.has_run else foresee_gate(module), Fallback
-        ):
+        reason = self.gate_outcome if row.has_run else foresee_gate(module)
+        if isinstance(reason, Fallback):
             computes = "gated activation" if module.has_gate else "activation"
             yield Row(interface.gate_name(module), computes, reason, row.has_run)
-
-
-def _obstacle(module: nn.Module) -> Outcome:
-    return forwards.why_hidden(module, is_norm=False) or interface.why_not(module)
 
 
 def foresee_gate(module: nn.Module) -> ExpertGate | Outcome:
@@ -87,11 +78,10 @@ class AdapterState(_RoutedState):
         *wrappers, inner = layers = peft.unwrap(module)
         adapters = [peft.active_factors(wrapper) for wrapper in wrappers]
         names = [getattr(wrapper, "parameter_name", "?") for wrapper in wrappers]
-        is_watched = any("forward" in vars(m) or has_foreign_hooks(m) for m in layers[1:])
+        has_hooks = any("forward" in vars(m) or has_foreign_hooks(m) for m in layers[1:])
+        hooked = ExpertsReason.WRAPPED_HOOKED if has_hooks else None
         reasons: list[Any] = [found for found in adapters if not isinstance(found, Factors)]
-        reasons += [
-            same_on_recompute(id(module), ExpertsReason.WRAPPED_HOOKED if is_watched else None)
-        ]
+        reasons.append(same_on_recompute(id(module), hooked))
         reasons += [Reason.ADAPTERS(len(names))] * (len(set(names)) < len(names))
         states: list[Any] = [state_of(layer) for layer in layers]
         if not all(isinstance(state, _RoutedState) for state in states):
@@ -107,8 +97,7 @@ class AdapterState(_RoutedState):
 
     def rows(self, module: nn.Module) -> Iterator[Row]:
         inner = peft.unwrap(module)[-1]
-        obstacle = forwards.why_hidden(module, is_norm=False) or interface.why_not(inner)
-        yield self._row(obstacle)
+        yield self.row(forwards.why_hidden(module) or interface.why_not(inner))
 
 
 class Experts(Feature):

@@ -51,7 +51,7 @@ BLOCK_SIZES = {
 
 
 @dataclass(frozen=True)
-class Constants:
+class ExpertsConstants:
     width: Any
     rows: Any
     columns: Any
@@ -83,12 +83,16 @@ def _shape(name: str, width: int) -> tuple[int, int]:
 
 def _arguments(
     name: str, dtypes: Dtypes, width: int, **constants: Any
-) -> tuple[IO, Constants, int]:
+) -> tuple[IO, ExpertsConstants, int]:
     """A kernel's first and last arguments, and the number of blocks in a row."""
     rows, columns = _shape(name, width)
     constants |= {"width": width, "rows": rows, "columns": columns}
     io = IO(**{key: Pointer(key, dtype) for key, dtype in dtypes})
-    return io, Constants(**{k: static(v) for k, v in constants.items()}), blocks_in_row(name, width)
+    return (
+        io,
+        ExpertsConstants(**{k: static(v) for k, v in constants.items()}),
+        blocks_in_row(name, width),
+    )
 
 
 def _launch(

@@ -33,7 +33,7 @@ def run(
     return _apply(call, given.x, given.more, bias, given.weights)
 
 
-class _Node(torch.autograd.Function):
+class _StepNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: Any) -> tuple[Tensor, ...]:
         (ctx.step, routing, ctx.routing, consumers), given = call, Operands(*tensors)
@@ -55,7 +55,7 @@ class _Node(torch.autograd.Function):
         return None, *_backward_in_pytorch(ctx, routing, kept, dy)
 
 
-_apply = direct_apply(_Node)
+_apply = direct_apply(_StepNode)
 
 
 def _backward(ctx: Any, routing: Any, kept: Operands, dy: Gradients) -> Operands:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from normswap.experts.audit import Audit, Tensors
 from normswap.experts.reasons import ExpertsReason
+from normswap.integrations.peft import sole_adapter
 from normswap.reasons import Fallback, Outcome, Reason, Unsupported
 from normswap.recognize import formulas
 from normswap.recognize.modules import original_class
@@ -47,26 +48,18 @@ def active_factors(wrapper: Any) -> Factors | Fallback:
 
 
 def _factors(wrapper: Any) -> Factors | Fallback:
-    children, count = children_of(wrapper), wrapper.num_experts
-    downs = children_of(children["lora_A"])
-    names = [name for name in wrapper.active_adapters if name in downs]
     if wrapper.disable_adapters:
         return Reason.ADAPTERS_DISABLED
-    if wrapper.merged:
-        return Reason.ADAPTERS_MERGED
-    if len(names) != 1:
-        return Reason.ADAPTERS(len(names))
-    a, b = downs[names[0]], children_of(children["lora_B"])[names[0]]
-    scale = wrapper.scaling[names[0]]
-    if not (type(a) is type(b) is nn.Linear and isinstance(scale, int | float)):
-        return Reason.ADAPTER_NOT_LINEAR
+    if isinstance(found := sole_adapter(wrapper), Fallback):
+        return found
+    (name, a, b, scale), count = found, wrapper.num_experts
     if not all(type(t) in (Tensor, nn.Parameter) and t.ndim == 2 for t in (a.weight, b.weight)):
         return Reason.ADAPTER_NOT_PLAIN
     # In `lora_A` the expert's index runs slowest, and in `lora_B` fastest.
     first, second = a.weight.unflatten(0, (count, -1)), b.weight.unflatten(1, (-1, count))
     # PEFT treats a single expert as a linear layer, however it is stored.
     is_linear = count == 1 or getattr(wrapper, "_did_swap_in_out_features", False)
-    return Factors(first, second.permute(2, 0, 1), scale, not is_linear, wrapper, names[0])
+    return Factors(first, second.permute(2, 0, 1), scale, not is_linear, wrapper, name)
 
 
 def why_unverified(adapter: Factors) -> Outcome:

@@ -1,6 +1,6 @@
 """Recognising the gate between the two matmuls of a mixture's experts by what it computes.
 
-Samples may miss a clamp that rarely bites. So each clamp and ReLU must be found to read one of
+Samples may miss a clamp that is rarely reached. So each clamp and ReLU must read one of
 the formula's own intermediate values, and the samples reach past every bound.
 """
 
@@ -68,14 +68,10 @@ _formulas: list[GateFormula] = []
 
 def solve(module: nn.Module, row: TensorMeta) -> ExpertGate | Fallback:
     """The gate that `module` applies to rows like this one, or why it is not known."""
-
-    def probe() -> GateFormula:
-        # Until it has seen a run, a formula's guard holds for any module.
-        formula = GateFormula()
-        formula.solve_call(module, row)
-        return formula
-
-    return formulas.find(_formulas, module, probe).solve_call(module, row)
+    formula = formulas.find(
+        _formulas, module, GateFormula, probe=lambda f: f.solve_call(module, row)
+    )
+    return formula.solve_call(module, row)
 
 
 def _fit(program: Program) -> ExpertGate:
@@ -83,7 +79,7 @@ def _fit(program: Program) -> ExpertGate:
     bounds = [abs(n) for step in kinks for n in _bounds(step) if n is not None and math.isfinite(n)]
     reads = [Output(step.values[0], torch.float64, None) for step in kinks]
     watched = dataclasses.replace(program, outputs=[*program.outputs, *reads])
-    inputs, samples = fit.random_inputs(program, torch.Generator().manual_seed(0)), []
+    inputs, samples = fit.random_inputs(program), []
     for scale in (1, 0.01, 8, 1e6, *[2 * bound for bound in bounds]):
         x = inputs["x"] * scale
         samples.append((x, *watched.replay(inputs | {"x": x})))

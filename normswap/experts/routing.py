@@ -39,9 +39,8 @@ def route(choices: Tensor, weights: Tensor, count: int) -> tuple[Routing, Tensor
     numbers = torch.arange(max(len(order), count), device=order.device)
     place = torch.empty_like(order).scatter_(0, order, numbers)
     ends = torch.searchsorted(experts, numbers[:count].to(keys.dtype), right=True, out_int32=True)
-    return Routing(order, place, experts, ends), weights.reshape(-1).masked_fill(
-        known != choices, 0
-    )
+    weights = weights.reshape(-1).masked_fill(known != choices, 0)
+    return Routing(order, place, experts, ends), weights
 
 
 class SavedRouting:

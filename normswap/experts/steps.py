@@ -80,9 +80,8 @@ class SpreadStep(Step):
         launch("collect", self.kernel, sizes, out=dx, x=dy.y, more=dy.more, place=routing.place)
 
     def formula(self, routing: Any, given: Operands) -> Tensor:
-        return given.x.float().repeat_interleave(len(routing.order) // len(given.x), 0)[
-            routing.order
-        ]
+        choices = len(routing.order) // len(given.x)
+        return given.x.float().repeat_interleave(choices, 0)[routing.order]
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""What the names in a module's methods stand for, as far as a fusion's pattern cares."""
+"""Resolving the names in a module's methods to the roles that fusions match on."""
 
 from __future__ import annotations
 
@@ -103,9 +103,8 @@ def _attribute_role(value: object, norms: Mapping[nn.Module, Role]) -> Role | No
         if not is_leaf_like(value) or own_tensors(value):
             return Role.OBJECT
     if callable(value) and not why_no_activation(value):
-        return (
-            Role.LONG_ACTIVATION if activation.recognize(value).operators > 1 else Role.ACTIVATION
-        )
+        is_long = activation.recognize(value).operators > 1
+        return Role.LONG_ACTIVATION if is_long else Role.ACTIVATION
     # An activation that no kernel has counts too, so that the report can say so.
     is_named = isinstance(value, nn.Module) and lookalike.names_an_activation(original_class(value))
     return Role.ACTIVATION if is_named else Role.OBJECT

@@ -1,4 +1,4 @@
-"""Proving that a block only does arithmetic with a residual sum.
+"""Escape analysis for a residual sum: the block may only do arithmetic with it.
 
 Once fused, the sum is an output of the norm. A gradient hook on it would miss the part of the
 gradient that flows through the norm, and changing it in place would spoil the norm's backward.

@@ -23,7 +23,7 @@ class Step(NamedTuple):
 
 
 class Chain:
-    """The steps from a source tensor to a result: those that waited, and then an expression's own.
+    """The steps from a source tensor to a result: the deferred ones, then an expression's own.
 
     A call's values are the leaves of all these expressions, in the same order.
 
@@ -63,10 +63,10 @@ class Expression:
 
     Attributes:
         size: how many leaves it has.
-        source: the leaf that its first step applies to. That may be a step which is waiting.
+        source: the leaf that its first step applies to. That may be a deferred step.
         original: computes it from its leaves, as the method did.
-        crosses: the callees that it waits across; `None` if it never waits.
-        needed: the other leaves that may be waiting, and must be computed first.
+        crosses: the callees that it is deferred past; `None` if it is never deferred.
+        needed: the other leaves that may be deferred, and must be computed first.
         maker: the child that makes the source, or "" for arithmetic, if no other code can reach it.
         norm: the child that is the norm in its chain.
         leaves_small: whether a small input to that norm stays with ATen.

@@ -1,4 +1,4 @@
-"""Where a function's variables get their values, and who reads them afterwards."""
+"""Data-flow analysis of one function: reaching definitions and liveness."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class Position(NamedTuple):
 
 
 class Flow:
-    """One function's syntax tree, with the ways up.
+    """One function's syntax tree, with links from each node to its parent.
 
     Attributes:
         owner: the name of its first argument, which is `self` in a method.
@@ -143,9 +143,8 @@ def bound_by(statement: ast.AST) -> set[str]:
     """The names that an assignment certainly binds."""
     targets = statement.targets if isinstance(statement, ast.Assign) else []
     names = [node for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)]
-    return {n.id for n in names if isinstance(n.ctx, ast.Store)} | {
-        n for n, _ in assignments(statement)
-    }
+    stored = {n.id for n in names if isinstance(n.ctx, ast.Store)}
+    return stored | {name for name, _ in assignments(statement)}
 
 
 def mentions(node: ast.AST, names: Collection[str]) -> list[ast.Name]:
@@ -163,9 +162,8 @@ def loads(node: ast.AST, name: str) -> Iterator[ast.Name]:
 
 
 def opens_scope(node: ast.AST) -> bool:
-    return isinstance(node, (ast.Lambda, ast.FunctionDef, ast.ClassDef)) or hasattr(
-        node, "generators"
-    )
+    is_comprehension = hasattr(node, "generators")
+    return is_comprehension or isinstance(node, (ast.Lambda, ast.FunctionDef, ast.ClassDef))
 
 
 def own_nodes(node: ast.AST) -> Iterator[ast.AST]:

@@ -1,9 +1,9 @@
-"""Which code a step may wait across: code that writes to no tensor and changes no mode.
+"""Side-effect analysis: a step may be deferred past code that mutates no tensor and no mode.
 
 The source shows that for most of it. What a call such as `self.up_proj(x)` does depends on the
 module and its hooks, so that is checked on each call. Operators and subscripts are trusted to be
-the arithmetic and the look-ups that they seem. No fused step draws a random number, so a draw in
-between is harmless.
+the arithmetic and the look-ups that they seem. No fused step draws a random number, so using the
+RNG in between is harmless.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ _HAVE_EFFECTS = {
     *("register_hook", "register_post_accumulate_grad_hook"),
     *("batch_norm", "native_batch_norm", "instance_norm", "embedding", "embedding_bag"),
 }
-"""PyTorch's functions with effects that no trailing underscore announces."""
+"""PyTorch's functions that have side effects but no trailing underscore."""
 _PLAIN_PARTS = (nn.Linear, nn.Dropout, nn.Identity)
 _NO_OPERATOR = (ast.Name, ast.Constant, ast.Attribute, ast.Tuple, ast.List, ast.Starred)
 _HARMLESS_SYNTAX = (
@@ -87,7 +87,7 @@ SOME_CODE = Gap(is_empty=False)
 
 
 class Effects:
-    """Judges the code of one function, which is a method if it has an `owner`.
+    """Finds the side effects in one function, which is a method if it has an `owner`.
 
     `properties` run code when they are read from an attribute of `self`. `objects` are the
     attributes of `self` that are neither tensors nor plain values.
@@ -216,9 +216,8 @@ def _is_harmless_function(function: Any, module: nn.Module | None = None) -> boo
     """With a `module`, it is called as that module's method."""
     function = hub_kernels.plain_version(function) or function
     if type(function) is functools.partial:
-        return not {"out", "inplace"} & {*function.keywords} and _is_harmless_function(
-            function.func
-        )
+        may_write = {"out", "inplace"} & {*function.keywords}
+        return not may_write and _is_harmless_function(function.func)
     if _is_builtin(function):
         return _announces_no_effect(function.__name__)
     if type(function) is not FunctionType:
@@ -235,7 +234,7 @@ def _callees_of(
 ) -> frozenset[Callee] | None:
     """`Gap.callees` of a whole function, or `None` if it is not known to be harmless."""
     if (key := (function, code, owner)) not in _known:
-        # A function that calls itself meets this entry.
+        # A recursive function finds this entry, which ends the recursion.
         _known[key] = None
         try:
             node = read_definition(function).node
@@ -261,7 +260,7 @@ def why_not_harmless(owner: Any, callees: Iterable[Callee]) -> Outcome:
 
 
 def is_harmless(callee: object) -> bool:
-    """Whether a call of it is. `False` passes too, as the value of an `inplace` flag."""
+    """Whether calling it has no side effect. `False` passes too, as an `inplace` flag."""
     if type(callee) is nn.Linear:
         return is_linear(callee)
     if type(callee) is MethodType and isinstance(callee.__self__, nn.Module):
@@ -281,7 +280,7 @@ def is_harmless(callee: object) -> bool:
 
 
 def is_linear(module: object) -> bool:
-    """Whether it is a harmless linear layer, which shows its fresh result to its caller alone."""
+    """Whether it is a harmless linear layer, whose new result only its caller sees."""
     if not isinstance(module, nn.Module):
         return False
     if not is_called_plainly(module):

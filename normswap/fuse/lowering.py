@@ -95,7 +95,7 @@ class Lowering:
         self.safe |= saved - {"x"}
         if "x" in saved:
             self._saves_value()
-        # For nothing but one more write, the kernel can make the snapshot of its input itself.
+        # The kernel can copy its input for the backward itself, at the cost of one more store.
         can_copy = not (spec.per_channel or spec.prologue) and needs_backward(self.operands)
         if "residual" in self.operands or (can_copy and "x" not in self.safe):
             self._sum = self._sum or self._precision

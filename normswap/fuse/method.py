@@ -69,7 +69,7 @@ class Place:
         callee: the key in `Roles` of what `call` calls.
         method: the name of the method that it is in.
         refusal: why it is left as it is.
-        crosses: the callees that its steps wait across.
+        crosses: the callees that its steps are deferred past.
         conditions: for each source of its input, the flags of `self` that select that source.
     """
 
@@ -92,8 +92,8 @@ class Mark:
 
     Attributes:
         places: those that this step completes, each with the kind of op due before it.
-        gap: what its result waits across for the next step, if it waits.
-        starts: whether it is worth waiting even if it follows no other step.
+        gap: the code between it and the next step, if it is deferred.
+        starts: whether it is worth deferring even if it follows no other step.
     """
 
     op: Op
@@ -165,9 +165,8 @@ class Method:
         """The fusion's entry in the report, which is named after `call`."""
         assert isinstance(call, ast.Call)
         name = self.callee_name(call)
-        return self.places.setdefault(
-            (fusion, call), Place(fusion, name, call, self.flow.function.name)
-        )
+        place = Place(fusion, name, call, self.flow.function.name)
+        return self.places.setdefault((fusion, call), place)
 
     def mark(self, node: ast.expr, op: Op, source: ast.expr, *operands: ast.expr) -> Mark:
         return self.marks.setdefault(node, Mark(op, source, operands))
@@ -190,9 +189,8 @@ class Method:
         """`call` is one that `receiver_of` accepts."""
         assert isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute)
         name, arguments = call.func.attr, [*call.args, *[k.value for k in call.keywords]]
-        return self.mark(
-            call, Cast(name) if name in CASTS else View(name), call.func.value, *arguments
-        )
+        op = Cast(name) if name in CASTS else View(name)
+        return self.mark(call, op, call.func.value, *arguments)
 
     def paths(
         self, node: ast.expr, through: Collection[str], wanted: Callable[[ast.expr], bool]
@@ -209,10 +207,8 @@ class Method:
             found = [p.across(SOME_CODE) for arm in arms for p in self.paths(arm, through, wanted)]
         elif isinstance(node, ast.Name):
             for name, value in self._assignments:
-                is_earlier = (value.end_lineno, value.end_col_offset) < (
-                    node.lineno,
-                    node.col_offset,
-                )
+                end = value.end_lineno, value.end_col_offset
+                is_earlier = end < (node.lineno, node.col_offset)
                 if is_earlier and name in self.flow.sources_of(node.id):
                     inner = self.paths(value, through, wanted)
                     if inner and node in (window := self._window(name, value)).reads:
@@ -220,7 +216,7 @@ class Method:
         return [path.across(self._gap_after(node)) for path in found]
 
     def _window(self, name: str, value: ast.expr) -> Window:
-        """Judging the code in one can take long, so it is only made for a step."""
+        """Its side-effect analysis is slow, so a window is built lazily."""
         if value not in self.windows:
             self.windows[value] = Window(self.flow, self.effects, name, value)
         return self.windows[value]
@@ -281,7 +277,7 @@ class Method:
         ]
 
     def join(self, path: Path, first: Mark, starts: bool = True) -> None:
-        """Lets the steps of a path wait. `first` is the mark of its first one."""
+        """Defers the steps of a path. `first` is the mark of its first one."""
         first.starts |= starts
         for step, gap in zip(path.steps, path.gaps, strict=True):
             mark = first if step is path.steps[0] else self.mark_method_call(step)

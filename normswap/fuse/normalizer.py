@@ -72,7 +72,7 @@ class Normalizer(Producer):
     """
 
     formula: NormFormula = None  # type: ignore[assignment]
-    """From the first call on, if not before."""
+    """Set by `patch`, or in a copied or unpickled model by the first call."""
 
     def __init__(self, kernel: Kernel, recompute: bool) -> None:
         super().__init__(kernel, recompute)
@@ -100,9 +100,8 @@ class Normalizer(Producer):
     def why_unknown(self, callee: NormCallee) -> Outcome:
         if self.parameters(callee) is not None:
             return None
-        return (
-            Reason.UNSTABLE if self.formula.solution else Reason.UNRECOGNIZED(self.formula.reason)
-        )
+        formula = self.formula
+        return Reason.UNSTABLE if formula.solution else Reason.UNRECOGNIZED(formula.reason)
 
     def is_small(self, x: Tensor) -> bool:
         """This needs no other check: the original is always right."""
@@ -121,7 +120,7 @@ class Normalizer(Producer):
         if (parameters := self.parameters(callee)) is None:
             self.outcome = self.why_unknown(callee)
             return None
-        # A copy has only now found its formula, and a checkpoint's two runs must go the same way.
+        # A copied model has only now found its formula, and recomputation must take the same path.
         if self.small_width and self.is_small(x):
             self.outcome = Reason.TOO_SMALL
             return None

@@ -108,13 +108,13 @@ class Binary(Op):
 
 
 @dataclass(frozen=True)
-class Add(Binary):
+class AddOp(Binary):
     def lower(self, lowering: Lowering, call: Deferred, operands: Indices) -> None:
         lowering.combine(spec.Add(self.slot))
 
 
 @dataclass(frozen=True)
-class Multiply(Binary):
+class MultiplyOp(Binary):
     def lower(self, lowering: Lowering, call: Deferred, operands: Indices) -> None:
         lowering.combine(spec.Multiply(self.slot))
 
@@ -160,15 +160,13 @@ class Norm(Op):
         if self.keywords is None:
             if (normalizer := normalizer_of(callee)) is None:
                 return Reason.NOT_SWAPPED
-            if reason := same_on_recompute(
-                id(callee), None if normalizer.admits(callee) else Reason.HOOKED
-            ):
+            hooked = None if normalizer.admits(callee) else Reason.HOOKED
+            if reason := same_on_recompute(id(callee), hooked):
                 return reason
         else:
             normalizer = site.inline = site.inline or Normalizer(site.kernel, site.recompute)
-            callee = FunctionCall(
-                callee, tuple([call.values[i] for i in operands[1:]]), self.keywords
-            )
+            values = tuple([call.values[i] for i in operands[1:]])
+            callee = FunctionCall(callee, values, self.keywords)
         if (parameters := normalizer.parameters(callee)) is None:
             return normalizer.why_unknown(callee)
         if normalizer.small_width and site.expression.leaves_small and normalizer.is_small(call.x):
@@ -176,9 +174,8 @@ class Norm(Op):
         if call.inner:
             # If only the sum is used, autograd would call a hook on a parameter with `None`.
             is_hooked = any(p is not None and tensor_hooks_of(p) for p in parameters)
-            if reason := same_on_recompute(
-                (id(normalizer), "weight"), Reason.HOOKED if is_hooked else None
-            ):
+            hooked = Reason.HOOKED if is_hooked else None
+            if reason := same_on_recompute((id(normalizer), "weight"), hooked):
                 return reason
         call.norm = NormCall(normalizer, callee, parameters)
         call.settings += (normalizer.formula,)

@@ -24,7 +24,7 @@ from normswap.fuse.flow import REFLECTION, mentions, opens_scope
 from normswap.fuse.fusions import FUSIONS
 from normswap.fuse.method import Mark, Method, Place, Role
 from normswap.fuse.normalizer import STATE
-from normswap.fuse.ops import Add, Cast, Keep, Norm, Op, View
+from normswap.fuse.ops import AddOp, Cast, Keep, Norm, Op, View
 from normswap.fuse.readers import readers_of
 from normswap.reasons import Outcome, Reason, Unsupported
 from normswap.torch_internals import CHILDREN
@@ -70,7 +70,7 @@ class _Rewriter(ast.NodeTransformer):
         self.closings = [closing for window in windows for closing in window.closings()]
         self.joined = {read for window in windows for read in window.joined}
         self.shared = {n for w in windows if w.is_shared for n in self._results(w.value)}
-        # The other reads of a waiting value, in a statement that takes it in.
+        # The other reads of a deferred value, in a statement that consumes it.
         self.others = {
             name
             for window in windows
@@ -99,23 +99,22 @@ class _Rewriter(ast.NodeTransformer):
             yield node
 
     def _sources(self, node: ast.expr) -> Iterator[ast.expr]:
-        """The waiting steps whose result `node` may be."""
+        """The deferred steps whose result `node` may be."""
         values = [w.value for w in self.method.windows.values() if node in w.joined] or [node]
         results = [result for value in values for result in self._results(value)]
         return (n for n in results if n in self.marks and self.marks[n].gap)
 
     def statement(self, node: ast.AST) -> list[Any]:
-        before, after = [
-            [
-                # On a path without the assignment, the variable may have no value.
-                _statement(f"try: {name} = {_SITES}.force({name})\nexcept NameError: pass", node)
-                for name in sorted(
-                    {n for c in self.closings if c[::2] == (node, side) for n in c.names}
-                )
-            ]
-            for side in (False, True)
-        ]
+        before, after = self._forces(node, is_after=False), self._forces(node, is_after=True)
         return [*before, node if opens_scope(node) else self.generic_visit(node), *after]
+
+    def _forces(self, node: ast.AST, is_after: bool) -> list[ast.stmt]:
+        """Statements that compute the variables whose windows close here."""
+        closings = [c for c in self.closings if c.statement is node and c.is_after == is_after]
+        names = sorted({name for closing in closings for name in closing.names})
+        # On a path without the assignment, the variable may have no value.
+        template = "try: {0} = {1}.force({0})\nexcept NameError: pass"
+        return [_statement(template.format(name, _SITES), node) for name in names]
 
     def visit(self, node: Any) -> Any:
         if isinstance(node, ast.stmt):
@@ -126,17 +125,13 @@ class _Rewriter(ast.NodeTransformer):
             return self._site(node)
         if node in self.others:
             return _call(node, "force", node)
-        if (name := self.method.flow.attribute(node)) in self.children and type(
-            node.ctx
-        ) is ast.Load:
+        flow = self.method.flow
+        if (name := flow.attribute(node)) in self.children and type(node.ctx) is ast.Load:
             # `Module.__getattr__` takes a microsecond, which pays for much of a site's guard.
-            is_hidden = (
-                f"{name!r} in {_OWN} or hasattr({self.method.flow.owner}.__class__, {name!r})"
-            )
+            is_hidden = f"{name!r} in {_OWN} or hasattr({flow.owner}.__class__, {name!r})"
             is_child = f"{name!r} in {_CHILDREN} and not ({is_hidden})"
-            return _statement(
-                f"{_CHILDREN}[{name!r}] if {is_child} else {ast.unparse(node)}", node
-            ).value
+            lookup = f"{_CHILDREN}[{name!r}] if {is_child} else {ast.unparse(node)}"
+            return _statement(lookup, node).value
         return self.generic_visit(node)
 
     def _site(self, root: ast.expr) -> ast.expr:
@@ -162,7 +157,7 @@ class _Rewriter(ast.NodeTransformer):
         norm, leaves_small = self.norms[root]
         crosses = sorted(last.gap.callees, key=str) if last.gap else None
         # An add saves neither of its terms.
-        maker = None if isinstance(marks[0].op, Add) else self.makers[nodes[0]]
+        maker = None if isinstance(marks[0].op, AddOp) else self.makers[nodes[0]]
         action = f"at[{len(self.expressions)}].{'defer' if last.gap else 'run'}"
         self.expressions.append(
             Expression(
@@ -206,9 +201,9 @@ class _Template(ast.NodeTransformer):
         if node in self.wanted:
             self.leaves.append(node)
             return ast.copy_location(ast.Name(f"v{len(self.leaves) - 1}", ast.Load()), node)
-        twin = copy.copy(node)
-        vars(twin).update({name: [*v] for name, v in vars(node).items() if isinstance(v, list)})
-        return self.generic_visit(twin)
+        clone = copy.copy(node)
+        vars(clone).update({name: [*v] for name, v in vars(node).items() if isinstance(v, list)})
+        return self.generic_visit(clone)
 
     def compile(self, root: ast.expr, filename: str, name: str) -> FunctionType:
         """It keeps the source's positions, so that a traceback shows the line as it was written."""
@@ -218,9 +213,8 @@ class _Template(ast.NodeTransformer):
         function.body = body
         code = compile(ast.fix_missing_locations(ast.Expression(function)), filename, "eval")
         # An import from C looks for `__builtins__` in the running frame's globals.
-        return FunctionType(
-            eval(code).__code__.replace(co_name=name), {"__builtins__": __builtins__}
-        )
+        namespace = {"__builtins__": __builtins__}
+        return FunctionType(eval(code).__code__.replace(co_name=name), namespace)
 
 
 def _call(position: ast.AST, method: str, *arguments: ast.expr) -> ast.expr:

@@ -1,4 +1,4 @@
-"""An expression at run time: it checks its guard, and then launches, waits or falls back."""
+"""An expression at run time: it checks its guard, and then launches, defers or falls back."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Deferred:
     `value`, unless the next step has taken it in and nobody else reads it.
 
     Attributes:
-        reason: why it did not wait.
+        reason: why it was not deferred.
         inner, outer: the open calls that it has taken in, and that has taken it in.
         x: the source tensor of its chain. `dtype` is its result's, up to a norm or an activation.
         values, settings: the leaves of its whole chain, and what their checks found.
@@ -64,7 +64,7 @@ class Deferred:
         return self.x.device
 
     def close(self, value: Any = None) -> None:
-        """Lets go of the tensors that it was made from."""
+        """Releases its input tensors."""
         self.value, self.is_open = value, False
         self.__dict__.clear()
 
@@ -76,7 +76,7 @@ class Deferred:
 
 
 def force(value: Any) -> Any:
-    """The tensor that a variable stands for, computed now if it is still waiting."""
+    """The tensor that a variable stands for, computed now if it is still deferred."""
     if type(value) is not Deferred:
         return value
     if value.outer:
@@ -179,7 +179,7 @@ class Site(Producer):
             if norm.is_small(x):
                 return Reason.TOO_SMALL
             self._may_be_small = norm.small_width > 0 or norm.formula is None
-        # No mode changes while a step waits, so this check serves the whole chain.
+        # No mode changes while a step is deferred, so this check serves the whole chain.
         return (
             (self.why_not_on(x) or blocking_mode()) if x.is_floating_point() else Reason.NOT_FLOAT
         )
@@ -223,8 +223,7 @@ class Site(Producer):
         norm = subject.norm
         return norm.normalizer.whole_axes(None, operands) if norm else None
 
-    def plan(self, subject: Deferred, operands: Sequence[TensorMetas]) -> Route:
-        call = subject
+    def plan(self, call: Deferred, operands: Sequence[TensorMetas]) -> Route:
         lowering = Lowering(operands[0], call.settings, call.is_private)
         for step in call.chain.steps:
             step.op.lower(lowering, call, step.operands)

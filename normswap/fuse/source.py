@@ -1,4 +1,4 @@
-"""Reading a method's source, proving that it is what runs, and compiling a changed version."""
+"""Reading a method's source, checking it against the live bytecode, and compiling a rewrite."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ import copy
 import functools
 import inspect
 import linecache
-from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from normswap.reasons import Reason, Unsupported
+from normswap.recognize.modules import code_objects
 from normswap.torch_internals import is_compiled_function
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -33,7 +33,7 @@ class Definition:
     def compile(self) -> CodeType:
         module = compile(self.context, self.code.co_filename, "exec", dont_inherit=True)
         identity = (self.code.co_name, self.code.co_firstlineno)
-        return next(c for c in _nested(module) if (c.co_name, c.co_firstlineno) == identity)
+        return next(c for c in code_objects(module) if (c.co_name, c.co_firstlineno) == identity)
 
 
 def read_definition(function: Any) -> Definition:
@@ -103,13 +103,6 @@ def _find(tree: ast.AST, code: CodeType) -> ast.FunctionDef:
 
 def _first_line(statement: ast.stmt) -> int:
     return min(node.lineno for node in [statement, *getattr(statement, "decorator_list", [])])
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield constant
-            yield from _nested(constant)
 
 
 def _essence(code: CodeType) -> tuple[Any, ...]:

@@ -117,7 +117,7 @@ class Window:
                         return None
                     state = _Open(held - bound_by(statement), is_taken=True)
                 elif state.is_taken and not (mentions(statement, held) or _may_leave(statement)):
-                    # The step that took the value in answers for it from here on.
+                    # From here on, the step that consumed the value is responsible for it.
                     continue
                 elif state.is_taken or statement not in passed:
                     found.append(Closing(statement, held))

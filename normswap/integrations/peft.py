@@ -1,20 +1,37 @@
-"""What the fusions must know of PEFT: what a LoRA layer calls, and `modules_to_save`'s copies."""
+"""PEFT's layers: a LoRA layer's active adapter and submodules, and `modules_to_save`'s copies."""
 
 from __future__ import annotations
 
 import functools
 import importlib.util
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
+from normswap.reasons import Fallback, Reason
 from normswap.torch_internals import children_of
 
 
 @functools.cache
 def is_installed() -> bool:
     return "peft" in sys.modules or importlib.util.find_spec("peft") is not None
+
+
+def sole_adapter(layer: Any) -> tuple[str, nn.Linear, nn.Linear, float] | Fallback:
+    """The name, A, B and scale of the one active, unmerged adapter, or why there is none."""
+    children = children_of(layer)
+    downs = children_of(children["lora_A"])
+    names = [name for name in layer.active_adapters if name in downs]
+    if layer.merged:
+        return Reason.ADAPTERS_MERGED
+    if len(names) != 1:
+        return Reason.ADAPTERS(len(names))
+    (name,) = names
+    a, b, scale = downs[name], children_of(children["lora_B"])[name], layer.scaling[name]
+    if type(a) is not nn.Linear or type(b) is not nn.Linear or not isinstance(scale, int | float):
+        return Reason.ADAPTER_NOT_LINEAR
+    return name, a, b, scale
 
 
 class Parts(NamedTuple):
@@ -41,9 +58,7 @@ def saved_copies(module: nn.Module) -> list[nn.Module]:
     utilities = sys.modules.get("peft.utils.other")
     if utilities is None or not isinstance(module, utilities.ModulesToSaveWrapper):
         return []
-    copies, names = (
-        module.modules_to_save,
-        [] if module.disable_adapters else module.active_adapters,
-    )
+    copies = module.modules_to_save
+    names = [] if module.disable_adapters else module.active_adapters
     active = [copies[name] for name in names[:1] if name in copies]
     return list(dict.fromkeys([*active, module.original_module, *copies.values()]))

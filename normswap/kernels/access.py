@@ -103,7 +103,7 @@ def load(pointer, strides, rows, first, K: tl.constexpr, unzips: tl.constexpr = 
 
 @helper
 def store(pointer, strides, rows, first, pieces, K: tl.constexpr, unzips: tl.constexpr = False):
-    """Writes pieces, unless nobody wants this tensor."""
+    """Stores pieces, unless this tensor is `None`."""
     if pointer is not None:
         start = row_start(pointer, strides, rows, K)
         for i in tl.static_range(K.held):

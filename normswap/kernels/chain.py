@@ -99,7 +99,7 @@ def backward(dys, tape, operands, numbers, links: tl.constexpr, K: tl.constexpr)
 
 @helper
 def store_gradients(io, strides, rows, first, doperands, links: tl.constexpr, K: tl.constexpr):
-    """Those that are not summed over the rows."""
+    """Stores the operands' gradients that are not reduced over rows."""
     for s in tl.static_range(len(links)):
         if links[s].gradient == "stored":
             access.store(

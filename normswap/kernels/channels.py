@@ -2,7 +2,7 @@
 
 The input is seen as [sample, channel, position], in tiles of `K.rows` channels by `K.columns`
 positions. Each direction reads it twice: for each group's sums, and then for the result. The second
-pass runs backwards, to find the first one's last tiles in the cache.
+pass runs backwards, to hit the first one's last tiles in L2.
 """
 
 from typing import Any, NamedTuple
@@ -41,7 +41,7 @@ class Place(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """Of a group. `rest` is what rounding left of the mean, and `inverse` the reciprocal RMS."""
+    """Per group. `rest` is the mean's rounding error, and `inverse` the reciprocal RMS."""
 
     mean: Any
     rest: Any
@@ -168,7 +168,7 @@ def affine_gradient(
 
 @helper
 def write_partials(io, place, dbias, dweight, mask, K: tl.constexpr):
-    """A sample's shares of the parameters' gradients."""
+    """A sample's partial sums of the parameters' gradients."""
     for s in tl.static_range(K.affine_stages):
         if K.epilogue[s].gradient == "summed":
             share = (place.sample * K.sums + K.epilogue[s].gradient_slot) * K.channels

@@ -17,5 +17,5 @@ def helper(function):
 
 
 def static(value):
-    """A value inside a constant. The compiler wants it marked, the interpreter does not."""
+    """A field of a constant: a `tl.constexpr` for the compiler, and bare for the interpreter."""
     return value if INTERPRETED else tl.constexpr(value)

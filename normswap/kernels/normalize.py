@@ -10,7 +10,7 @@ from normswap.kernels.numerics import add_up, divide, number, sum_both
 
 
 class Statistics(NamedTuple):
-    """Of each row. `rest` is what rounding left of the mean, and `inverse` the reciprocal RMS."""
+    """Per row. `rest` is the mean's rounding error, and `inverse` the reciprocal RMS."""
 
     mean: Any
     rest: Any

@@ -70,7 +70,7 @@ def clamp(value, low, high):
 
 @helper
 def sigmoid(value, precise: tl.constexpr):
-    """The fast form is a few fp32 units off and gives no denormals, which only a half type hides.
+    """The fast form is a few fp32 ULPs off and flushes denormals, which only a half type hides.
 
     It takes four instructions. `1 / (1 + tl.exp(-value))` takes twelve, to keep those denormals.
     """
@@ -102,7 +102,7 @@ def sum_rows(terms):
 
 @helper
 def sum_both(a, b):
-    """The sums along each row of two tiles, for the barriers of one."""
+    """The row sums of two tiles in one reduction, so that they share its barriers."""
     if INTERPRETED:
         # NumPy adds as a tree only along the last axis.
         first, second = tl.sum(a, 1, keep_dims=True), tl.sum(b, 1, keep_dims=True)
@@ -113,7 +113,7 @@ def sum_both(a, b):
 
 @helper
 def activate(value, function: tl.constexpr, precise: tl.constexpr):
-    """An activation and its slope. The compiler removes whichever goes unused."""
+    """An activation and its derivative. The compiler removes whichever goes unused."""
     if function == "relu":
         result, slope = tl.where(value < 0, 0.0, value), tl.where(value <= 0, 0.0, 1.0)
     elif function == "gelu":

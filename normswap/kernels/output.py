@@ -16,7 +16,7 @@ def largest(magnitudes, pieces):
 
 @helper
 def quant_scale(magnitudes, io, numbers, K: tl.constexpr):
-    """Each row's own, from its elements' magnitudes, or the fixed one."""
+    """The quantisation scale: each row's own, from its absmax, or the fixed one."""
     if K.scaling == "row":
         top = tl.max(magnitudes, 1, keep_dims=True).to(tl.float32)
         scale = divide(top, tl.full((1, 1), numbers.high, tl.float32))
@@ -52,7 +52,7 @@ def quantize(y, scale, numbers, K: tl.constexpr):
 
 @helper
 def quantize_backward(dys, ys, io, numbers, K: tl.constexpr):
-    """Straight through, except where a fixed scale saturated."""
+    """The straight-through estimator, except where a fixed scale saturated."""
     if K.fake and K.scaling != "row":
         scale, passed = quant_scale(ys[0], io, numbers, K), ()
         for i in tl.static_range(K.held):

@@ -1,6 +1,6 @@
-"""Gradients that are summed over rows: each program's share, and then the shares' sum.
+"""Gradients that are reduced over rows: a partial sum for each program, and then their total.
 
-The shares lie in one tensor, as [program, stage with such a gradient, group, column].
+The partial sums are one tensor, as [program, stage with such a gradient, group, column].
 """
 
 import triton
@@ -13,7 +13,7 @@ from normswap.kernels.numerics import narrow, sum_rows
 
 @helper
 def fold(piece, K: tl.constexpr):
-    """Adds up the neighbouring rows that one thread holds, which takes no communication."""
+    """Adds up the neighbouring rows that one thread holds, which needs no shuffle."""
     if K.adjacent_rows > 1:
         piece = tl.sum(
             tl.reshape(piece, (K.rows // K.adjacent_rows, K.adjacent_rows, K.columns)), 1
@@ -48,7 +48,7 @@ def accumulate(sums, doperands, links: tl.constexpr, K: tl.constexpr):
 
 @helper
 def store(partials, sums, first, adds, links: tl.constexpr, K: tl.constexpr):
-    """Writes this program's shares, or if `adds` is true, adds to them."""
+    """Stores this program's partial sums, or with `adds` accumulates into them."""
     for s in tl.static_range(len(links)):
         if links[s].gradient == "summed":
             share = tl.program_id(0) * K.sums + links[s].gradient_slot
@@ -66,7 +66,7 @@ def store(partials, sums, first, adds, links: tl.constexpr, K: tl.constexpr):
 
 @triton.jit
 def sum_partials(io, programs, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Adds the shares in a fixed order, so that results repeat. They come last in `io`."""
+    """Reduces the partial sums in a fixed order, for determinism. They come last in `io`."""
     count: tl.constexpr = len(io) - 1
     program = tl.arange(0, ROWS)[:, None]
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]

@@ -24,10 +24,9 @@ from triton.compiler import ASTSource
 
 from normswap.kernels.jit import INTERPRETED
 from normswap.launch import driver, memory
+from normswap.launch.driver import Run
 from normswap.layout import picker
 from normswap.torch_internals import current_stream, without_modes
-
-Run = Callable[..., None]
 
 TRITON_DTYPES = {
     torch.float16: tl.float16,
@@ -58,7 +57,7 @@ class DeviceProperties:
 
     @property
     def has_fast_memory(self) -> bool:
-        """Whether a norm waits on its own instructions, as on an H200 but not on an H100."""
+        """Whether a norm is instruction-bound, as on an H200. On an H100 it is memory-bound."""
         return self.bandwidth > 30e9 * self.processors
 
     @property
@@ -103,7 +102,7 @@ class Integer:
 
 @dataclass(frozen=True)
 class Launch:
-    """One kernel launch, but for the tensors' addresses.
+    """One kernel launch, with everything except the tensors' addresses.
 
     `arguments[0]` is a tuple of `Pointer` or `None`. The others nest `Integer`s and floats,
     which are passed at run time, and anything else, which is compiled in. The first `per_call`
@@ -159,7 +158,7 @@ class Launch:
         return driver.bind(kernel, self.grid, used, scalars, through_triton, self.per_call)
 
     def scalars(self, compiled: Any) -> list[driver.Scalar] | None:
-        """What the kernel takes after its tensors, if its PTX confirms that nothing else is due."""
+        """What the kernel takes after its tensors, if its PTX signature confirms that is all."""
         if "ptx" not in compiled.asm or any(getattr(compiled.metadata, n, 0) for n in _EXTRAS):
             return None
         scalars = _scalars(self.arguments[1:])

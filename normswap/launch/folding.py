@@ -39,7 +39,7 @@ class Strides(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Constants:
+class RowConstants:
     """All that a kernel is specialised on, besides its tensors' dtypes and alignment.
 
     `kernels/access.py` explains the tile's, `tiles.Tile` the loop's, and the spec the others.
@@ -217,7 +217,7 @@ class Folded:
         group, column, levels = self.strides[name]
         vector = 1 if name in _PER_ROW else self.vector
         outer = Integer(group, math.gcd(group, vector)) if self.groups > 1 else 0
-        # A constant zero saves its multiplication, and a constant one lets accesses be vectors.
+        # A constant zero saves its multiplication, and a constant one allows vectorised accesses.
         steps: list[Any] = [
             stride and Integer(stride, math.gcd(stride, vector)) for stride in levels
         ]
@@ -227,15 +227,14 @@ class Folded:
             return record(outer, Integer(column, vector), *steps[:-1], 1)
         return record(outer, 1 if column == 1 else Integer(column), *steps)
 
-    def _constants(self, tile: tiles.Tile) -> Constants:
+    def _constants(self, tile: tiles.Tile) -> RowConstants:
         spec, quant, norm = self.spec, self.spec.quant or links.NO_QUANT, self.spec.normalize
         rotation = spec.rotation
         pieces = (
             rotation.head // rotation.run if rotation else triton.cdiv(self.width, tile.columns)
         )
-        wide = torch.float64 if torch.float64 in (self.dtype, spec.out_dtype) else torch.float32
         linked = links.link(spec, self.views, self.shared, self.gradients)
-        return Constants(
+        return RowConstants(
             backward=self.backward,
             prologue=linked.prologue,
             epilogue=linked.epilogue,
@@ -252,7 +251,7 @@ class Folded:
             depth=tile.depth,
             reloads=tile.reloads_weight,
             sums=self.sums,
-            wide=TRITON_DTYPES[wide],
+            wide=TRITON_DTYPES[spec.compute_dtype(self.dtype)],
             precise=self.dtype.itemsize > 2,
             normalizes=norm is not None,
             centered=norm is not None and norm.centered,

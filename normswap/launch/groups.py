@@ -37,7 +37,7 @@ class GroupTile(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Constants:
+class GroupConstants:
     """All that a kernel is specialised on. The number of positions is not among it."""
 
     backward: bool
@@ -121,7 +121,7 @@ def choose(
     if not fills_card or group_size * positions * x.dtype.itemsize > _LONGEST_WHOLE_GROUP:
         columns = min(columns, 2048)
         return GroupTile(min(2048 // columns, power_of_two(channels)), columns, 4, whole=False)
-    # With large programs few groups are under way, and more of each is still in the cache.
+    # With large programs, few groups are in flight, and more of each is still in L2.
     tile_bytes, per_thread = (2**15, 8) if is_backward else (2**14, 16)
     rows = math.gcd(group_size, max(tile_bytes // x.dtype.itemsize // columns, 1))
     lanes = 32 if card.target is None else card.target.warp_size
@@ -176,7 +176,7 @@ class _Problem:
             >= 2**31
         ):
             raise NotImplementedError("a launch covers fewer than 2³¹ tiles and positions")
-        self.wide = torch.float64 if torch.float64 in (x.dtype, spec.out_dtype) else torch.float32
+        self.wide = spec.compute_dtype(x.dtype)
 
     def scratch(self, *shape: int) -> TensorMeta:
         return TensorMeta(shape, (), self.wide, self.x.device).dense()
@@ -207,11 +207,11 @@ class _Problem:
             Launch(kernel, (programs, 1), arguments, warps or self.tile.warps)
         )
 
-    def _constants(self) -> Constants:
+    def _constants(self) -> GroupConstants:
         spec, gradients, group_rows = self.spec, self.gradients or {}, power_of_two(self.group_size)
         parameters = [name for name in self.inputs if PER.get(name) is Per.COLUMN]
         affine = [position + 1 for position, stage in enumerate(spec.epilogue) if stage.operands]
-        return Constants(
+        return GroupConstants(
             backward=self.gradients is not None,
             epilogue=links.link(spec, parameters, parameters, gradients).epilogue,
             affine_stages=static(max(affine, default=0)),
@@ -222,7 +222,7 @@ class _Problem:
             columns=static(self.tile.columns),
             group_rows=static(group_rows),
             chunk_columns=static(max(1024 // group_rows, 1)),
-            # What is not read again makes way for the other groups' second pass.
+            # Evict what is not read again, to keep the other groups in L2 for their second pass.
             eviction=static("evict_first" if self.tile.whole else ""),
             sums=len(gradients),
             wide=TRITON_DTYPES[self.wide],

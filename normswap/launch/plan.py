@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import starmap
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,13 +15,6 @@ from normswap.launch.description import Description
 from normswap.layout import TensorMetas, arrange, picker
 from normswap.spec import Spec
 from normswap.torch_internals import current_device, empty_strided_cuda
-
-
-class Slot(NamedTuple):
-    """A tensor of a call. A call has one part for each spec, as for q and k."""
-
-    part: int
-    name: str
 
 
 def describe_forward(spec: Spec, operands: TensorMetas, card: DeviceProperties) -> Description:
@@ -40,7 +33,7 @@ def describe_backward(
 
 
 class Bound:
-    """Compiled descriptions. `run` returns all its tensors: the inputs, the new ones, a `None`."""
+    """A compiled description. `run` returns all its tensors: the inputs, the new ones, a `None`."""
 
     __slots__ = (
         "_copies",
@@ -54,25 +47,14 @@ class Bound:
     )
 
     def __init__(
-        self,
-        parts: Sequence[Description],
-        inputs: Sequence[Slot],
-        device: torch.device,
-        card: DeviceProperties,
+        self, work: Description, inputs: Iterable[str], device: torch.device, card: DeviceProperties
     ) -> None:
-        writes = {
-            Slot(i, name): v for i, part in enumerate(parts) for name, v in part.writes.items()
-        }
-        self.places = places = {slot: place for place, slot in enumerate([*inputs, *writes])}
-        self._writes = [(view.shape, view.strides, view.dtype) for view in writes.values()]
-        self._copies: dict[int, tuple[int, ...] | None] = {}
-        self._rearranged, self.runs = [], []
-        for i, part in enumerate(parts):
-            places |= {Slot(i, name): places[Slot(i, same)] for name, same in part.aliases.items()}
-            own = {slot.name: place for slot, place in places.items() if slot.part == i}
-            self._copies |= {own[name]: order for name, order in part.copies.items()}
-            self._rearranged += [(own[name], order) for name, order in part.rearranged.items()]
-            self.runs += [launch.bind(card, own) for launch in part.launches]
+        self.places = places = {name: place for place, name in enumerate([*inputs, *work.writes])}
+        places |= {name: places[same] for name, same in work.aliases.items()}
+        self._writes = [(view.shape, view.strides, view.dtype) for view in work.writes.values()]
+        self._copies = {places[name]: order for name, order in work.copies.items()}
+        self._rearranged = [(places[name], order) for name, order in work.rearranged.items()]
+        self.runs = [launch.bind(card, places) for launch in work.launches]
 
         self._empty = empty_strided_cuda
         if card.target is None:
@@ -81,9 +63,9 @@ class Bound:
         self._device = card.index if may_switch else None
         self._is_usual = not (self._copies or self._rearranged)
 
-    def picker(self, slots: Sequence[Slot | None]) -> Any:
+    def picker(self, names: Sequence[str | None]) -> Any:
         """Picks these from a call's tensors, with `None` for those that it does not have."""
-        return picker(*[self.places.get(slot, -1) if slot else -1 for slot in slots])
+        return picker(*[self.places.get(name, -1) if name else -1 for name in names])
 
     def run(self, inputs: Sequence[Tensor | None]) -> Sequence[Any]:
         if self._device is not None and current_device() != self._device:

@@ -34,7 +34,7 @@ class Numbers(NamedTuple):
 
 
 def launch(metas: IO, numbers: Numbers, card: DeviceProperties | None = None) -> Launch:
-    """A launch over "out" in memory order: draws if there is a seed, else logits."""
+    """A launch over "out" in memory order: normal samples if there is a seed, else logits."""
     views = {name: meta for name, meta in metas._asdict().items() if meta}
     card = card or device_properties(metas.out.device)
     out, strided = views["out"], [name for name in views if name != "seed"]

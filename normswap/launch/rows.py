@@ -61,11 +61,7 @@ def backward(
     views = _readable(spec, given, x.shape, result)
     sample_axis = _sample_axis(spec, {name: operands[name] for name in wanted}, x)
     shared = _shared(spec, operands, x.shape, sample_axis)
-    wide = (
-        torch.float64
-        if torch.float64 in (spec.residual_dtype or x.dtype, spec.out_dtype)
-        else torch.float32
-    )
+    wide = spec.compute_dtype(x.dtype)
 
     gradients: dict[str, Gradient] = {}
     summed: TensorMetas = {}
@@ -104,7 +100,7 @@ def backward(
 def _readable(
     spec: Spec, inputs: TensorMetas, shape: tuple[int, ...], result: Description
 ) -> TensorMetas:
-    """The inputs as the kernel gets them: the rare one that does not fold is copied."""
+    """The inputs as the kernel gets them: one whose strides it cannot follow is copied."""
     views = {}
     for name, view in inputs.items():
         per, operand = PER.get(name, Per.ELEMENT), name if name in PER else "x"

@@ -1,4 +1,4 @@
-"""The launch configuration, as a pure function of the problem and the card.
+"""The launch configuration, as a pure function of the problem and the GPU.
 
 It never depends on the row count, so a new sequence length compiles nothing and a row's result
 is the same in every batch.
@@ -85,7 +85,7 @@ def choose(problem: Problem, card: DeviceProperties) -> Tile:
         rows = 16 if problem.transposed else 1
         tile = Tile(rows, min(4096 // rows, columns), 8, depth=2, programs=2, streamed=True)
     elif card.target is None:
-        # The interpreter's time goes by the tile, so it gets large ones.
+        # The interpreter's cost is per tile, so it gets large ones.
         tile = Tile(power_of_two(4096 // covered), columns, 1, reloads_weight=covered > 8192)
     elif problem.backward and problem.reduces:
         tile = _backward(problem, columns, covered, card)
@@ -112,11 +112,11 @@ def _forward(problem: Problem, columns: int, covered: int, card: DevicePropertie
         return Tile(rows, columns, _clamp(power_of_two(rows * covered // 2048), 4, 16), vector=4)
     is_heavy = covered * problem.live > 16384
     if card.has_fast_memory and problem.centered and problem.live <= 2 and covered <= 8192:
-        # LayerNorm reduces twice, which long stretches in few warps make up for.
+        # LayerNorm reduces twice, so use few warps with many elements per thread.
         warps = _clamp(power_of_two(covered // 1280), 4, 8)
         return Tile(_fitting(4096, covered), columns, warps)
     warps = _clamp(power_of_two(covered // 512), 4, 16 if is_heavy else 8)
-    # With one such row per program, LayerNorm's two reductions leave memory idle.
+    # With one such row per program, LayerNorm's two reductions leave bandwidth unused.
     is_doubled = problem.centered and covered > 8192 and 2 * covered * problem.live <= REGISTERS
     return Tile(2 if is_doubled else power_of_two(2048 // covered), columns, warps)
 

@@ -1,8 +1,8 @@
 """The adapter's dropout, under the mask that PEFT's code would draw.
 
 On a GPU that mask depends on the dtype that is dropped, usually fp32. ATen would read and write
-the input in that dtype, so our kernel repeats its draw. How ATen deals out its random numbers is
-no promise of PyTorch's, and the two are compared before the first use.
+the input in that dtype, so our kernel reproduces its Philox stream. PyTorch does not guarantee how
+ATen maps random numbers to elements, so the two are compared before the first use.
 """
 
 from __future__ import annotations
@@ -85,14 +85,14 @@ class Dropout:
 def _checked_grid(
     device: torch.device, source: torch.dtype, settings: Settings
 ) -> philox.Grid | None:
-    """The grid with which our kernel repeats ATen's for these dtypes, if there is one."""
+    """The grid with which our kernel reproduces ATen's mask for these dtypes, if there is one."""
     dropout_dtype = settings.dropout_dtype
     # ATen rounds to the dtype that it drops, and our kernel only to the last one.
     is_exact = dropout_dtype is torch.float32 or source is dropout_dtype is settings.dtype
     if torch.version.hip or not is_exact:
         return None
     for grid in philox.likely_grids(device, dropout_dtype):
-        # Part of one turn of ATen's threads, and an odd and an even number of turns.
+        # Less than one iteration of ATen's grid-stride loop, and an odd and an even number.
         turn = 4 * grid.threads // 1024
         counts = [3, 2 * turn + 3, 4 * turn - 3]
         inputs = (torch.linspace(1, 3, 1024, device=device).repeat(n, 1) for n in counts)
@@ -106,7 +106,7 @@ def _checked_grid(
 
 
 def _repeats_aten(x: Tensor, settings: Settings, grid: philox.Grid) -> bool:
-    """Whether both drop the same, and advance the generator alike. It is put back."""
+    """Whether both give the same mask and RNG offset. The generator's state is restored."""
     generator, rank = torch.cuda.default_generators[x.get_device()], settings.rank
     dropout = Dropout(meta_of(x), settings._replace(at=(0, rank * x.shape[1])), grid)
     factors = x.new_ones(rank * sum(x.shape), dtype=settings.dtype)

@@ -33,12 +33,11 @@ class LoraState(Interceptor, FusedLora):
         return self.run(module, args[0])
 
     def rows(self, module: nn.Module) -> Iterator[Row]:
-        reason = forwards.why_hidden(module, is_norm=False)
+        reason = forwards.why_hidden(module)
         if not is_swapped(module):
             reason = _why_never(module) or Reason.NOT_FUSED
-        has_run = not reason and self.outcome is not Reason.NOT_RUN
-        backend = "triton" if self.is_on_triton else "pytorch"
-        yield Row("", self.computes, self.outcome if has_run else reason, has_run, backend)
+        row = self.row(reason, "triton" if self.is_on_triton else "pytorch")
+        yield row._replace(has_run=False) if reason else row
 
 
 def _why_never(layer: nn.Module) -> Outcome:

@@ -1,4 +1,4 @@
-"""Which tensors LoRA's kernels can read, and allocating and launching in the least host time."""
+"""Which tensors LoRA's kernels can read, and low-overhead allocation and launching."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from normswap.torch_internals import empty_strided_cuda
 
 HALF = (torch.bfloat16, torch.float16)
 MOST_ELEMENTS = 2**31 - 2**24
-"""The kernels count them in 32 bits."""
+"""The kernels use 32-bit offsets."""
 
 
 def is_dense(x: TensorMeta) -> bool:
@@ -32,7 +32,7 @@ def can_read(x: TensorMeta) -> bool:
 
 
 def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Any]:
-    """What makes an empty tensor in the least host time."""
+    """A function that allocates an empty tensor with the least CPU overhead."""
     if device.type == "cuda" and not launcher.may_switch(device):
         return functools.partial(empty_strided_cuda, tuple(shape), dense_strides(shape), dtype)
     return functools.partial(torch.empty, shape, dtype=dtype, device=device)

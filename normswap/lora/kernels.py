@@ -1,6 +1,6 @@
-"""LoRA's narrow matmuls and its dropout, whose mask is a byte for each octet of elements.
+"""LoRA's low-rank matmuls and its dropout, whose mask is one byte for each octet of elements.
 
-Several narrow matrices share one tensor. `at` says where in it each of a kernel's begins.
+The low-rank matrices share one tensor, and `at` holds their offsets in it.
 """
 
 import triton
@@ -29,7 +29,7 @@ def philox(key, counter, thread):
 
 @helper
 def draw(octet, key, start, threshold, THREADS: tl.constexpr, VECTOR: tl.constexpr):
-    """The mask's bytes. ATen deals out runs of `VECTOR` elements to its threads in turn."""
+    """The mask's bytes. ATen assigns runs of `VECTOR` elements to its threads round-robin."""
     byte = octet * 0
     for half in tl.static_range(2):
         if VECTOR == 4:
@@ -77,7 +77,7 @@ def down_kernel(
     `origin` holds a seed and an offset that are added to those, which a CUDA graph cannot change.
     `out` gets `dropout(x)`. There is no product without `a`. Without `K.threads` there is no
     dropout, and `scale` multiplies the product. Each warp takes a part of the columns, since the
-    product is too narrow to share out.
+    product has too few columns to split.
     """
     if K.threads != 0:
         key = tl.full((1,), seed_low, tl.uint64) | (tl.full((1,), seed_high, tl.uint64) << 32)

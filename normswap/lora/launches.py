@@ -16,7 +16,7 @@ from normswap.launch.compile import TRITON_DTYPES, Integer, Launch, Pointer
 from normswap.lora import kernels
 
 Dtype = torch.dtype | None
-"""`None` for a tensor that a launch goes without."""
+"""`None` for a tensor that is absent from a launch."""
 
 
 class CastIO(NamedTuple):
@@ -57,8 +57,8 @@ class At(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Constants:
-    """A program takes `parts` blocks of `rows` by `columns`. The last two describe ATen's draw."""
+class LoraConstants:
+    """A program takes `parts` blocks of `rows` by `columns`. The last two are ATen's RNG grid."""
 
     dtype: Any
     rank: Any
@@ -86,9 +86,9 @@ def _offset(value: int) -> Integer:
     return Integer(value, 8, "i32")
 
 
-def _constants(dtype: torch.dtype, rank: int, *rest: int) -> Constants:
+def _constants(dtype: torch.dtype, rank: int, *rest: int) -> LoraConstants:
     values = (TRITON_DTYPES[dtype], rank, max(16, triton.next_power_of_2(rank)), *rest)
-    return Constants(*map(static, values))
+    return LoraConstants(*map(static, values))
 
 
 def cast(
@@ -117,25 +117,22 @@ def down(
     # A wider `a` or `x` takes more shared memory.
     height, columns = 16, 32 if rank > 32 or source.itemsize > 2 else 64
     parts = min(8, triton.next_power_of_2(triton.cdiv(width, columns)))
-    narrow, origin = dtype if rank else None, torch.int64 if threads else None
+    adapter_dtype, origin = dtype if rank else None, torch.int64 if threads else None
     written = torch.int8 if writes_mask else None, dtype if writes_rows else None
-    io = _pointers(DownIO, source, *written, narrow, narrow, origin)
+    io = _pointers(DownIO, source, *written, adapter_dtype, adapter_dtype, origin)
     constants = _constants(dtype, rank, height, columns, parts, threads, vector)
     sizes = _count(rows), _width(width), At(*map(_offset, at))
-    arguments, grid = (
-        (io, *[Integer(0)] * 4, *sizes, scale, constants),
-        (triton.cdiv(rows, height), 1),
-    )
-    # Without a draw to compute, a program waits on memory.
+    arguments = (io, *[Integer(0)] * 4, *sizes, scale, constants)
+    grid = (triton.cdiv(rows, height), 1)
+    # Without random numbers to generate, the kernel is memory-bound.
     options = (("num_stages", 2 if threads or rank > 16 else 4),)
     return Launch(kernels.down_kernel, grid, arguments, parts, options, per_call=4)
 
 
 def apply(count: int, source: torch.dtype, out: torch.dtype, scale: float) -> Launch:
     arguments = (_pointers(DownIO, source, torch.int8, out), _count(count // 8), scale)
-    return Launch(
-        kernels.apply_kernel, (triton.cdiv(count // 8, kernels.OCTETS.value), 1), arguments
-    )
+    grid = (triton.cdiv(count // 8, kernels.OCTETS.value), 1)
+    return Launch(kernels.apply_kernel, grid, arguments)
 
 
 def up(
@@ -154,9 +151,8 @@ def up(
     io = _pointers(UpIO, dtype, dtype, mask, addend, dtype)
     sizes = _count(rows), _width(width), At(*map(_offset, at))
     grid = (triton.cdiv(rows, height) * triton.cdiv(width, columns), 1)
-    return Launch(
-        kernels.up_kernel, grid, (io, *sizes, scale, _constants(dtype, rank, height, columns))
-    )
+    constants = _constants(dtype, rank, height, columns)
+    return Launch(kernels.up_kernel, grid, (io, *sizes, scale, constants))
 
 
 def factor_gradients(

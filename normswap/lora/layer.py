@@ -15,7 +15,7 @@ from torch import Tensor, is_grad_enabled, nn
 from normswap.layout import PLAIN_TYPES, TensorMeta, describe
 from normswap.lora import node, peft
 from normswap.lora.reasons import LoraReason
-from normswap.lora.recognize import AdapterFormula, Call, Dtypes, recognize
+from normswap.lora.recognize import AdapterCall, AdapterFormula, Dtypes, recognize
 from normswap.reasons import Fallback, Outcome, Reason, Unsupported
 from normswap.recognize.trust import replaced_dropout, replaced_linear
 from normswap.runtime import backend, latest
@@ -28,7 +28,7 @@ from normswap.runtime.modes import (
     same_on_recompute,
 )
 from normswap.runtime.recompute import Recomputation
-from normswap.spec import Kernel
+from normswap.spec import FLOAT_DTYPES, Kernel
 from normswap.torch_internals import (
     autocast_cast,
     dispatch_mode_count,
@@ -43,13 +43,12 @@ from normswap.torch_internals import (
 if TYPE_CHECKING:
     from normswap.lora.plan import AdapterPlan
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _CALL_BASE = Reason.NOT_PLAIN
-"""In place of a plan, if the base layer's tensors stand in the way, or the result that it gave."""
+"""Returned instead of a plan if the base layer's weight, bias or output cannot be fused."""
 _VISIBLE = contextlib.nullcontext()
 
 _plans: defaultdict[object, LayoutCache[AdapterPlan | Fallback]] = defaultdict(LayoutCache)
-"""By the adapter's shapes, so that a layer meets the plan that its sibling has just used."""
+"""Keyed by the adapter's shapes, so that identical layers hit the same most recent entry."""
 
 
 class FusedLora:
@@ -103,7 +102,7 @@ class FusedLora:
         return y
 
     def _output(self, x: Tensor) -> latest.Output | None:
-        """The record of `x`, if `recompute=True` can make it again."""
+        """The record of `x`, if `recompute=True` can recompute it."""
         output = latest.unchanged() if self.recompute else None
         return output if output and output() is x else None
 
@@ -179,7 +178,7 @@ def _shared_cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _why_watched(adapter: peft.Adapter) -> Outcome:
-    """What would have to see the calls that we skip."""
+    """The mode, hook or replaced function that would miss the calls which fusing skips."""
     if reason := blocking_mode_now():
         return reason
     for mode in dispatch_modes() if dispatch_mode_count() else ():
@@ -201,7 +200,7 @@ def _why_not(x: Any, kernel: Kernel) -> Outcome:
 
 def _plan(
     adapter: peft.Adapter,
-    solve: Callable[[Call], Dtypes],
+    solve: Callable[[AdapterCall], Dtypes],
     metas: Sequence[Any],
     autocast: torch.dtype | None,
     kernel: Kernel,
@@ -213,7 +212,7 @@ def _plan(
         return autocast if autocast and dtype is not torch.float64 else dtype
 
     def is_plain(meta: TensorMeta) -> bool:
-        return meta.dtype in _FLOATS and meta.device == x.device
+        return meta.dtype in FLOAT_DTYPES and meta.device == x.device
 
     x, weight, addend, a, b = metas
     if not is_plain(x):
@@ -236,7 +235,7 @@ def _plan(
             return _CALL_BASE
         base = addend.dtype
     scale, adapter_dtype = float(adapter.scale), computed_in(a.dtype)
-    dtypes = solve(Call(adapter.name, scale, x, a.dtype, base, adapter_dtype))
+    dtypes = solve(AdapterCall(adapter.name, scale, x, a.dtype, base, adapter_dtype))
     if not (computed_in(dtypes.dropout) is adapter_dtype is computed_in(b.dtype)):
         return LoraReason.ADAPTER_DTYPES
     if weight and dtypes.result is not given:

@@ -12,13 +12,13 @@ from normswap.lora import host, launches
 from normswap.spec import Kernel
 
 _LARGEST_RANK = 128
-"""That `masked_product` holds in one tile."""
+"""The largest rank that `masked_product` holds in one tile."""
 _GATHER = 0x0102040810204080
-"""A product with it has the lowest bit of each of a word's bytes in its highest byte."""
+"""Multiplying by it packs the lowest bits of an int64's eight bytes into its top byte."""
 
 
 class Mask(NamedTuple):
-    """`data` is int8 with a bit for each element, or booleans if a row is no whole bytes."""
+    """`data` is int8 with a bit for each element, or bool unless 8 divides the row's width."""
 
     data: Tensor
     scale: float

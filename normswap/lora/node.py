@@ -94,7 +94,7 @@ def _fill_selectively(
 def run_without_adapter(
     plan: AdapterPlan, x: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
-    """The layer's bits while `b` is zero. `F.linear` may pick a kernel that rounds otherwise."""
+    """Bitwise equal to the fused layer with `b` at zero. `F.linear` may round differently."""
     dtype, shape = plan.layer.dtype, (*x.shape[:-1], plan.out)
     rows, weight = x.to(dtype).contiguous().view(plan.rows, -1), weight.to(dtype).t()
     if bias is not None:
@@ -107,7 +107,7 @@ def run_without_adapter(
     return y
 
 
-class _Node(torch.autograd.Function):
+class _LoraNode(torch.autograd.Function):
     """It returns `dropped` and the factors too, so that a double backward can pass through them.
 
     The factors are one tensor, or three pieces if other calls share those of `a` and `b`.
@@ -116,13 +116,11 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, computed: tuple[AdapterPlan, Tensor, Down, Any], *operands: Any) -> Any:
         plan, y, (factors, dropped, mask, _), shared = computed
-        (x, weight, _, a, b), (_, for_x, for_weight, _, for_a, for_b) = (
-            operands,
-            ctx.needs_input_grad,
-        )
+        x, weight, _, a, b = operands
+        _, for_x, for_weight, _, for_a, for_b = ctx.needs_input_grad
         pieces: tuple[Tensor, ...] = (factors,)
         if shared:
-            # What no gradient needs is not kept, so its owner is free to change it.
+            # A weight that no gradient needs is not saved, so it may be updated in place.
             needs = zip(shared, (for_x, for_x or for_a), strict=True)
             a, b = [t if is_needed else t.new_zeros(()).expand_as(t) for t, is_needed in needs]
             pieces = a, b.t(), plan.split(factors)[2].clone()
@@ -140,11 +138,8 @@ class _Node(torch.autograd.Function):
     def backward(ctx: Any, dy: Any, ddropped: Tensor | None, *dpieces: Tensor | None) -> Any:
         plan, (dropped, mask, weight, x, *rest) = ctx.plan, ctx.saved_tensors
         _, for_x, for_weight, for_addend, for_a, for_b = ctx.needs_input_grad
-        factors, dfactors, wanted = (
-            rest[0] if ctx.pieces else None,
-            dpieces[0],
-            (for_x, for_a, for_b),
-        )
+        wanted = for_x, for_a, for_b
+        factors, dfactors = rest[0] if ctx.pieces else None, dpieces[0]
         if ctx.pieces > 1:
             factors, dfactors = _joined(rest, rest), _joined(dpieces, rest)
         ctx.is_pending = False
@@ -175,7 +170,7 @@ class _Node(torch.autograd.Function):
         return None, dx, dweight, daddend, da, db
 
 
-_apply = direct_apply(_Node)
+_apply = direct_apply(_LoraNode)
 
 
 def _joined(pieces: Sequence[Tensor | None], like: Sequence[Tensor]) -> Tensor | None:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from normswap.integrations.peft import sole_adapter
 from normswap.lora.reasons import LoraReason
-from normswap.reasons import Fallback, Reason
+from normswap.reasons import Fallback
 from normswap.recognize.guard import ROOT
 from normswap.recognize.modules import original_class
 from normswap.torch_internals import CHILDREN, children_of, stored_as, weight_and_bias
@@ -54,34 +55,24 @@ class Adapter(NamedTuple):
 def active_adapter(layer: Any) -> Adapter | Fallback:
     """The one plain adapter of a layer, or why there is none."""
     try:
-        return _read_adapter(layer)
+        if isinstance(found := sole_adapter(layer), Fallback):
+            return found
+        name, a, b, scale = found
+        if name in layer.lora_variant:
+            return LoraReason.LORA_VARIANT(type(layer.lora_variant[name]).__name__)
+        children, is_disabled = children_of(layer), layer.disable_adapters
+        base, dropout = children["base_layer"], children_of(children["lora_dropout"])[name]
+        (down, down_bias), (up, up_bias) = weight_and_bias(a), weight_and_bias(b)
     except (AttributeError, KeyError) as error:
         return LoraReason.OTHER_ATTRIBUTES(error)
-
-
-def _read_adapter(layer: Any) -> Adapter | Fallback:
-    children = children_of(layer)
-    downs = children_of(children["lora_A"])
-    names = [name for name in layer.active_adapters if name in downs]
-    if layer.merged:
-        return Reason.ADAPTERS_MERGED
-    if len(names) != 1:
-        return Reason.ADAPTERS(len(names))
-    if (name := names[0]) in layer.lora_variant:
-        return LoraReason.LORA_VARIANT(type(layer.lora_variant[name]).__name__)
-    a, b, scale = downs[name], children_of(children["lora_B"])[name], layer.scaling[name]
-    if type(a) is not nn.Linear or type(b) is not nn.Linear or not isinstance(scale, int | float):
-        return Reason.ADAPTER_NOT_LINEAR
-    (down, down_bias), (up, up_bias) = weight_and_bias(a), weight_and_bias(b)
     if down_bias is not None or up_bias is not None:
         return LoraReason.ADAPTER_BIAS
-    dropout, p = children_of(children["lora_dropout"])[name], 0.0
+    p = 0.0
     if type(dropout) is nn.Dropout and not dropout.inplace and 0 <= dropout.p < 1:
         p = dropout.p if dropout.training else 0.0
     elif type(dropout) is not nn.Identity:
         return LoraReason.LORA_DROPOUT
-    base, parts = children["base_layer"], (a, b, dropout)
-    return Adapter(name, base, down, up, scale, p, parts, layer.disable_adapters)
+    return Adapter(name, base, down, up, scale, p, (a, b, dropout), is_disabled)
 
 
 class StandIn:
@@ -118,7 +109,7 @@ def sandbox_values(
 
 def finish(layer: nn.Module, x: Tensor, base_result: object) -> Tensor:
     """Runs PEFT's own `forward`, whose base layer has been called already."""
-    children, twin = children_of(layer), object.__new__(original_class(layer))
+    children, clone = children_of(layer), object.__new__(original_class(layer))
     base = StandIn(lambda x: base_result, lambda: children["base_layer"])
-    vars(twin).update(vars(layer) | {CHILDREN: children | {"base_layer": base}})
-    return type(twin).forward(twin, x)
+    vars(clone).update(vars(layer) | {CHILDREN: children | {"base_layer": base}})
+    return type(clone).forward(clone, x)

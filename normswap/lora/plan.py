@@ -1,6 +1,6 @@
 """The adapter's part of a layer, for tensors of one layout: in PyTorch's operators, or in kernels.
 
-A call keeps its three narrow matrices in one tensor, its factors: `a` and `b.T` in the dtype that
+A call packs its three low-rank matrices in one tensor, `factors`: `a` and `b.T` in the dtype that
 they are multiplied in, and `low = dropout(x) @ a.T`. Under a checkpoint, each tensor that is
 saved costs the host more than a launch.
 """
@@ -21,7 +21,7 @@ from normswap.runtime.cache import LayoutCache, Tensors
 from normswap.spec import Kernel
 
 _LARGEST_RANK = 64
-"""Whose tiles fit in shared memory."""
+"""The largest rank whose tiles fit in shared memory."""
 _NO_DRAW = (0, 0, 0, 0)
 
 Down = tuple[Tensor, Tensor | None, Tensor | None, bool]
@@ -70,7 +70,7 @@ def plan_for(layer: LayerMeta) -> AdapterPlan:
 
 
 class AdapterPlan:
-    """The narrow matmuls are PyTorch's. Only the dropout may be a kernel of ours."""
+    """The low-rank matmuls are PyTorch's. Only the dropout may be a kernel of ours."""
 
     multiplies_in_kernels = False
 
@@ -149,22 +149,15 @@ class AdapterPlan:
 
 
 class KernelPlan(AdapterPlan):
-    """A launch of ours costs the host a fraction of a cast or a matmul of PyTorch's."""
+    """Everything runs in our kernels, whose launch overhead is a fraction of a PyTorch call's."""
 
     multiplies_in_kernels = True
 
     def __init__(self, layer: LayerMeta) -> None:
         super().__init__(layer)
         rows, adapter_dtype, adds = self.rows, layer.adapter_dtype, bool(layer.addend)
-        self._cast = self._bind(
-            launches.cast,
-            self.width,
-            self.out,
-            self.rank,
-            layer.a.dtype,
-            layer.b.dtype,
-            adapter_dtype,
-        )
+        dtypes = layer.a.dtype, layer.b.dtype, adapter_dtype
+        self._cast = self._bind(launches.cast, self.width, self.out, self.rank, *dtypes)
         at = (self.b_at, self.low_at)
         self._up = self._bind(
             launches.up, rows, self.out, self.rank, at, adapter_dtype, layer.scale, False, adds
@@ -217,7 +210,7 @@ class KernelPlan(AdapterPlan):
         self._up((factors, factors, None, addend, y))
 
     def backward(self, given: Tensors, wanted: tuple[bool, bool, bool]) -> Backward | None:
-        # Saved-tensor hooks may have moved the saved tensors, so they are looked at again.
+        # Saved-tensor hooks may have moved the saved tensors, so their layouts are checked again.
         if found := self._backwards.get(given, wanted):
             return found[0]
         if (metas := describe(given)) is None:
@@ -227,7 +220,7 @@ class KernelPlan(AdapterPlan):
             not meta or (host.is_dense(meta) and (meta.dtype, meta.device) == (dtype, device))
             for meta, dtype in zip(metas, dtypes, strict=True)
         )
-        # A program of ours sums a few columns over all rows. cuBLAS shares the rows out too.
+        # Our kernel parallelises over columns only. On tall inputs, cuBLAS's split-K wins.
         is_tall = self.rows > max(8 * (self.width + self.out), 2**11)
         built = self._bind_backward(*wanted) if is_readable else None
         return self._backwards.put(given, metas, wanted, (None if is_tall else built,))[0]

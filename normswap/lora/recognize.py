@@ -6,7 +6,6 @@ parts is a stand-in that notes its input. All else that the code reads becomes t
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -30,7 +29,7 @@ _PARTS = ("base", "dropout", "a", "b")
 """In the order of their calls. Each also names the input that stands for its result."""
 
 
-class Call(NamedTuple):
+class AdapterCall(NamedTuple):
     """What the code may branch on. The dtypes are those of A's weight and of two parts' results."""
 
     name: str
@@ -47,7 +46,7 @@ class Dtypes(NamedTuple):
 
 
 class AdapterFormula(formulas.Formula):
-    def solve_call(self, layer: nn.Module, call: Call) -> Dtypes:
+    def solve_call(self, layer: nn.Module, call: AdapterCall) -> Dtypes:
         """Raises `Refusal` for any other formula, also if it is only that of disabled adapters."""
         x = call.x._replace(shape=(2,) * len(call.x.shape), requires_grad=True).dense()
         call = call._replace(x=x)
@@ -62,7 +61,7 @@ class AdapterFormula(formulas.Formula):
         autocast = autocast_dtype(x.device.type), torch.is_autocast_enabled()
         return self.solved((call, autocast), solve)
 
-    def _record(self, layer: nn.Module, call: Call, is_disabled: bool) -> Program:
+    def _record(self, layer: nn.Module, call: AdapterCall, is_disabled: bool) -> Program:
         """The outputs are the result, and then what each part was given."""
         due = _PARTS[:1] if is_disabled else _PARTS
 
@@ -102,7 +101,7 @@ def _require(program: Program, sources: tuple[str, ...], scale: float) -> None:
         if is_cast or (is_rounded and part != "a"):
             raise Refusal(_OTHER_FORMULA)
     with fit.replaying():
-        inputs = fit.random_inputs(program, torch.Generator().manual_seed(0))
+        inputs = fit.random_inputs(program)
         expected = [inputs["base"] + inputs["b"] * scale, *[inputs[name] for name in sources]]
         if not all(map(fit.is_close, program.replay(inputs), expected)):
             raise Refusal(_OTHER_FORMULA)
@@ -111,20 +110,15 @@ def _require(program: Program, sources: tuple[str, ...], scale: float) -> None:
 _formulas: weakref.WeakKeyDictionary[type, list[AdapterFormula]] = weakref.WeakKeyDictionary()
 
 
-def example(name: str) -> Call:
+def example(name: str) -> AdapterCall:
     x = TensorMeta((2, 2), (), torch.float32, torch.device("cpu"))
-    return Call(name, 1.5, x, x.dtype, x.dtype, x.dtype)
+    return AdapterCall(name, 1.5, x, x.dtype, x.dtype, x.dtype)
 
 
 def recognize(layer: nn.Module, name: str) -> AdapterFormula:
     """The formula whose guard holds for `layer`, of which `name` is an adapter."""
-
-    def probe() -> AdapterFormula:
-        # Until it has seen a run, a formula's guard holds for any layer.
-        formula = AdapterFormula()
-        with contextlib.suppress(Refusal):
-            formula.solve_call(layer, example(name))
-        return formula
-
     with PLANNING:
-        return formulas.find(_formulas.setdefault(original_class(layer), []), layer, probe)
+        known = _formulas.setdefault(original_class(layer), [])
+        return formulas.find(
+            known, layer, AdapterFormula, probe=lambda f: f.solve_call(layer, example(name))
+        )

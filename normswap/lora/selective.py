@@ -1,6 +1,6 @@
 """Showing a fused layer to a selective checkpoint as the matmul that its policy knows.
 
-The layer must give the same bits as in a pass without gradients, which has no checkpoint. So it
+The layer must be bitwise equal to a pass without gradients, which has no checkpoint. So it
 stays fused, and the policy decides on its whole result where it would on the base layer's.
 """
 

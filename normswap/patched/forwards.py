@@ -35,7 +35,7 @@ class ForwardSlot(NamedTuple):
 
 
 class Displaced(NamedTuple):
-    """A library's kernel that has made room for ours.
+    """Another library's norm kernel, which ours has replaced on this instance.
 
     Like the bound `forward` that it was, it survives a copy but not a pickle.
 
@@ -76,7 +76,7 @@ def _holding_norm_kernel(module: nn.Module) -> list[tuple[ForwardSlot, Displaced
     ]
 
 
-def why_hidden(module: nn.Module, is_norm: bool) -> Outcome:
+def why_hidden(module: nn.Module, is_norm: bool = False) -> Outcome:
     """Why a call of `module` would not reach a new class's `forward`."""
     own = vars(module).get("forward")
     if own is None or holding_class_forward(module) or (is_norm and _holding_norm_kernel(module)):
@@ -104,7 +104,7 @@ def displace(module: nn.Module) -> Displaced | None:
 
 
 def give_back(module: nn.Module, displaced: Displaced) -> None:
-    """Undoes `displace`, unless the library has since let go or somebody else has moved in."""
+    """Undoes `displace`, unless the library has disabled its kernel or `forward` was rebound."""
     own = _slots(module)[0]
     if displaced.is_recorded:
         is_wanted = displaced.library.still_wants(module)

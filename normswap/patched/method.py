@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from normswap.fuse.normalizer import STATE
-from normswap.patched.state import Norms, State
+from normswap.patched.state import Norms, Row, State
 from normswap.patched.subclass import Method, Swapped, call_stock, override, subclass
 from normswap.reasons import Outcome, Reason
 from normswap.recognize.modules import original_class
@@ -63,6 +63,12 @@ class Interceptor(State):
     ) -> Tensor | None:
         """The result, or `None` if the original is to run."""
         raise NotImplementedError
+
+    def row(self, obstacle: Outcome = None, backend: str = "triton") -> Row:
+        """The module's row in the report. An `obstacle` rules out any fused call."""
+        has_run = self.outcome is not Reason.NOT_RUN
+        outcome = obstacle or (self.outcome if has_run else None)
+        return Row("", self.computes, outcome, has_run, backend)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Changing an instance's class in place, to a generated subclass that passes for its base.
+"""Changing an instance's class in place, to a generated subclass that mimics its base.
 
 A new instance would lose hooks and break sharding and offloading. A rebound `forward` would come
 undone when pickled, and stay bound to the original in `DataParallel`'s replicas.
@@ -80,7 +80,7 @@ class _Ancestors(tuple[type, ...]):
 
 @functools.cache
 def _transparent(metaclass: Any) -> type:
-    """A metaclass under which a generated class stands for its base.
+    """A metaclass under which a generated class compares and hashes equal to its base.
 
     Other libraries find modules by class: in tables, or by the first instance's class of a name.
     Those that wrap a module may derive from its class and from an abstract one.

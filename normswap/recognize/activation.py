@@ -71,7 +71,7 @@ class ActivationFormula(formulas.Formula):
             if program.reads_sizes:
                 raise Refusal("it looks at its input's size")
             with fit.replaying():
-                base = fit.random_inputs(program, torch.Generator().manual_seed(0))["x"]
+                base = fit.random_inputs(program)["x"]
                 samples = [
                     (x, program.replay({"x": x})[0]) for x in (base * s for s in (0.01, 1, 8, 1e6))
                 ]
@@ -89,10 +89,4 @@ _formulas: list[ActivationFormula] = []
 
 
 def recognize(callee: object) -> ActivationFormula:
-    def probe() -> ActivationFormula:
-        # Until it has seen a run, a formula's guard holds for any callee.
-        formula = ActivationFormula()
-        formula.why_not(callee)
-        return formula
-
-    return formulas.find(_formulas, (callee,), probe)
+    return formulas.find(_formulas, (callee,), ActivationFormula, probe=lambda f: f.why_not(callee))

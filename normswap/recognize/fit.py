@@ -1,4 +1,4 @@
-"""Solving a recorded program for the norm that computes the same."""
+"""Fitting a `Spec` to a recorded program, by comparing the two in float64."""
 
 from __future__ import annotations
 
@@ -64,7 +64,8 @@ def replaying() -> Iterator[None]:
             raise Refusal(f"its operators could not be replayed ({error})") from None
 
 
-def random_inputs(program: Program, generator: torch.Generator) -> dict[str, Tensor]:
+def random_inputs(program: Program, generator: torch.Generator | None = None) -> dict[str, Tensor]:
+    generator = generator or torch.Generator().manual_seed(0)
     return {
         name: torch.randn(view.shape, generator=generator, dtype=torch.float64)
         for name, view in program.inputs.items()
@@ -163,14 +164,11 @@ class _Fit:
         if self.clamps or self.program.count("sum"):
             lengths += filter(None, dict.fromkeys([1.0, *self.constants("x")]))
         centerings = [True] if rows.per_channel else [False] if self.clamps else [False, True]
-        for weight, bias in dict.fromkeys(
-            itertools.permutations([*self.parameters, None, None][:2])
-        ):
-            offsets = (
-                sorted(self.constants(weight), key=abs)
-                if weight and not rows.per_channel
-                else [0.0]
-            )
+        roles = itertools.permutations([*self.parameters, None, None][:2])
+        for weight, bias in dict.fromkeys(roles):
+            offsets = [0.0]
+            if weight and not rows.per_channel:
+                offsets = sorted(self.constants(weight), key=abs)
             for (before, after), centered, offset, length in itertools.product(
                 self.gates(rows), centerings, offsets, lengths
             ):
@@ -201,12 +199,11 @@ class _Fit:
         return [((), ending) for ending in ([()] * smooth + swish + endings)]
 
     def rows(self) -> Rows:
-        """The axes and groups, from which outputs move when the first input element does."""
+        """Finds the axes and groups by perturbing one input element, to see which outputs move."""
+        sizes = {math.prod(self.program.inputs[name].shape) for name in self.parameters}
         for step in self.program.steps:
             if step.name == "native_group_norm":
-                if {math.prod(self.program.inputs[n].shape) for n in self.parameters} - {
-                    self.shape[1]
-                }:
+                if sizes - {self.shape[1]}:
                     break
                 return Rows(tuple(range(1, len(self.shape))), step.args[6], per_channel=True)
         # A ReLU would hide the elements that stay negative.
@@ -218,7 +215,6 @@ class _Fit:
         spanned = [axis for axis in range(len(self.shape)) if moved[:, axis].any()]
         first, last = (spanned[0], spanned[-1]) if spanned else (len(self.shape) - 1,) * 2
 
-        sizes = {math.prod(self.program.inputs[name].shape) for name in self.parameters}
         # A weight per head also spans the axes before the normalised one.
         while first > 0 and any(size > math.prod(self.shape[first : last + 1]) for size in sizes):
             first -= 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
@@ -22,10 +23,10 @@ _FORMULAS_PER_KIND = 64
 
 
 class Formula:
-    """It is shared by all code for which its guard holds, such as each layer's like norm.
+    """It is shared by all code for which its guard holds, such as the same norm in each layer.
 
     A call of another rank or dtype may take another branch and read more. The guard then grows,
-    and whatever differs there drops out to a formula of its own.
+    and a module that fails the new conditions gets a formula of its own.
 
     Attributes:
         check: takes the code's root object. It returns what `fetch` names, or `None`.
@@ -79,7 +80,7 @@ class Formula:
     def saved(
         self, inputs: TensorMetas, record: Callable[[TensorMetas], Program]
     ) -> frozenset[str]:
-        """The inputs that the code keeps for its backward, which hangs on what needs a gradient."""
+        """The inputs that the code saves for its backward, which depends on `requires_grad`."""
         if not needs_backward(inputs):
             return frozenset()
         key = ("saved", *inputs.items(), autocast_dtype(next(iter(inputs.values())).device.type))
@@ -95,11 +96,21 @@ F = TypeVar("F", bound=Formula)
 
 
 def find(
-    known: list[F], root: object, make: Callable[[], F], fits: Callable[[F], bool] = bool
+    known: list[F],
+    root: object,
+    make: Callable[[], F],
+    fits: Callable[[F], bool] = bool,
+    probe: Callable[[F], object] = bool,
 ) -> F:
-    """The formula among `known` that holds for `root`, or a new one."""
+    """The formula among `known` that holds for `root`, or a new one.
+
+    An empty guard holds for any root, so `probe` runs a new formula before it is shared.
+    """
     for formula in known:
         if fits(formula) and formula.holds(root) is not None:
             return formula
-    known[:] = [formula := make(), *known[: _FORMULAS_PER_KIND - 1]]
+    formula = make()
+    with contextlib.suppress(Refusal):
+        probe(formula)
+    known[:] = [formula, *known[: _FORMULAS_PER_KIND - 1]]
     return formula

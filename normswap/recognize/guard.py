@@ -1,4 +1,4 @@
-"""All that a recognised formula depends on, as one function that each call can afford."""
+"""The conditions under which a formula holds, compiled into one cheap function."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Telling, from the operators that its code names, whether it is worth a closer look.
+"""Cheap heuristics on the names in a function's bytecode, which pick what is worth recording.
 
 This never decides a swap. It separates the norms that were refused from the modules that are
 no norm at all, also where the module cannot be run without knowing its other arguments.
@@ -16,7 +16,7 @@ from typing import Any
 
 from torch import nn
 
-from normswap.recognize.modules import signature_of
+from normswap.recognize.modules import code_objects, signature_of
 
 _CALLS = {"layer_norm", "rms_norm"}
 _ACTIVATIONS = {"silu", "gelu", "relu", "sigmoid", "tanh", "erf"}
@@ -95,8 +95,6 @@ def takes_tables(function: object) -> bool:
 
 
 def _rotates(code: CodeType) -> bool:
-    if any(_rotates(inner) for inner in code.co_consts if isinstance(inner, CodeType)):
-        return True
     if not _TABLE.search(" ".join([*code.co_varnames, *code.co_names, *code.co_freevars])):
         return "view_as_complex" in code.co_names
     steps = [(str(i.argval), (i.opcode, i.arg or 0)) for i in dis.get_instructions(code)]
@@ -140,10 +138,10 @@ def _collect(start: object, owners: tuple[type, ...]) -> frozenset[str]:
         if not isinstance(function, FunctionType) or function.__code__ in seen:
             continue
         seen.add(function.__code__)
-        names = _names(function.__code__)
+        names = {name for code in code_objects(function.__code__) for name in code.co_names}
         words |= names - _own_attributes(function.__code__)
         words |= {"*"} if uses_operator(function, "*") else set()
-        words |= {_ROTATION} if _rotates(function.__code__) else set()
+        words |= {_ROTATION} if any(map(_rotates, code_objects(function.__code__))) else set()
         for name in names:
             pending += [vars(owner).get(name) for owner in owners if owner is not nn.Module]
             target = function.__globals__.get(name)
@@ -156,11 +154,6 @@ def _collect(start: object, owners: tuple[type, ...]) -> frozenset[str]:
 def uses_operator(function: Any, symbol: str) -> bool:
     code = inspect.unwrap(function).__code__.co_code
     return _OPERATORS[symbol] in zip(code[::2], code[1::2], strict=True)
-
-
-def _names(code: CodeType) -> set[str]:
-    nested = [_names(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    return set(code.co_names).union(*nested)
 
 
 def _own_attributes(code: CodeType) -> set[str]:

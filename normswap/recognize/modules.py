@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import sys
-from types import MethodType
+from collections.abc import Iterator
+from types import CodeType, MethodType
 from typing import Any
 
 import torch
@@ -74,6 +75,14 @@ def _is_wrapper(cls: type) -> bool:
         and not issubclass(mixin, nn.Module)
         and cls.__name__.endswith(cls.__bases__[1].__name__)
     )
+
+
+def code_objects(code: CodeType) -> Iterator[CodeType]:
+    """`code`, and that of every function, class and comprehension nested in it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from code_objects(constant)
 
 
 def signature_of(function: Any) -> inspect.Signature:

@@ -1,4 +1,4 @@
-"""PyTorch's own norms without their Python, which pays for our checks on small inputs."""
+"""Calling ATen's norms directly. Skipping their Python wrappers offsets our guards' overhead."""
 
 from __future__ import annotations
 

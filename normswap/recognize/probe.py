@@ -130,12 +130,11 @@ class NormFormula(formulas.Formula):
             return spec, program
 
         with torch.enable_grad():
-            spec, program = self.solved(
-                (*trained.items(), autocast_dtype(x.device.type)), solve_small
-            )
+            key = (*trained.items(), autocast_dtype(x.device.type))
+            spec, program = self.solved(key, solve_small)
         if spec.per_channel and spec.width(x.shape) == 1:
             raise Refusal("each group has one element")
-        # GroupNorm's layout can hang on the stride of an axis of one element.
+        # GroupNorm's layout can depend on the stride of an axis of size one.
         if program.reads_sizes or (spec.per_channel and x.strides != x.dense().strides):
             # Only a run at this size shows what the original does with it.
             with torch.no_grad():
@@ -152,16 +151,13 @@ class NormFormula(formulas.Formula):
         def code(box: Sandbox, tensors: dict[str, Tensor]) -> Any:
             if isinstance(subject, FunctionCall):
                 return subject.run(box, tensors["x"])
-            gate = (
-                {argument_names(original_class(subject))[1]: tensors["gate"]}
-                if "gate" in tensors
-                else {}
-            )
+            gate = {}
+            if "gate" in tensors:
+                gate[argument_names(original_class(subject))[1]] = tensors["gate"]
             return box.forward(subject, ROOT, tensors["x"], **gate)
 
-        return self.record(
-            subject, code, inputs, NORM, {} if training is None else {f"{ROOT}.training": training}
-        )
+        given = {} if training is None else {f"{ROOT}.training": training}
+        return self.record(subject, code, inputs, NORM, given)
 
     def _probe(self, subject: NormCallee) -> None:
         refusals: list[str] = []
@@ -222,10 +218,8 @@ def recognize(subject: NormCallee) -> NormFormula:
         if type(subject.callee) is MethodType and isinstance(subject.callee.__self__, nn.Module):
             found |= _tensors_of(subject.callee.__self__, f"{ROOT}[0].__self__")
     else:
-        known, found = (
-            _module_formulas.setdefault(original_class(subject), []),
-            _tensors_of(subject, ROOT),
-        )
+        known = _module_formulas.setdefault(original_class(subject), [])
+        found = _tensors_of(subject, ROOT)
     tensors = {path: () if nn.parameter.is_lazy(t) else tuple(t.shape) for path, t in found.items()}
     return formulas.find(
         known, subject, lambda: NormFormula(subject, tensors), lambda f: f.tensors == tensors

@@ -1,9 +1,9 @@
 """Recording a piece of code as a list of operators, and replaying it in float64.
 
-Sampling cannot see a clamp that rarely bites; a list of operators can. Only smooth operators are
+Sampling misses a clamp that is rarely reached; a trace shows it. Only smooth operators are
 accepted, and two smooth formulas that agree on random points are the same formula. The two kinks
 that real code needs, a floor under a length and a ReLU, must stand where a solver expects them.
-Recording never looks at values, so it runs on any device without waiting.
+Recording never reads values, so it runs on any device without synchronising.
 """
 
 from __future__ import annotations

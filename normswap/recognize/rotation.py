@@ -84,7 +84,7 @@ class RotationFormula(formulas.Formula):
 def _solve(program: Program) -> tuple[list[Spec], Program]:
     specs = []
     with fit.replaying():
-        inputs = fit.random_inputs(program, torch.Generator().manual_seed(0))
+        inputs = fit.random_inputs(program)
         *xs, cos, sin = inputs.values()
         for x, y, output in zip(xs, program.replay(inputs), program.outputs, strict=True):
             for stage in _candidates(x.shape, cos.shape):

@@ -1,6 +1,6 @@
-"""Running somebody's code so that it can change nothing, while noting all that it reads.
+"""Running user code without side effects, while recording all that it reads.
 
-The code gets no object of its owner's. It gets plain values, copies of small containers, and
+The code gets none of the real objects. It gets plain values, copies of small containers, and
 proxies, also for its globals and its closure. Each read through a proxy adds a condition to a
 `Guard`; a write, or a call whose effects are unknown, is a `Refusal`.
 """
@@ -143,9 +143,8 @@ class Sandbox:
                 return value()
             return self._rebuild(value, source)(*args, **kwargs)
         if type(value) is MethodType:
-            if isinstance(owner := value.__self__, type) and issubclass(
-                owner, torch.autograd.Function
-            ):
+            owner = value.__self__
+            if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
                 guard.require(f"{source}.__self__ is {guard.name(owner)}")
                 self.refuse(f"it has a hand-written backward, in {owner.__module__}")
             function, owner = [self.attribute(value, source, n) for n in ("__func__", "__self__")]
@@ -172,18 +171,16 @@ class Sandbox:
 
     def _rebuild(self, function: FunctionType, source: str) -> Callable[..., Any]:
         """The same code, on globals, a closure and defaults that have been admitted."""
-        # `functools.wraps` copies that attribute to the wrappers of other people too.
-        if (original := vars(function).get("_normswap_original")) and original is vars(function)[
-            "__wrapped__"
-        ]:
+        # `functools.wraps` copies that attribute to third-party wrappers too.
+        original = vars(function).get("_normswap_original")
+        if original and original is vars(function)["__wrapped__"]:
             return self.admit(original, f"{source}._normswap_original")
         code = function.__code__
         self.guard.require(f"{source}.__code__ is {self.guard.name(code)}")
         cells = []
         for i, cell in enumerate(function.__closure__ or ()):
-            cells.append(
-                CellType(self.admit(cell.cell_contents, f"{source}.__closure__[{i}].cell_contents"))
-            )
+            path = f"{source}.__closure__[{i}].cell_contents"
+            cells.append(CellType(self.admit(cell.cell_contents, path)))
         namespace = _Globals(self, function.__globals__)
         self._watch(lambda: [*namespace.values(), *[cell.cell_contents for cell in cells]])
         rebuilt = FunctionType(code, namespace, None, None, tuple(cells))
@@ -193,7 +190,7 @@ class Sandbox:
         return rebuilt
 
     def builtin(self, name: str) -> Any:
-        """Those that look at an object's class are told the truth behind a proxy."""
+        """The builtins that inspect an object's class see through a proxy."""
 
         def type_of(value: object) -> Any:
             if type(value) is not _Proxy:
@@ -232,9 +229,8 @@ class _Globals(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         if name in self.real:
-            return self.sandbox.admit(
-                self.real[name], f"{self.sandbox.guard.name(self.real)}[{name!r}]"
-            )
+            source = f"{self.sandbox.guard.name(self.real)}[{name!r}]"
+            return self.sandbox.admit(self.real[name], source)
         if not hasattr(builtins, name):
             raise KeyError(name)
         return self.sandbox.builtin(name)

@@ -1,4 +1,4 @@
-"""The one list of what we take on trust: Python's and PyTorch's own functions."""
+"""The allowlist of code that is assumed to be pure: Python's and PyTorch's own functions."""
 
 from __future__ import annotations
 

@@ -56,7 +56,7 @@ def needs_backward(operands: TensorMetas) -> bool:
 
 
 class Plan:
-    """Every decision for a spec and its layouts, made once. Making it compiles the forward.
+    """How a spec runs on tensors of these layouts. Constructing it compiles the forward.
 
     An `exposed` operand is one that the replaced code would not have saved, and that other code
     may change. If the backward reads it, the node gets a snapshot of it.
@@ -73,7 +73,7 @@ class Plan:
         kernel: Kernel,
         card: DeviceProperties,
     ) -> None:
-        from normswap.launch.plan import Bound, Slot, describe_forward
+        from normswap.launch.plan import Bound, describe_forward
 
         self.spec, self.kernel, self.device = spec, kernel, operands["x"].device
         self._present = picker(*map(Operands._fields.index, operands))
@@ -93,8 +93,8 @@ class Plan:
             operands["seed"] = TensorMeta((), (), torch.int64, self.device)
 
         described = describe_forward(spec, operands, card)
-        self.launch = launch = Bound([described], [Slot(0, n) for n in operands], self.device, card)
-        places = {slot.name: place for slot, place in launch.places.items()}
+        self.launch = launch = Bound(described, operands, self.device, card)
+        places = launch.places
         self.outputs = outputs = [name for name in Results._fields if name in places]
         self.saved = [name for name in places if name in {*spec.saved, *described.kept}]
         constant = [name for name in outputs if not self._carries_gradient(name)]
@@ -141,7 +141,7 @@ class Plan:
         """`given` holds the outputs' gradients, and then what was saved."""
         from normswap.launch.description import Description
         from normswap.launch.links import GRADIENTS
-        from normswap.launch.plan import Bound, Slot, describe_backward
+        from normswap.launch.plan import Bound, describe_backward
 
         metas, spec, operands = describe(given), self.spec, self.operands
         if metas is None or not all(meta is None or meta.has_data for meta in metas):
@@ -155,8 +155,8 @@ class Plan:
 
         def bind(card: DeviceProperties) -> _Backward:
             work = describe_backward(spec, operands, own, wanted, card) if wanted else Description()
-            launch = Bound([work], [Slot(0, name) for name in names], self.device, card)
-            gradients = [Slot(0, GRADIENTS.get(name, "none")) for name in operands]
+            launch = Bound(work, names, self.device, card)
+            gradients = [GRADIENTS.get(name) for name in operands]
             return _Backward(launch, launch.picker([None, *gradients]))
 
         try:
@@ -218,7 +218,7 @@ class _Node(torch.autograd.Function):
             return None, *[gradients[1] if n in ("x", "residual") else None for n in plan.operands]
         given = gradients + ctx.saved_tensors
         if not is_grad_enabled():
-            # Saved-tensor hooks may have moved the saved tensors, so they are looked at again.
+            # Saved-tensor hooks may have moved the saved tensors, so check their layouts again.
             launch, pick = plan.backwards.get(given) or plan.plan_backward(given)
             if launch is not None:
                 return pick(launch.run(given))
@@ -226,9 +226,8 @@ class _Node(torch.autograd.Function):
             # A second derivative must reach the parameters, through their snapshots' values.
             given = list(given)
             for i, parameter in zip(plan.cloned, ctx.parameters, strict=True):
-                given[len(gradients) + i] = given[len(gradients) + i] + (
-                    parameter - parameter.detach()
-                )
+                place = len(gradients) + i
+                given[place] = given[place] + (parameter - parameter.detach())
         return None, *plan.backward_in_pytorch(given)
 
 

@@ -30,18 +30,18 @@ GROUP_WIDTH = 2**11 + 1
 
 @functools.cache
 def smallest_input(width: int) -> int:
-    """Below this many elements a training step waits on the host, where ATen is cheapest.
+    """Below this many elements a training step is CPU-bound, and ATen has the least overhead.
 
     The GPU's time for the layers around a norm grows with the elements times the width. On the
     narrowest rows the norm itself saves more than it costs. `benchmarks.crossover` checks this
-    on an H100; a slower card keeps the host waiting on less.
+    on an H100; a slower GPU becomes the bottleneck at a smaller size.
     """
     return int(min(max(2**33 // width, 2**22), 3 * 2**22) * bandwidth(0) / 3.4e12)
 
 
 def is_small(x: torch.Tensor, width: int) -> bool:
     """Whether `auto` should leave this input to PyTorch, if that needs only one operator."""
-    # A network that works on one image waits on the host even at its largest norms.
+    # At a batch of one image, a network is CPU-bound even at its largest norms.
     is_one_image = width == GROUP_WIDTH and x.shape[:1] == (1,)
     return x.is_cuda and x.numel() < smallest_input(width) * (5 if is_one_image else 1)
 
@@ -66,7 +66,7 @@ def why_not_triton(kernel: Kernel, device: torch.device) -> Outcome:
 
 
 def give_up(kernel: Kernel, reason: Fallback) -> Fallback:
-    """Triton was wanted and cannot run: an error if it was demanded, else one warning."""
+    """Triton cannot run: an error under `kernel="triton"`, and otherwise one warning."""
     if kernel is Kernel.TRITON:
         raise RuntimeError(f'kernel="triton" cannot run: {reason}; use kernel="auto" to fall back.')
     warn_once(f"normswap runs plain PyTorch: {reason}.")

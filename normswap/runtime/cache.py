@@ -27,7 +27,7 @@ def remember(cache: dict[Any, T], key: Hashable, value: T) -> T:
 
 
 class _Entry(Generic[T]):
-    """A value, and a quick test for the calls that it serves, if there can be one."""
+    """A cached value, and a fast guard for the calls that it serves, where one is possible."""
 
     __slots__ = ("context", "matches", "value")
 

@@ -32,12 +32,13 @@ class Route(NamedTuple):
 
 
 class Caller:
-    """Something that knows what its calls compute. A subclass says that in `plan`."""
+    """Dispatches calls to cached routes. A subclass says in `plan` what they compute."""
 
-    def __init__(self, kernel: Kernel, routes: LayoutCache[Route] | None = None) -> None:
-        self.kernel, self.routes = kernel, routes or LayoutCache()
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.routes: LayoutCache[Route] = LayoutCache()
 
-    def plan(self, subject: Any, operands: Sequence[TensorMetas]) -> Route:
+    def plan(self, subject: Any, operands: Sequence[TensorMetas], /) -> Route:
         """The route for a new kind of call. May raise `Unsupported`."""
         raise NotImplementedError
 

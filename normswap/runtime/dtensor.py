@@ -26,9 +26,8 @@ class Sharded(NamedTuple):
 
     def run(self, operands: object) -> Results:
         y, total, *_ = self.plan.run(self.local)
-        return Results(
-            _from_local(y, self.like), None if total is None else _from_local(total, self.like)
-        )
+        total = None if total is None else _from_local(total, self.like)
+        return Results(_from_local(y, self.like), total)
 
 
 def is_dtensor(x: Tensor) -> bool:

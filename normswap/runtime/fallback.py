@@ -30,9 +30,8 @@ def gradients(
         (dropout,) = [stage for stage in prologue if isinstance(stage, Dropout)]
         wide = torch.promote_types(views["x"].dtype, torch.float32)
         operands["branch_gate"] = keep.to(wide) * dropout.keep_scale
-        prologue = tuple(
-            Multiply("branch_gate") if stage is dropout else stage for stage in prologue
-        )
+        masking = Multiply("branch_gate")
+        prologue = tuple(masking if stage is dropout else stage for stage in prologue)
 
     found: Named = {}
     first, rest = dataclasses.replace(spec, prologue=prologue), spec

@@ -1,10 +1,10 @@
 """A thread's latest kernel output, which the linear layers after it may drop (`recompute.py`).
 
 That is right only while nobody has written to the output. Version counters miss writes through
-`.data` and by other kernels, so its memory is marked copy-on-write: whoever asks for a pointer to
-write through clears that mark. No second owner exists, so nothing is ever copied.
+`.data` and by other kernels, so its memory is marked copy-on-write: any request for a mutable
+data pointer clears that mark. No second owner exists, so nothing is ever copied.
 
-The mark does not go with three things. On a GPU, `_foreach_` operators write without clearing it,
+Three things break the mark. On a GPU, `_foreach_` operators write without clearing it,
 and `record_stream` does nothing while it is set; resizing the storage raises. So no output is
 dropped in a model whose code names one of these, or under saved-tensor hooks, which may offload on
 a stream of their own.

@@ -63,7 +63,7 @@ def blocking_mode_now() -> Outcome:
 
 
 def keeps_saved_tensors() -> bool:
-    """A checkpoint's first run drops all that it is given."""
+    """False without gradients, and in a checkpoint's forward, which discards what is saved."""
     if not is_grad_enabled():
         return False
     if (hooks := saved_tensor_hooks(True)) is None:
@@ -77,7 +77,7 @@ def keeps_saved_tensors() -> bool:
 def same_on_recompute(decision: Hashable, reason: Outcome) -> Outcome:
     """`reason`, but in a checkpoint's recomputation, what its first run had at this point.
 
-    Both runs must save the same tensors, also if a hook or a mode has come or gone in between.
+    Both runs must save the same tensors, even if a hook or a mode was added or removed in between.
     """
     if (hooks := saved_tensor_hooks(True)) is None:
         return reason

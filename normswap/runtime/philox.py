@@ -1,4 +1,4 @@
-"""How ATen's dropout draws on an NVIDIA card, so that our kernel can draw the same mask."""
+"""How ATen's CUDA dropout uses Philox, so that our kernel can generate the same mask."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Grid(NamedTuple):
 
 
 def likely_grids(device: torch.device, dtype: torch.dtype) -> list[Grid]:
-    """ATen loads 16 bytes at a time, and once loaded four elements."""
+    """ATen loads 16 bytes at a time; older releases load four elements."""
     card = torch.cuda.get_device_properties(device)
     threads = card.multi_processor_count * (card.max_threads_per_multi_processor // _BLOCK) * _BLOCK
     return [Grid(threads, vector) for vector in dict.fromkeys([16 // dtype.itemsize, 4])]
@@ -45,7 +45,7 @@ def scale_of(p: float, dtype: torch.dtype) -> float:
 
 @functools.lru_cache(maxsize=64)
 def threshold_of(p: float) -> int:
-    """The least random word that drops its element: cuRAND's uniform value reaches `1 - p`."""
+    """The smallest random uint32 that drops an element: cuRAND's uniform value reaches `1 - p`."""
     return bisect.bisect_left(
         range(2**32), _fp32(1 - p), key=lambda word: _fp32(_fp32(word) * 2**-32 + 2**-33)
     )
@@ -54,7 +54,7 @@ def threshold_of(p: float) -> int:
 class Origin:
     """The generator's seed and offset on the GPU, from which the draws in a CUDA graph count.
 
-    ATen has such memory for its own kernels, but does not show it.
+    ATen keeps such a tensor for its own kernels, but does not expose it.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -108,7 +108,7 @@ def _zeros(device: torch.device) -> Tensor:
 
 
 class Draws:
-    """Those of a dropout of `count` elements."""
+    """The RNG offsets that a dropout of `count` elements consumes."""
 
     def __init__(self, device: torch.device, count: int, p: float, grid: Grid) -> None:
         self.generator, self.zeros = torch.cuda.default_generators[device.index], _zeros(device)

@@ -1,4 +1,4 @@
-"""`recompute=True`: a linear layer keeps no input, which is made again in the backward."""
+"""`recompute=True`: a linear layer does not save its input, which the backward recomputes."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from normswap.torch_internals import saved_inputs, version_of
 
 
 class Recomputation:
-    """Makes an output again, once for all its consumers, from what its own backward keeps."""
+    """Recomputes an output once for all its consumers, from what its own backward saved."""
 
     def __init__(
         self, plan: Plan, operands: Operands, results: Results, on_use: Callable[[], None]
@@ -78,7 +78,7 @@ def _output_alone(spec: Spec) -> Spec:
 
 
 def drop_input(args: tuple[object, ...], result: object) -> None:
-    """After a linear layer's call, swaps the input that it saved for a way to make it again."""
+    """After a linear layer's call, swaps the input that it saved for a hook that recomputes it."""
     if is_compiling() or type(result) is not Tensor or not (output := latest.unchanged()):
         return
     # Past a detached input, the backward would not go on to the call whose tensors we need.

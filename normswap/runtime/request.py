@@ -1,4 +1,4 @@
-"""A norm call as its caller put it, and the checks that turn it into a `Spec`."""
+"""The arguments of a public norm call, and the checks that turn it into a `Spec`."""
 
 from __future__ import annotations
 

@@ -61,7 +61,7 @@ class BlockState(ParentState):
 
     def attach(self, module: nn.Module, norms: Norms) -> type[nn.Module] | None:
         self.adopt(block := analyze(module, norms))
-        cls = None if forwards.why_hidden(module, is_norm=False) else block.cls
+        cls = None if forwards.why_hidden(module) else block.cls
         if cls is None and self.has_rows(module) and may_get_wrapper(module):
             with contextlib.suppress(Unsupported):
                 return super().attach(module, norms)
@@ -95,14 +95,14 @@ class BlockState(ParentState):
                 yield Row(block.places[first].name, "recompute", outcome, has_run=not outcome)
 
     def _outcome(self, module: nn.Module, place: Place, outcome: Outcome) -> Outcome:
-        if place.refusal or forwards.why_hidden(module, is_norm=False):
+        if place.refusal or forwards.why_hidden(module):
             return Reason.NOT_RUN
         return self.outcome or outcome
 
 
 def foresee(module: nn.Module, place: Place) -> Outcome:
-    """Why a place will not be taken, as far as that shows before any call."""
-    if reason := place.refusal or forwards.why_hidden(module, is_norm=False):
+    """Why a place will not be fused, as far as that is known before any call."""
+    if reason := place.refusal or forwards.why_hidden(module):
         return reason
     flags = vars(module)
     if place.conditions and all(
@@ -203,12 +203,12 @@ class _Found(NamedTuple):
 def _switch(
     base: Any, name: str, fused: FunctionType, found: _Found, read: Callable[[], _Source]
 ) -> Callable[..., Any]:
-    """The method that runs `fused`, or the stock class's where that is due."""
+    """The method that runs `fused`, or the stock one if that has been replaced since."""
     block, original, stock = found.block, getattr(base, name), operator.attrgetter(name)
     # A notebook that reloads a file gives its old functions the new code.
     function = inspect.unwrap(original)
     code, outer_code, defaults = function.__code__, original.__code__, function.__defaults__
-    # If each site hangs on a norm that leaves small inputs to ATen, such an input skips them all.
+    # If each site depends on a norm that leaves small inputs to ATen, such an input skips them all.
     norm, plain = min(e.norm if e.leaves_small else "" for e in found.expressions), fused
     if norm:
         replace_marked((source := read()).method, [], [])

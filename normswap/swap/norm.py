@@ -126,15 +126,14 @@ def norm_class(base: Any, layer: NormKind) -> type[nn.Module]:
         return call_stock(module, "forward", original, *args, **kwargs)
 
     def call(self: Any, *args: Any, **kwargs: object) -> Any:
-        """Takes the usual call without `Module`'s Python around it, which pays for our checks."""
+        """The fast path. It skips `Module._call_impl`, which offsets our guards' overhead."""
         if is_compiling() or type(state := self.__dict__.get(STATE)) is not NormState:
             return stock_call(self, *args, **kwargs)
         if "forward" in self.__dict__:
             state.reclaim(self)
         elif len(args) == 1 and not kwargs and type(x := args[0]) is Tensor and not has_hooks(self):
-            if (cls := self.__class__).forward is not cls._normswap_forward or _is_parametrized(
-                self
-            ):
+            cls = self.__class__
+            if cls.forward is not cls._normswap_forward or _is_parametrized(self):
                 pass
             elif not (state.small_width and backend.is_small(x, state.small_width)):
                 y = state.run(self, x)

@@ -11,7 +11,7 @@ from torch import nn
 
 import normswap
 from normswap.launch.compile import device_properties
-from normswap.launch.plan import Bound, Slot, describe_backward, describe_forward
+from normswap.launch.plan import Bound, describe_backward, describe_forward
 from normswap.layout import meta_of
 from normswap.spec import Gate, Spec
 from tests.blocks import RMS, Gated, NormThen, sites_on_triton
@@ -108,9 +108,9 @@ class GateKernels(torch.autograd.Function):
     def launch(describe, tensors, wanted):
         card = device_properties(device := tensors["x"].device)
         description = describe({name: meta_of(t) for name, t in tensors.items()}, card)
-        bound = Bound([description], [Slot(0, name) for name in tensors], device, card)
+        bound = Bound(description, tensors, device, card)
         results = bound.run(list(tensors.values()))
-        return [results[bound.places[Slot(0, name)]] for name in wanted]
+        return [results[bound.places[name]] for name in wanted]
 
     @staticmethod
     def forward(ctx, spec, x, gate):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from normswap.fuse.flow import mentions
 from normswap.fuse.method import Fusion, Method, Role, is_operator
-from normswap.fuse.ops import Activation, Indices, Multiply, why_no_activation
+from normswap.fuse.ops import Activation, Indices, MultiplyOp, why_no_activation
 from normswap.fuse.site import Deferred, Site
 from normswap.layout import PLAIN_TYPES
 from normswap.reasons import Outcome, Reason, Unsupported
@@ -43,7 +43,7 @@ class _GatedSite(Site):
 
 
 @dataclass(frozen=True)
-class _Product(Multiply):
+class _Product(MultiplyOp):
     site = _GatedSite
 
     def check(self, call: Deferred, operands: Indices) -> Outcome:

@@ -9,7 +9,7 @@ import ast
 import functools
 
 from normswap.fuse.method import Fusion, Method, is_operator, receiver_of
-from normswap.fuse.ops import CASTS, Add, Multiply
+from normswap.fuse.ops import CASTS, AddOp, MultiplyOp
 
 
 def match(method: Method, node: ast.expr) -> None:
@@ -19,7 +19,7 @@ def match(method: Method, node: ast.expr) -> None:
         is_sum = is_operator(factor.value if isinstance(factor, ast.Subscript) else factor, ast.Add)
         if is_sum and (paths := method.norm_paths(normed, CASTS)):
             place = method.place(FUSION, paths[0].steps[0])
-            scale = functools.partial(method.mark, node, Multiply("scale"), normed, factor)
+            scale = functools.partial(method.mark, node, MultiplyOp("scale"), normed, factor)
             if method.complete(place, paths, first=method.mark_norm_of_cast, last=scale):
                 _take_shift_and_cast(method, node)
             return
@@ -28,7 +28,7 @@ def match(method: Method, node: ast.expr) -> None:
 def _take_shift_and_cast(method: Method, node: ast.expr) -> None:
     outer = method.flow.parents[node]
     if isinstance(outer, ast.BinOp) and is_operator(outer, ast.Add) and _waits(method, node, outer):
-        method.mark(outer, Add("shift"), node, outer.right if outer.left is node else outer.left)
+        method.mark(outer, AddOp("shift"), node, outer.right if outer.left is node else outer.left)
         node = outer
     cast = method.flow.parents.get(method.flow.parents[node])
     if (

@@ -16,7 +16,7 @@ from normswap.fuse.escape import how_sum_escapes
 from normswap.fuse.flow import assignments, bound_by, mentions
 from normswap.fuse.lowering import Lowering
 from normswap.fuse.method import Fusion, Mark, Method, Path, Role, is_operator, receiver_of
-from normswap.fuse.ops import CASTS, Add, Indices, Keep, Multiply, Op
+from normswap.fuse.ops import CASTS, AddOp, Indices, Keep, MultiplyOp, Op
 from normswap.fuse.site import Deferred, Site
 from normswap.fuse.source import read_definition
 from normswap.layers import FusedNorm
@@ -29,7 +29,7 @@ _NORMS = (Role.NORM, Role.INLINE_NORM, Role.OWN_LAYER, Role.WRAPPED_NORM)
 
 
 @dataclass(frozen=True)
-class Sum(Add):
+class Sum(AddOp):
     """`is_first`: the value is the left term. `widens`: the other term is `operand.float()`."""
 
     slot: str = "residual"
@@ -50,7 +50,7 @@ class Sum(Add):
 
 
 @dataclass(frozen=True)
-class GatedBranch(Multiply):
+class GatedBranch(MultiplyOp):
     """`gate * branch`. Only their sizes tell which is which, and either may be a number."""
 
     slot: str = "branch_gate"
@@ -111,9 +111,8 @@ def match(method: Method, node: ast.expr) -> None:
         return
     paths = [_checked(method, path, node) for path in method.paths(node.args[0], CASTS, _is_sum)]
     if not paths:
-        if role is not Role.INLINE_NORM and (
-            reason := _distant_sum(method, node.args[0], node.lineno)
-        ):
+        reason = _distant_sum(method, node.args[0], node.lineno)
+        if reason and role is not Role.INLINE_NORM:
             method.place(FUSION, node).refusal = reason
         return
     place = method.place(FUSION, node)
@@ -197,9 +196,8 @@ def _distant_sum(method: Method, node: ast.expr, line: int, is_viewed: bool = Fa
         case ast.Call() if method.role(node) is FUSION:
             return Reason.ADD_ELSEWHERE
         case ast.Call(ast.Attribute(receiver)) if not method.callee_name(node):
-            return _distant_sum(
-                method, receiver, line, is_viewed or receiver_of(node, CASTS) is None
-            )
+            is_view = receiver_of(node, CASTS) is None
+            return _distant_sum(method, receiver, line, is_viewed or is_view)
         case ast.Subscript(receiver):
             return _distant_sum(method, receiver, line, True)
         case ast.Name(name):
@@ -212,9 +210,9 @@ def _distant_sum(method: Method, node: ast.expr, line: int, is_viewed: bool = Fa
                         return Reason.ADD_IN_PLACE
                 if name in bound_by(statement):
                     value = dict(assignments(statement)).get(name)
-                    return (
-                        _distant_sum(method, value, statement.lineno, is_viewed) if value else None
-                    )
+                    if value is None:
+                        return None
+                    return _distant_sum(method, value, statement.lineno, is_viewed)
     return None
 
 

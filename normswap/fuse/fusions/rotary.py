@@ -59,7 +59,7 @@ class _RotarySite(Site):
             cos, sin = force(cos), force(sin)
             reason = self.why_not_on(cos)
         if not reason:
-            assert isinstance(step.op, Rotate)
+            assert isinstance(step.op, RotateOp)
             call, formula = FunctionCall(leaves[0], values, step.op.keywords), self.formula
             if formula is None or formula.places != places or formula.check(call) is None:
                 with backend.PLANNING:
@@ -98,17 +98,17 @@ class _RotarySite(Site):
         safe = {name for name, place in tables if f"{ROOT}[1][{place}]" in saved}
         for spec, norm, metas in zip(specs, norms, operands, strict=True):
             exposed = set(metas) - safe - (norm.safe if norm else set())
-            whole = join(norm.spec, norm.output, spec, cos) if norm else spec
+            whole = _joined(norm.spec, norm.output, spec, cos) if norm else spec
             plans.append(self.build(whole, metas, exposed))
         return Route(plans)
 
 
 @dataclass(frozen=True)
-class Rotate(Op):
+class RotateOp(Op):
     """`keywords` name the call's last arguments."""
 
     site: ClassVar[type[Site]] = _RotarySite
-    # The original is so many operators that a kernel pays at any size.
+    # The original launches so many kernels that ours is faster at any size.
     leaves_small: ClassVar[bool] = False
     keywords: tuple[str, ...]
 
@@ -117,7 +117,7 @@ def match(method: Method, node: ast.expr) -> None:
     if not isinstance(node, ast.Call) or method.role(node) is not FUSION:
         return
     if len(node.args) + len(node.keywords) > 2:
-        op = Rotate(arguments_of(node).keywords)
+        op = RotateOp(arguments_of(node).keywords)
         others = [*node.args[1:], *[keyword.value for keyword in node.keywords]]
         mark = method.mark(node, op, node.args[0], node.func, *others)
         mark.places[method.place(FUSION, node)] = None
@@ -127,7 +127,7 @@ def match(method: Method, node: ast.expr) -> None:
 
 
 def _with_norm(value: Any, cos: Tensor, sin: Tensor) -> _Input:
-    """Takes in a norm that waits, if nothing but views has come before or after it."""
+    """Absorbs a deferred norm, if nothing but views has come before or after it."""
     if type(value) is Deferred and value.is_open and (norm := value.norm):
         chain, x = value.chain, value.x
         if type(chain.steps[0].op) is Norm and type(x) is Tensor:
@@ -190,7 +190,7 @@ def _viewed(call: Deferred, operands: TensorMetas) -> _ViewedNorm:
     return _ViewedNorm(dataclasses.replace(spec, axes=axes), output, safe)
 
 
-def join(spec: Spec, normed: TensorMeta, rotated: Spec, table: TensorMeta) -> Spec:
+def _joined(spec: Spec, normed: TensorMeta, rotated: Spec, table: TensorMeta) -> Spec:
     """One spec for a norm's and a rotation's. Raises `Unsupported` if they cannot be one."""
     stage, width = rotated.rotation, spec.width(normed.shape)
     assert stage is not None
@@ -228,7 +228,7 @@ def site_for(arguments: Arguments, kernel: Kernel) -> Site:
         split = len(values) - len(arguments.keywords)
         return callee(*values[:split], **dict(zip(arguments.keywords, values[split:], strict=True)))
 
-    steps = [Step(Rotate(arguments.keywords), (), ((0, None),))]
+    steps = [Step(RotateOp(arguments.keywords), (), ((0, None),))]
     expression = Expression(steps, 1 + len(arguments.values), 1, original)
     return _RotarySite(expression, [Reason.NOT_RUN], kernel, recompute=False)
 
