@@ -57,10 +57,10 @@ def test_each_spelling_is_taken_in_one_kernel(body, taken, tmp_path):
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
-        ("t = F.silu(a); self.poke(); c = t * b", "`self.poke` runs before"),
-        ("c = F.silu(a) * self.spoil(b)", "`self.spoil` runs before"),
+        ("t = F.silu(a); self.poke(); c = t * b", "`self.poke` runs between"),
+        ("c = F.silu(a) * self.spoil(b)", "`self.spoil` runs between"),
         ("t = F.silu(a); c = t * b + t", "other code reads"),
-        ("t = self.rms(a); b += 1; c = F.silu(t)", "`b += 1` runs before"),
+        ("t = self.rms(a); b += 1; c = F.silu(t)", "`b += 1` runs between"),
     ],
 )
 def test_a_site_that_is_left_says_why_before_any_call(body, reason, tmp_path):
