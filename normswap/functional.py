@@ -97,7 +97,7 @@ def group_norm(
     return direct.run(Request("group", eps, kernel, groups=num_groups), Operands(x, weight, bias)).y
 
 
-_BY_KIND: dict[NormKind, Callable[..., Any]] = {
+BY_KIND: dict[NormKind, Callable[..., Any]] = {
     "layer": layer_norm,
     "rms": rms_norm,
     "swish": swish_layer_norm,
@@ -120,6 +120,6 @@ def _norm(
         # This is how `torch.fx` records the call as one node.
         options = {"axis": axis, "residual": residual, "quant": quant, "dropout": dropout}
         tensors = (x, weight, bias, residual)
-        return handle_torch_function(_BY_KIND[kind], tensors, *tensors[:3], eps, kernel, **options)
+        return handle_torch_function(BY_KIND[kind], tensors, *tensors[:3], eps, kernel, **options)
     request = Request(kind, eps, kernel, axis, None, dropout)
     return direct.norm(request, Operands(x, weight, bias, residual), quant)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -62,7 +62,6 @@ class Layer(nn.Module, metaclass=_CountsSwapped):
 class FusedNorm(Layer):
     """What the layers that normalise their last axes share."""
 
-    _function: ClassVar[Callable[..., Any]]
     normalized_shape: tuple[int, ...]
 
     def _configure(self, kernel: Kernel | str, quant: Quant | None, dropout: float) -> None:
@@ -90,7 +89,8 @@ class FusedNorm(Layer):
             weight, bias = self.weight, self.bias
             axis = tuple(range(-len(shape), 0)) if weight is None and len(shape) > 1 else None
             options = {"axis": axis, "residual": residual, "quant": self.quant, "dropout": dropout}
-            return type(self)._function(input, weight, bias, self.eps, self.kernel, **options)
+            function = functional.BY_KIND[self._kind]
+            return function(input, weight, bias, self.eps, self.kernel, **options)
         request = Request(self._kind, self.eps, self.kernel, None, None, dropout, shape)
         return direct.norm(request, operands, self.quant, self)
 
@@ -105,7 +105,6 @@ class FusedLayerNorm(FusedNorm, nn.LayerNorm):
     """An `nn.LayerNorm` that can also drop, add a residual and quantise, in one kernel."""
 
     _kind = "layer"
-    _function = functional.layer_norm
 
     def __init__(
         self,
@@ -129,7 +128,6 @@ class FusedRMSNorm(FusedNorm, nn.RMSNorm):
     """An `nn.RMSNorm` that can also have a bias, drop, add a residual and quantise."""
 
     _kind = "rms"
-    _function = functional.rms_norm
 
     def __init__(
         self,
@@ -156,7 +154,6 @@ class SwishLayerNorm(FusedNorm):
     """The activation `x * sigmoid(layer_norm(x))`."""
 
     _kind = "swish"
-    _function = functional.swish_layer_norm
 
     def __init__(
         self,
@@ -202,9 +199,8 @@ class FusedGroupNorm(Layer, nn.GroupNorm):
             return functional.group_norm(
                 input, self.num_groups, self.weight, self.bias, self.eps, self.kernel
             )
-        return direct.run(
-            Request("group", self.eps, self.kernel, groups=self.num_groups), operands, self
-        ).y
+        request = Request("group", self.eps, self.kernel, groups=self.num_groups)
+        return direct.run(request, operands, self).y
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, kernel={self.kernel}"

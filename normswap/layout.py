@@ -29,7 +29,7 @@ class TensorMeta(NamedTuple):
 
     @property
     def extent(self) -> int:
-        """How far the last element lies behind the first."""
+        """The storage offset of the last element from the first."""
         return sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
 
     @property
@@ -101,7 +101,7 @@ def picker(*positions: int) -> Callable[[Sequence[Any]], Sequence[Any]]:
 
 
 def memory_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
-    """The axes from the outermost in memory. Those whose stride says nothing keep their place."""
+    """The axes from the outermost in memory. Broadcast and size-one axes keep their place."""
     telling = [axis for axis in range(len(shape)) if shape[axis] > 1 and strides[axis] > 0]
     # An insertion sort, because torch.compile cannot trace `sorted` over symbolic strides.
     ranked: list[int] = []
@@ -111,7 +111,7 @@ def memory_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
-    """The strides of a gapless tensor whose axes lie in `order`."""
+    """The strides of a dense tensor whose axes lie in `order`."""
     strides, step = [0] * len(shape), 1
     for axis in reversed(order or range(len(shape))):
         strides[axis] = step
@@ -120,7 +120,7 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
 
 
 def arrange(tensor: Tensor, order: Sequence[int] | None) -> Tensor:
-    """`tensor`, gapless and with its axes in `order`; copied only if it is not so already."""
+    """`tensor`, dense and with its axes in `order`; copied only if it is not so already."""
     if order is None:
         return tensor.contiguous()
     return tensor.permute(*order).contiguous().permute([order.index(a) for a in range(len(order))])

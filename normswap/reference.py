@@ -162,7 +162,7 @@ def _normalize(spec: Spec, x: Tensor) -> _Normalized:
     if norm.centered:
         mean = h.mean(axes, keepdim=True)
         h = h - mean
-        # The mean is rounded too coarsely for rows far from zero; this takes out what is left.
+        # A second pass removes the mean's rounding error, which matters far from zero.
         h = h - h.mean(axes, keepdim=True)
     variance = (torch.sum if norm.to_unit_length else torch.mean)(h * h, axes, keepdim=True)
     inverse_rms = torch.rsqrt(

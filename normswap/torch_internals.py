@@ -20,7 +20,7 @@ from torch.utils import _python_dispatch
 MISSING: list[str] = []
 """The private names that this PyTorch lacks. A test requires that there are none."""
 VITAL: list[str] = []
-"""Those of them without which a mode or a hook could go unnoticed. No kernel runs then."""
+"""The missing names without which a mode or a hook could go unnoticed. No kernel runs then."""
 
 
 def _find(path: str, fallback: object, is_vital: bool = False) -> Any:

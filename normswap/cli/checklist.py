@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import torch
@@ -54,7 +54,10 @@ def distinct_items(model: nn.Module) -> list[Item]:
                 items.append(site_item(name, module, place))
                 placed.add((name, place.fusion.name))
     items += [_unchecked(e.name, e.computes, e.type) for k, e in taken.items() if k not in placed]
-    return list(_first_of_each(items))
+    first_of_each: dict[Hashable, Item] = {}
+    for item in items:
+        first_of_each.setdefault(item.key, item)
+    return list(first_of_each.values())
 
 
 def site_item(name: str, module: nn.Module, place: Place) -> Item:
@@ -91,11 +94,3 @@ def _unchecked(name: str, computes: str, key: Hashable) -> Item:
         raise verify.Unchecked("only a run of the model shows its operands")
 
     return Item(name, computes, (computes, key), run)
-
-
-def _first_of_each(items: list[Item]) -> Iterator[Item]:
-    seen = set()
-    for item in items:
-        if item.key not in seen:
-            seen.add(item.key)
-            yield item

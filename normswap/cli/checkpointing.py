@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from normswap.cli.errors import explain
+from normswap.integrations.checkpointing import is_layer, is_on
 
 
 def turn_on(model: Any) -> None:
@@ -23,10 +24,7 @@ def turn_on(model: Any) -> None:
 
 def layers(block: nn.Module) -> list[nn.Module]:
     """The modules in `block`, itself included, that checkpoint their own forward."""
-    from transformers.modeling_layers import GradientCheckpointingLayer
-
-    found = [module for module in block.modules() if isinstance(module, GradientCheckpointingLayer)]
-    return [layer for layer in found if layer.gradient_checkpointing]
+    return [module for module in block.modules() if is_layer(module) and is_on(module)]
 
 
 def compile_inside(layer: Any) -> None:

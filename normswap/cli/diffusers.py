@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from normswap.cli import models
-from normswap.cli.errors import UsageError, explain, require
+from normswap.cli.errors import UsageError, explain, explaining, require
 
 INDEX = "model_index.json"
 """What marks a pipeline's folder. A single model's has a config.json, as in transformers."""
@@ -64,13 +64,11 @@ def _load_component(folder: Path, cls: Any, trust_remote_code: bool) -> nn.Modul
     if cls is None or not hasattr(cls, "config_class"):
         return models.load(str(folder), trust_remote_code, "meta")
     config = models.load_config(str(folder), trust_remote_code)
-    try:
-        with torch.device("meta"):
-            # A text encoder may be saved with the config of the whole model that it is a part of.
-            is_own = isinstance(config, cls.config_class)
-            return cls(config if is_own else cls.config_class.from_pretrained(folder))
-    except Exception as error:
-        raise explain(f"cannot build a model from the config of {str(folder)!r}", error) from None
+    what = f"cannot build a model from the config of {str(folder)!r}"
+    with explaining(what), torch.device("meta"):
+        # A text encoder may be saved with the config of the whole model that it is a part of.
+        is_own = isinstance(config, cls.config_class)
+        return cls(config if is_own else cls.config_class.from_pretrained(folder))
 
 
 def _load_model(folder: Path, diffusers: Any) -> nn.Module:
@@ -80,11 +78,8 @@ def _load_model(folder: Path, diffusers: Any) -> nn.Module:
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         name, version = config["_class_name"], diffusers.__version__
         raise UsageError(f"{what}: diffusers {version} has no model class named {name}.")
-    try:
-        with torch.device("meta"):
-            return cls.from_config(config)  # type: ignore[attr-defined]
-    except Exception as error:
-        raise explain(what, error) from None
+    with explaining(what), torch.device("meta"):
+        return cls.from_config(config)  # type: ignore[attr-defined]
 
 
 def _read(path: Path) -> dict[str, Any]:

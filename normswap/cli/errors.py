@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+from collections.abc import Iterator
 from types import ModuleType
 
 
@@ -14,6 +16,15 @@ def explain(what: str, error: Exception) -> UsageError:
     if "trust_remote_code" in str(error):
         return UsageError(f"{what}: it needs its own code. Pass --trust-remote-code to run that.")
     return UsageError(f"{what}: {first_lines(error)}")
+
+
+@contextlib.contextmanager
+def explaining(what: str) -> Iterator[None]:
+    """Turns any exception into a `UsageError` that starts with `what`."""
+    try:
+        yield
+    except Exception as error:
+        raise explain(what, error) from None
 
 
 def first_lines(error: Exception) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from normswap.cli.errors import UsageError, explain
+from normswap.cli.errors import UsageError, explaining
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -31,10 +31,8 @@ def load_config(name: str, trust_remote_code: bool) -> PreTrainedConfig:
         raise UsageError(f"cannot read a config from {name!r}: there is no such folder.")
     if Path(name).is_dir() and not Path(name, "config.json").is_file():
         raise UsageError(f"cannot read a config from {name!r}: the folder has no config.json.")
-    try:
+    with explaining(f"cannot read a config from {name!r}"):
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-    except Exception as error:
-        raise explain(f"cannot read a config from {name!r}", error) from None
 
 
 def model_factory(config: PreTrainedConfig, trust_remote_code: bool = False) -> Any:
@@ -76,8 +74,5 @@ def build_on_meta(config: PreTrainedConfig, trust_remote_code: bool = False) -> 
 def load(name: str, trust_remote_code: bool, device: str) -> nn.Module:
     """The named model's architecture, with random weights. Only its config is read."""
     config = load_config(name, trust_remote_code)
-    try:
-        with torch.device(device):
-            return build(config, trust_remote_code)
-    except Exception as error:
-        raise explain(f"cannot build a model from the config of {name!r}", error) from None
+    with explaining(f"cannot build a model from the config of {name!r}"), torch.device(device):
+        return build(config, trust_remote_code)

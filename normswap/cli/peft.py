@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from normswap.cli import models
-from normswap.cli.errors import UsageError, explain, require
+from normswap.cli.errors import UsageError, explain, explaining, require
 
 CONFIG = "adapter_config.json"
 RANK = 16
@@ -21,10 +21,8 @@ def owns(folder: Path) -> bool:
 def load(folder: Path, trust_remote_code: bool) -> nn.Module:
     """The base model with the folder's adapters, on the meta device."""
     peft, name = require("peft", f"reading {str(folder)!r}"), str(folder)
-    try:
+    with explaining(f"cannot read {str(folder / CONFIG)!r}"):
         config = peft.PeftConfig.from_pretrained(name)
-    except Exception as error:
-        raise explain(f"cannot read {str(folder / CONFIG)!r}", error) from None
     base = name if (folder / "config.json").is_file() else config.base_model_name_or_path
     if not base:
         raise UsageError(f"cannot read {name!r}: its {CONFIG} names no base model.")
@@ -40,11 +38,8 @@ def load(folder: Path, trust_remote_code: bool) -> nn.Module:
     # Some initialisations decompose the base weights, which hold no data here.
     if hasattr(config, "init_lora_weights"):
         config.init_lora_weights = True
-    try:
-        with torch.device("meta"):
-            return peft.get_peft_model(model, config).get_base_model()
-    except Exception as error:
-        raise explain(f"cannot add the adapter in {name!r} to {base!r}", error) from None
+    with explaining(f"cannot add the adapter in {name!r} to {base!r}"), torch.device("meta"):
+        return peft.get_peft_model(model, config).get_base_model()
 
 
 def add_lora(model: nn.Module, in_fp32: bool, dropout: float = 0.0) -> nn.Module:

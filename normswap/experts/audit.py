@@ -27,7 +27,7 @@ Tensors = Mapping[str, Tensor]
 _OPERATORS = (torch, nn, nn.functional)
 _CACHE = type(functools.cache(id))
 _SCALES = (1, 1e-3, 1e3)
-"""The outer two meet a clamp or a rounding that ordinary values would miss."""
+"""The small and large ones trigger a clamp or a rounding that ordinary values would miss."""
 
 
 class Audit(formulas.Formula):

@@ -24,7 +24,7 @@ class _Routed(nn.Module):
 
 
 def shrink(module: nn.Module, noise: Noise) -> tuple[nn.Module, list[Tensor]]:
-    """The last expert gets no token. The gate's input is large enough to meet the usual clamps."""
+    """The last expert gets no token. The gate's input is large enough to hit the usual clamps."""
     # A norm after the experts keeps its width.
     has_norm = interface.post_norm_of(module)
     width = interface.projections(module)[0].weight.shape[1] if has_norm else _WIDTH

@@ -68,7 +68,7 @@ def _backward(ctx: Any, routing: Any, kept: Operands, dy: Gradients) -> Operands
 
 
 def _backward_in_pytorch(ctx: Any, routing: Any, kept: Operands, dy: Gradients) -> Operands:
-    """For `create_graph`, and for gradients that no kernel can read."""
+    """For `create_graph`, and for gradients that are not plain dense tensors."""
     wanted, keeps_graph = ctx.needs_input_grad[1:], is_grad_enabled()
 
     def operand(tensor: Tensor | None, like: Any, is_wanted: bool) -> Tensor | None:

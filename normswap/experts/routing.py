@@ -1,4 +1,4 @@
-"""Sorting the tokens' choices by expert, without waiting for the GPU."""
+"""Sorting the tokens' choices by expert, without a host synchronisation."""
 
 from __future__ import annotations
 

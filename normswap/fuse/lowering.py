@@ -42,7 +42,7 @@ class Lowering:
         return set(self.operands) - self.safe
 
     def _saves_value(self) -> None:
-        """The original saves the value, which may still be the very tensor "x"."""
+        """The original saves the value, which may still be the input "x" itself."""
         self.safe |= {"x"} if self.value is self.operands["x"] else set()
 
     def _becomes(self, dtype: torch.dtype, *stages: Stage) -> None:

@@ -1,4 +1,4 @@
-"""Running a recognised norm on its own, and what that shares with a site."""
+"""Running a recognised norm on its own, and the base class that it shares with a site."""
 
 from __future__ import annotations
 

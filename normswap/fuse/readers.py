@@ -1,4 +1,4 @@
-"""Proving that only linear layers read a value, so that it may have autocast's dtype at once.
+"""Escape analysis: if only linear layers read a value, it can be written in autocast's dtype.
 
 Under autocast a norm returns fp32, and each linear layer makes and saves its own cast of that. If
 no other code can reach the output, the kernel writes the cast in its place.

@@ -31,11 +31,11 @@ class Deferred:
     """One call of an expression. It is no tensor, and never leaves the rewritten method.
 
     While it is open, it has passed its checks and has not been computed. Afterwards it holds
-    `value`, unless the next step has taken it in and nobody else reads it.
+    `value`, unless the next step has absorbed it and nobody else reads it.
 
     Attributes:
         reason: why it was not deferred.
-        inner, outer: the open calls that it has taken in, and that has taken it in.
+        inner, outer: the open call that it has absorbed, and the one that has absorbed it.
         x: the source tensor of its chain. `dtype` is its result's, up to a norm or an activation.
         values, settings: the leaves of its whole chain, and what their checks found.
         is_private: whether no other code can reach `x`.
@@ -69,7 +69,7 @@ class Deferred:
         self.__dict__.clear()
 
     def close_inner(self, residual_out: Tensor | None = None) -> None:
-        """A kernel has computed the calls that this one took in."""
+        """A kernel has computed the calls that this one absorbed."""
         if inner := self.inner:
             inner.close_inner(residual_out)
             inner.close(residual_out if type(inner.chain.steps[-1].op) is Keep else None)
@@ -120,7 +120,7 @@ class Site(Producer):
         return self.finish(call) if call.is_open else call.value
 
     def defer(self, owner: nn.Module, *leaves: Any) -> Deferred:
-        """The expression for the next step to take in, or else already computed."""
+        """The expression, deferred for the next step to absorb, or else already computed."""
         call = self._start(owner, leaves)
         if call.is_open:
             crosses = self.expression.crosses

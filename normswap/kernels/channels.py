@@ -108,7 +108,7 @@ def width_of(chunk, sizes, K: tl.constexpr):
 
 @helper
 def write_statistics(io, pivot, sums, squares, sizes, numbers, K: tl.constexpr):
-    """Of this program's group, from its distances to `pivot`, near its mean, and their squares."""
+    """Of this program's group, from its first two moments about `pivot`, near its mean."""
     count = number(sizes.positions, K) * K.group_size
     offset = divide(total(sums), count)
     variance = tl.maximum(divide(total(squares), count) - offset * offset, 0.0, tl.PropagateNan.ALL)

@@ -119,7 +119,7 @@ def load_shares(io, first_chunk, sizes, K: tl.constexpr):
 
 @triton.jit
 def measure_tiles(io, strides, sizes, numbers, K: tl.constexpr):
-    """Each channel's mean over the tile, and its squared distances to that."""
+    """Each channel's mean over the tile, and its sum of squared deviations."""
     place = locate(tl.program_id(0), sizes, K)
     x = load(io.x, strides.x, place, K)
     mean = divide(tl.sum(x, 1, keep_dims=True), width_of(place.chunk, sizes, K))

@@ -37,7 +37,7 @@ def resident_forward(io, strides, sizes, numbers, K: tl.constexpr):
 
 @triton.jit
 def resident_backward(io, strides, sizes, numbers, K: tl.constexpr):
-    """Each program loops over tiles and keeps its share of the gradients that are summed.
+    """Each program loops over tiles and keeps partial sums of the reduced gradients.
 
     The forward is computed again from the input, which is loaded anyway.
     """

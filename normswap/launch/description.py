@@ -21,9 +21,9 @@ class Description:
     Attributes:
         writes: the tensors to allocate.
         copies: the inputs that must be copied first, with their axes in this order.
-        aliases: results that are another result.
+        aliases: results that alias another result.
         kept: what the forward writes for its backward alone.
-        rearranged: results that the kernel cannot write in the order that they are due in.
+        rearranged: results that the kernel cannot write in their required layout.
     """
 
     launches: list[Launch] = field(default_factory=list)
@@ -40,7 +40,7 @@ class Description:
         limit: int,
         card: DeviceProperties,
     ) -> None:
-        """Adds up `partials`, which never has more than `limit` programs' shares."""
+        """Reduces `partials`, which holds the partial sums of at most `limit` programs."""
         programs, _, width = partials.shape
         self.writes |= {"partials": partials, **gradients}
         rows = tiles.power_of_two(limit)

@@ -97,7 +97,7 @@ def choose(problem: Problem, card: DeviceProperties) -> Tile:
 
 
 def _columns(problem: Problem) -> int:
-    """The widest piece that wastes little. Each piece costs the backward a barrier, too."""
+    """The widest piece with little padding. Each piece costs the backward a barrier, too."""
     width, columns = problem.width, max(power_of_two(problem.width), 4)
     is_cheap_to_pad = problem.backward and not problem.transposed and 640 < width <= 4096
     waste = 1.34 if is_cheap_to_pad else 1.15

@@ -165,7 +165,7 @@ class FusedLora:
         return y, down[2]
 
     def _is_repeated(self) -> bool:
-        """Whether an earlier call waits for its backward. In a loop, calls share their weights."""
+        """Whether an earlier call's backward is pending, as in a loop. Such calls share casts."""
         if not is_grad_enabled():
             return False
         earlier: Any = self._latest_node and self._latest_node()

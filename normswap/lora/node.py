@@ -38,7 +38,7 @@ SAVED_INPUTS = (0, 3)
 def record(
     plan: AdapterPlan, down: Down, shared: Sequence[Tensor] | None, *operands: Tensor | None
 ) -> Tensor:
-    """The result, with its node but not yet its values. `operands` are `x, weight, addend, a, b`.
+    """The uninitialised result, with its `grad_fn` set. `operands` are `x, weight, addend, a, b`.
 
     A checkpoint's recomputation stops once all is saved, so its last layer never gets to `fill`.
     With `shared`, the node keeps those casts of `a` and `b` instead of its own.

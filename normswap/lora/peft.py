@@ -76,7 +76,7 @@ def active_adapter(layer: Any) -> Adapter | Fallback:
 
 
 class StandIn:
-    """Takes a module's place: `run` takes its calls, and `module()` has its other attributes."""
+    """A proxy for a module: calls go to `run`, and attribute reads to `module()`."""
 
     def __init__(self, run: Callable[..., Any], module: Callable[[], Any], **own: object) -> None:
         vars(self).update(own, _run=run, _module=module)

@@ -1,7 +1,7 @@
 """Cheap heuristics on the names in a function's bytecode, which pick what is worth recording.
 
-This never decides a swap. It separates the norms that were refused from the modules that are
-no norm at all, also where the module cannot be run without knowing its other arguments.
+These never decide a swap. They separate the norms that were refused from the modules that are
+not norms at all, even where the module cannot be run without knowing its other arguments.
 """
 
 from __future__ import annotations

@@ -209,7 +209,7 @@ _call_formulas: list[NormFormula] = []
 
 
 def recognize(subject: NormCallee) -> NormFormula:
-    """Probes `subject`, unless one like it was probed before."""
+    """Probes `subject`, unless a cached formula's guard holds for it."""
     if isinstance(subject, FunctionCall):
         known = _call_formulas
         found = {

@@ -347,7 +347,7 @@ class _Recorder(TorchDispatchMode):
 
 
 class _Watcher(TorchFunctionMode):
-    """Sees what never becomes an operator: attribute reads, hooks and changes of grad mode."""
+    """Sees what bypasses the dispatcher: attribute reads, hooks and changes of grad mode."""
 
     def __init__(self, recorder: _Recorder, grad_enabled: bool) -> None:
         super().__init__()
@@ -404,7 +404,7 @@ def _sliced_sizes(shape: Sequence[int], index: object) -> list[int]:
 
 
 class _Shape(tuple[int, ...]):
-    """A shape that tells which of its sizes are read."""
+    """A shape that records which of its sizes are read."""
 
     note: Callable[[Iterable[int]], None]
 

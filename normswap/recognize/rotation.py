@@ -47,7 +47,7 @@ class RotationFormula(formulas.Formula):
             raise Refusal("its tensors are not floating-point tensors on one device")
         if views[-1].shape != views[-2].shape:
             raise Refusal("its tables differ in shape")
-        # Axes of one size keep one size, and no two others meet by chance.
+        # Equal sizes map to the same prime, and different sizes to different ones.
         primes = tuple(p for p in _PRIMES if all(view.shape[-1] % p for view in views))
         sizes = dict.fromkeys(size for view in views for size in view.shape[:-1] if size > 1)
         if len(sizes) > len(primes):

@@ -166,7 +166,7 @@ class Plan:
         return self.backwards.put(given, metas, None, built)
 
     def backward_in_pytorch(self, given: Tensors) -> list[Tensor | None]:
-        """For `create_graph`, and for gradients that no kernel can read."""
+        """For `create_graph`, and for gradients that are not plain dense tensors."""
         count = len(self.outputs)
         upstream, saved = [
             {name: t for name, t in zip(names, tensors, strict=True) if t is not None}

@@ -64,7 +64,7 @@ def norm(request: Request, operands: Operands, quant: Quant | None, layer: Any =
 
 
 def run(request: Request, operands: Operands, layer: Any = None) -> Results:
-    """A `layer` is told why Triton did not compute the results."""
+    """Stores the reason for a fallback on `layer`, if one is given, for the report."""
     if is_compiling():
         as_kernel(request.kernel)
         return reference.run(_specify(request, operands), operands)

@@ -28,7 +28,7 @@ class Ignored:
 
 
 class _StaleHook:
-    """Earlier releases put a pre-hook on linear layers. It goes when it is first met."""
+    """Earlier releases put a pre-hook on linear layers. It removes itself on its first call."""
 
     def __call__(self, linear: nn.Module, args: object) -> None:
         migrate(linear)

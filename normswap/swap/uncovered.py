@@ -1,4 +1,4 @@
-"""Work of the kind that we fuse, written so that no site covers it. It only gets a row."""
+"""Rotary embeddings that no site can fuse. They only get a row in the report."""
 
 from __future__ import annotations
 
