@@ -7,6 +7,7 @@ python -m benchmarks.census.unpadding llama bert    # prints, and writes nothing
 from __future__ import annotations
 
 import argparse
+import contextlib
 import copy
 import re
 import sys
@@ -97,9 +98,15 @@ def judge(model_type: str) -> dict[str, Any]:
 
 
 def compare(stock: nn.Module) -> dict[str, Any]:
-    """Each side of padding is a job of its own, whose second step is compared."""
+    """Each side of padding is a job of its own, whose second step is compared.
+
+    The first fills a cache, as a plain loop does. The second is checkpointed, as in TRL.
+    """
     verdict: dict[str, Any] = {"head": type(stock).__name__, "mismatch": ""}
     for side in ("right", "left"):
+        if side == "left":
+            with contextlib.suppress(ValueError):
+                stock.gradient_checkpointing_enable()
         ours, padded = normswap.patch(copy.deepcopy(stock), unpad=True), copy.deepcopy(stock)
         for model in (ours, padded):
             step(model, side)

@@ -34,7 +34,8 @@ class _State:
 
     def __init__(self, block: nn.Module) -> None:
         self.snapshot = Snapshot()
-        self.snapshot.ignore(*hook_tables(block))
+        hooks = [hook for module in block.modules() for hook in foreign_hooks(module)]
+        self.snapshot.ignore(*hook_tables(block), *hooks)
         self.snapshot.add(block)
         for forward in {inspect.unwrap(type(module).forward) for module in block.modules()}:
             if inspect.isfunction(forward):

@@ -305,8 +305,9 @@ def test_a_hook_on_an_inner_module_that_comes_late_and_goes_again():
     ours, shapes = started(Tower()), []
     loss_of(ours, text())
     handle = ours.layers[1].out.register_forward_hook(lambda _, args, y: shapes.append(y.shape))
-    loss_of(ours, text())
-    assert shapes == [(3, 19, WIDTH)]
+    for _ in range(12):
+        loss_of(ours, text())
+    assert shapes == [(3, 19, WIDTH)] * 12
     assert_middle_padded(ours, UnpadReason.HOOKED("`out`"))
     handle.remove()
     loss_of(ours, text())

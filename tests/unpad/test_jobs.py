@@ -16,9 +16,9 @@ from torch.utils.checkpoint import checkpoint
 import normswap
 from normswap.unpad import gain, masks
 from normswap.unpad.reasons import UnpadReason
-from normswap.unpad.stack import Stack
+from normswap.unpad.stack import Stack, maskable_blocks
 from tests.models import gradients
-from tests.support import DEVICE, needs_gpu
+from tests.support import DEVICE, ROOT, needs_gpu
 from tests.unpad.support import (
     Block,
     Tower,
@@ -496,6 +496,12 @@ def test_a_copy_keeps_the_option_and_observes_its_own_job(duplicate):
         assert_same_step(twin, stock, text())
         assert set(reasons(twin)) == {expected}
         update(twin)
+
+
+def test_a_model_that_was_pickled_before_there_was_unpadding_loads_with_it_off():
+    stored = torch.load(ROOT / "tests/swap/pickles/5a99d9c/replay.pt", DEVICE, weights_only=False)
+    assert any(map(maskable_blocks, stored["model"].modules()))
+    assert not any(map(Stack.of, stored["model"].modules()))
 
 
 def test_deleting_the_model_frees_its_weights_at_once():

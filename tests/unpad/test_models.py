@@ -126,7 +126,10 @@ def assert_as_accurate_as_stock(stock, batch, dtype, autocast=False, **options):
     stock = stock if autocast else stock.to(dtype)
     ours = started(stock, batch, loss, **options)
     stock.load_state_dict(ours.state_dict())
-    exact = results(copy.deepcopy(stock).double(), InFloat64())
+    double = copy.deepcopy(stock).double()
+    if getattr(double.config, "num_experts", 0):
+        double.set_experts_implementation("eager")
+    exact = results(double, InFloat64())
     for triple in zip(results(ours, precision()), results(stock, precision()), exact, strict=True):
         assert_accurate(*triple)
     assert_unpadded(ours)
@@ -141,6 +144,16 @@ def test_flash_attention_meets_the_accuracy_rule(name, dtype, autocast, flash_ca
     batch = text((300, 41, 130, 1), "left" if autocast else "right")
     assert_as_accurate_as_stock(MODELS[name](), batch, dtype, autocast)
     assert flash_calls[-1][0][0] == bucket(472)
+
+
+@pytest.mark.parametrize("kernel", ["pytorch", "auto"])
+def test_a_mixture_in_bf16(kernel, flash_calls):
+    """Each token goes to every expert, so that no rounding changes its route."""
+    stock = other_model("qwen3_moe", **{**MIXTURE, "num_experts_per_tok": 4})
+    assert_as_accurate_as_stock(stock, text((300, 41, 130)), torch.bfloat16, kernel=kernel)
+    many = other_model("qwen3_moe", **{**MIXTURE, "num_experts": 64, "num_experts_per_tok": 8})
+    loss_of(ours := started(many.bfloat16(), kernel=kernel), text())
+    assert_unpadded(ours)
 
 
 def test_grouped_keys_and_values_are_not_repeated(flash_calls):
