@@ -9,6 +9,7 @@ class UnpadReason(Reasons):
     REPLAYED = "replay=True runs it on padded batches"
     EVAL_MODE = "the model is in eval mode; call `model.train()`"
     CAPTURING = "a CUDA graph is being captured"
+    COMPILED = "torch.compile traces it on the padded batch"
     OBSERVING = "it starts once an optimizer step on such batches has changed the weights"
     NOT_CALLED = "its caller was compiled, or skipped it, in the latest pass"
     NO_GRADIENT = "its output needs no gradient, so nothing shows whether the loss reads padding"

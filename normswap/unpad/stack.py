@@ -59,7 +59,7 @@ class Stack(PassHook):
         if not is_compiling():
             super().__call__(conventions.called_directly(owner), args, *output)
         elif compiler_allows_side_effects():
-            self.outcome = UnpadReason.NOT_CALLED
+            self.outcome = UnpadReason.COMPILED
 
     def is_on(self, owner: nn.Module) -> bool:
         return self.is_forced or getattr(next(owner.parameters(), None), "is_cuda", False)
@@ -138,7 +138,7 @@ def _intercepted_name(block: nn.Module) -> str:
 def why_left_alone(block: nn.Module) -> Outcome:
     if (state := state_of(block)) and state.excluded:
         return Reason.EXCLUDED(state.excluded)
-    return UnpadReason.HOOKED("it") if is_compiled(block) else None
+    return UnpadReason.COMPILED if is_compiled(block) else None
 
 
 def _why_not_now(trained: nn.Module) -> Outcome:

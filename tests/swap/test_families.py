@@ -216,4 +216,5 @@ def test_a_real_language_model_gives_its_stock_logits_through_every_site():
         expected = model(**inputs.to(DEVICE)).logits
         actual = normswap.patch(model, kernel="triton", strict=True)(**inputs).logits
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
-    assert [entry.backend for entry in normswap.report(model).sites] == ["triton"] * 60
+    sites = [entry for entry in normswap.report(model).sites if entry.computes != "unpad"]
+    assert [entry.backend for entry in sites] == ["triton"] * 60

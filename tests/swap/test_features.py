@@ -39,8 +39,8 @@ print(*{entry.computes for entry in normswap.report(model).sites}, sep="\\n")
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("folder", "left"),
-    [("lora", {"experts"}), ("experts", {"LoRA layer"})],
-    ids=["lora", "experts"],
+    [("lora", {"experts"}), ("experts", {"LoRA layer"}), ("unpad", {"experts", "LoRA layer"})],
+    ids=["lora", "experts", "unpad"],
 )
 def test_the_package_works_without_a_features_folder_and_line(folder, left, tmp_path):
     package = shutil.copytree(ROOT / "normswap", tmp_path / "normswap")
