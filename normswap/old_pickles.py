@@ -17,7 +17,7 @@ _MEMBERS = {
     "swap.blocks": {"fused_class": "Ignored"},
     "swap.residual": {"block_class": "Ignored"},
     "swap.adapters": {"adapter_class": "Ignored"},
-    "swap.sharing": {"Readers": "Ignored", "Scope": "Ignored", "take_copy": "TAKE_CAST"},
+    "swap.sharing": {"Readers": "Ignored", "Scope": "scope", "take_copy": "TAKE_CAST"},
     "swap.inplace": {"InputGuard": "Ignored"},
     "fuse.state": {"Sites": "sites"},
     "runtime.inplace": {"InputGuard": "Ignored"},

@@ -58,6 +58,7 @@ class Reason(Reasons):
     UNSTABLE = "what its forward reads changes from call to call"
     OTHER_ARGUMENTS = "this call passes something other than an input and a gate"
     HOOKED = "it has hooks or a `forward` of its own, which must see the call"
+    PARAMETRIZED = "the norm has a parametrisation, which runs each time its weight is read"
     NOT_SWAPPED = "its norm is not swapped"
     WRAPPED_NORM = "the norm is called through a wrapper"
 

@@ -71,6 +71,18 @@ TorchDispatchMode = _python_dispatch.TorchDispatchMode
 
 _COMPILES_IN_PLACE = _find("nn.Module._compiled_call_impl", False) is not False
 _HAS_CALL_IMPL = _find("nn.Module._call_impl", None) is not None
+CALL = "_call_impl" if _HAS_CALL_IMPL else "__call__"
+"""The method of a module that runs its hooks, and looks up its `forward`."""
+
+
+def _pytorchs_own(name: str) -> object:
+    """This method of `nn.Module`, or `None` if it has been replaced already."""
+    method = getattr(nn.Module, name)
+    return method if getattr(method, "__globals__", None) is vars(module_globals) else None
+
+
+# `__call__` is `_wrapped_call_impl`, which nothing looks up by that name.
+_OWN_CALL, _OWN_CALL_IMPL = _pytorchs_own("__call__"), _pytorchs_own(CALL)
 
 HOOK_KEY: Any = "normswap"
 
@@ -220,10 +232,7 @@ def has_hooks(module: nn.Module, own_hooks: int = 0) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
         or (_COMPILES_IN_PLACE and module._compiled_call_impl)
-        or module_globals._global_forward_pre_hooks
-        or module_globals._global_forward_hooks
-        or module_globals._global_backward_hooks
-        or module_globals._global_backward_pre_hooks
+        or has_global_hooks()
         or type(module).__call__ is not nn.Module.__call__
     )
 
@@ -299,12 +308,18 @@ def foreign_hooks(module: nn.Module) -> list[object]:
 
 
 def has_global_hooks() -> bool:
+    """Whether other code sees the call of every module, as a hook or in place of PyTorch's."""
     return bool(
         module_globals._global_forward_pre_hooks
         or module_globals._global_forward_hooks
         or module_globals._global_backward_hooks
         or module_globals._global_backward_pre_hooks
+        or is_call_replaced()
     )
+
+
+def is_call_replaced() -> bool:
+    return nn.Module.__call__ is not _OWN_CALL or getattr(nn.Module, CALL) is not _OWN_CALL_IMPL
 
 
 def is_replica(module: nn.Module) -> bool:
@@ -361,8 +376,6 @@ def stored_as(module: nn.Module, name: str) -> str:
     return f".{name}"
 
 
-CALL = "_call_impl" if _HAS_CALL_IMPL else "__call__"
-"""The method of a module that runs its hooks, and looks up its `forward`."""
 DYNAMO_SUPER_MODULE = "torch._dynamo.variables.misc"
 """The module in which Dynamo resolves `super()`."""
 

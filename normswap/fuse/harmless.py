@@ -23,7 +23,7 @@ from normswap.fuse.normalizer import normalizer_of
 from normswap.fuse.source import read_definition
 from normswap.integrations import accelerate, bitsandbytes, hub_kernels, peft
 from normswap.reasons import Outcome, Reason, Unsupported
-from normswap.recognize.modules import is_plain_call, original_class, signature_of
+from normswap.recognize.modules import is_parametrized, is_plain_call, original_class, signature_of
 from normswap.recognize.trust import (
     READ_ONLY_BUILTINS,
     is_error,
@@ -270,7 +270,7 @@ def is_harmless(callee: object) -> bool:
     if not isinstance(callee, nn.Module):
         return callee is False or _is_harmless_function(callee)
     if normalizer := normalizer_of(callee):
-        return normalizer.admits(callee) and normalizer.parameters(callee) is not None
+        return not normalizer.why_called(callee) and normalizer.parameters(callee) is not None
     if is_linear(callee):
         return True
     forward = original_class(callee).forward
@@ -289,7 +289,7 @@ def is_linear(module: object) -> bool:
     if replaced_linear():
         return False
     if module.__class__.forward is nn.Linear.forward or bitsandbytes.is_linear(module):
-        return "parametrizations" not in children_of(module)
+        return not is_parametrized(module)
     if (parts := peft.parts_of(module)) is None:
         return False
     each = (*parts.linears, *parts.dropouts)

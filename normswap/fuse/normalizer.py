@@ -107,9 +107,9 @@ class Normalizer(Producer):
         """This needs no other check: the original is always right."""
         return self.small_width > 0 and backend.is_small(x, self.small_width)
 
-    def admits(self, module: nn.Module) -> bool:
-        """Whether calling `module` would do nothing but what `run` does."""
-        return True
+    def why_called(self, module: nn.Module) -> Outcome:
+        """Why `run` cannot stand in for a call of `module`."""
+        return None
 
     def run(self, callee: NormCallee, x: Tensor, gate: Tensor | None = None) -> Tensor | None:
         """`None` if the original code must take the call."""

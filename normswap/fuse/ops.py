@@ -17,7 +17,7 @@ from normswap import spec
 from normswap.fuse.normalizer import Normalizer, NormCall, normalizer_of
 from normswap.reasons import Outcome, Reason
 from normswap.recognize import activation
-from normswap.recognize.modules import is_plain_call
+from normswap.recognize.modules import is_parametrized, is_plain_call
 from normswap.recognize.probe import FunctionCall
 from normswap.runtime.modes import same_on_recompute
 from normswap.torch_internals import tensor_hooks_of
@@ -160,9 +160,10 @@ class Norm(Op):
         if self.keywords is None:
             if (normalizer := normalizer_of(callee)) is None:
                 return Reason.NOT_SWAPPED
-            hooked = None if normalizer.admits(callee) else Reason.HOOKED
-            if reason := same_on_recompute(id(callee), hooked):
+            if reason := same_on_recompute(id(callee), normalizer.why_called(callee)):
                 return reason
+        elif _is_method_of_parametrized(callee):
+            return Reason.PARAMETRIZED
         else:
             normalizer = site.inline = site.inline or Normalizer(site.kernel, site.recompute)
             values = tuple([call.values[i] for i in operands[1:]])
@@ -184,3 +185,8 @@ class Norm(Op):
     def lower(self, lowering: Lowering, call: Deferred, operands: Indices) -> None:
         assert call.norm is not None
         lowering.normalize(next(lowering.settings), call.norm.callee)
+
+
+def _is_method_of_parametrized(callee: object) -> bool:
+    owner = getattr(callee, "__self__", None)
+    return isinstance(owner, nn.Module) and is_parametrized(owner)

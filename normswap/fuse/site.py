@@ -19,7 +19,7 @@ from normswap.reasons import Outcome, Reason
 from normswap.runtime import dtensor
 from normswap.runtime.cache import LayoutCache
 from normswap.runtime.call import Route
-from normswap.runtime.modes import autocast_dtype, blocking_mode, same_on_recompute
+from normswap.runtime.modes import autocast_dtype, blocking_mode, device_type, same_on_recompute
 from normswap.spec import Kernel, Operands
 from normswap.torch_internals import any_autocast, children_of
 
@@ -145,7 +145,7 @@ class Site(Producer):
         for place in chain.missed:
             outcomes[place] = reason
 
-        may_cast = bool(expression.readers) and any_autocast() and _is_fp32(inner or x)
+        may_cast = bool(expression.readers) and any_autocast() and _can_narrow(inner or x)
         if chain.places or may_cast or (chain.starts and expression.crosses is not None):
             if inner is None:
                 reason = self._why_not_start(owner, x)
@@ -233,8 +233,12 @@ class Site(Producer):
         return Route(self.build(lowering.spec(), operands[0], lowering.exposed))
 
 
-def _is_fp32(value: object) -> bool:
-    return getattr(value, "dtype", None) is torch.float32
+def _can_narrow(value: Any) -> bool:
+    """The readers' gradients add up in the cast's dtype, and only bf16 has fp32's range."""
+    if getattr(value, "dtype", None) is not torch.float32:
+        return False
+    x = value.x if type(value) is Deferred else value
+    return autocast_dtype(device_type(x)) is torch.bfloat16
 
 
 def apply_views(call: Deferred, tensor: Tensor) -> Tensor:

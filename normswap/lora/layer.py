@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -14,6 +13,7 @@ from torch import Tensor, is_grad_enabled, nn
 
 from normswap.layout import PLAIN_TYPES, TensorMeta, describe
 from normswap.lora import node, peft
+from normswap.lora.calls import PendingCalls
 from normswap.lora.reasons import LoraReason
 from normswap.lora.recognize import AdapterCall, AdapterFormula, Dtypes, recognize
 from normswap.reasons import Fallback, Outcome, Reason, Unsupported
@@ -24,6 +24,7 @@ from normswap.runtime.modes import (
     autocast_dtype,
     blocking_mode_now,
     device_type,
+    is_in_checkpoint,
     keeps_saved_tensors,
     same_on_recompute,
 )
@@ -59,7 +60,10 @@ class FusedLora:
     outcome: Outcome = Reason.NOT_RUN
     is_on_triton = False
     _formula: AdapterFormula | None = None
-    _latest_node: weakref.ref[Any] | None = None
+
+    @functools.cached_property
+    def _pending(self) -> PendingCalls:
+        return PendingCalls()
 
     def run(self, layer: nn.Module, x: Any) -> Tensor | None:
         """The layer's result, or `None` if PEFT's code is to run."""
@@ -142,10 +146,10 @@ class FusedLora:
         # A selective checkpoint gets to see the draw and the wide matmul, and nothing else.
         is_selective = bool(dispatch_mode_count())
         drawn = plan.dropout.in_pytorch(x) if is_selective and plan.dropout else None
-        shared = None
+        shared, adapter_dtype = None, plan.layer.adapter_dtype
         with without_modes() if is_selective else _VISIBLE:
-            if self._is_repeated():
-                shared = [_shared_cast(t, plan.layer.adapter_dtype).detach() for t in (a, b)]
+            if is_grad_enabled() and self._shares_weights(a.dtype is adapter_dtype):
+                shared = [self._pending.shared_cast(t, adapter_dtype) for t in (a, b)]
             if weight is not None:
                 if weight.dtype is not dtype:
                     is_trained = weight.requires_grad and is_grad_enabled()
@@ -155,26 +159,22 @@ class FusedLora:
             given = (x if x.dtype is plan.layer.given else x.to(plan.layer.given)).contiguous()
             keeps = keeps_saved_tensors()
             needs_rows = keeps and a.requires_grad and not is_recomputed
-            values = shared or (a, b)
-            down = plan.down(x, given, values[0], values[1], keeps, needs_rows, drawn)
+            down = plan.down(x, given, a, b, keeps, needs_rows, drawn)
             self.is_on_triton = down[3]
-            y = node.record(plan, down, shared, given, weight, addend, a, b)
-        if (recorded := y.grad_fn) is not None:
-            self._latest_node = weakref.ref(recorded)
+            y = node.record(plan, down, shared, self._pending, given, weight, addend, a, b)
         node.fill(y, plan, down[0], given, weight, addend, is_selective)
         return y, down[2]
 
-    def _is_repeated(self) -> bool:
-        """Whether an earlier call's backward is pending, as in a loop. Such calls share casts."""
-        if not is_grad_enabled():
-            return False
-        earlier: Any = self._latest_node and self._latest_node()
-        reason = LoraReason.REPEATED if earlier is not None and earlier.is_pending else None
+    def _shares_weights(self, needs_no_cast: bool) -> bool:
+        """Whether the node saves `a` and `b` as PEFT does, and not a copy of its own.
+
+        The live weights show a later change to the backward, which in a checkpoint recomputes
+        anyway. Shared casts save memory while an earlier backward is pending, as in a loop.
+        """
+        if needs_no_cast and not is_in_checkpoint():
+            return True
+        reason = LoraReason.REPEATED if self._pending.nodes else None
         return same_on_recompute(self, reason) is not None
-
-
-def _shared_cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    return weight if weight.dtype is dtype else autocast_cast(weight)
 
 
 def _why_watched(adapter: peft.Adapter) -> Outcome:
@@ -235,7 +235,7 @@ def _plan(
             return _CALL_BASE
         base = addend.dtype
     scale, adapter_dtype = float(adapter.scale), computed_in(a.dtype)
-    dtypes = solve(AdapterCall(adapter.name, scale, x, a.dtype, base, adapter_dtype))
+    dtypes = solve(AdapterCall(adapter.name, x, a.dtype, base, adapter_dtype))
     if not (computed_in(dtypes.dropout) is adapter_dtype is computed_in(b.dtype)):
         return LoraReason.ADAPTER_DTYPES
     if weight and dtypes.result is not given:

@@ -23,12 +23,12 @@ from normswap.torch_internals import (
     direct_apply,
     dispatch_mode_count,
     dual_level,
-    saved_tensor_hooks,
     set_grad_enabled,
     without_modes,
 )
 
 if TYPE_CHECKING:
+    from normswap.lora.calls import PendingCalls
     from normswap.lora.plan import AdapterPlan, Down
 
 SAVED_INPUTS = (0, 3)
@@ -36,15 +36,19 @@ SAVED_INPUTS = (0, 3)
 
 
 def record(
-    plan: AdapterPlan, down: Down, shared: Sequence[Tensor] | None, *operands: Tensor | None
+    plan: AdapterPlan,
+    down: Down,
+    shared: Sequence[Tensor] | None,
+    pending: PendingCalls,
+    *operands: Tensor | None,
 ) -> Tensor:
     """The uninitialised result, with its `grad_fn` set. `operands` are `x, weight, addend, a, b`.
 
     A checkpoint's recomputation stops once all is saved, so its last layer never gets to `fill`.
-    With `shared`, the node keeps those casts of `a` and `b` instead of its own.
+    With `shared`, the node keeps those values of `a` and `b` instead of its own copies.
     """
     y = plan.new_y()
-    return _apply((plan, y, down, shared), *operands)[0] if is_grad_enabled() else y
+    return _apply((plan, y, down, shared, pending), *operands)[0] if is_grad_enabled() else y
 
 
 def fill(
@@ -110,13 +114,13 @@ def run_without_adapter(
 class _LoraNode(torch.autograd.Function):
     """It returns `dropped` and the factors too, so that a double backward can pass through them.
 
-    The factors are one tensor, or three pieces if other calls share those of `a` and `b`.
+    The factors are one tensor, or three pieces if those of `a` and `b` are shared.
     """
 
     @staticmethod
-    def forward(ctx: Any, computed: tuple[AdapterPlan, Tensor, Down, Any], *operands: Any) -> Any:
-        plan, y, (factors, dropped, mask, _), shared = computed
-        x, weight, _, a, b = operands
+    def forward(ctx: Any, computed: tuple[Any, ...], *operands: Any) -> Any:
+        plan, y, (factors, dropped, mask, _), shared, pending = computed
+        x, weight = operands[:2]
         _, for_x, for_weight, _, for_a, for_b = ctx.needs_input_grad
         pieces: tuple[Tensor, ...] = (factors,)
         if shared:
@@ -126,10 +130,8 @@ class _LoraNode(torch.autograd.Function):
             pieces = a, b.t(), plan.split(factors)[2].clone()
         saved = [dropped if for_a else None, mask if for_x else None, weight if for_x else None]
         saved += [x if for_weight else None, *(pieces if for_x or for_a or for_b else ())]
-        ctx.plan, ctx.pieces, ctx.is_pending = plan, len(saved) - 4, True
-        if a.dtype is factors.dtype and not shared and saved_tensor_hooks(True) is None:
-            # PEFT saves the weights themselves, so autograd raises if they change in between.
-            saved += [a if for_x else None, b if for_x or for_a else None]
+        ctx.plan, ctx.pending = plan, pending
+        pending.add(ctx)
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         return y, dropped, *pieces
@@ -139,10 +141,10 @@ class _LoraNode(torch.autograd.Function):
         plan, (dropped, mask, weight, x, *rest) = ctx.plan, ctx.saved_tensors
         _, for_x, for_weight, for_addend, for_a, for_b = ctx.needs_input_grad
         wanted = for_x, for_a, for_b
-        factors, dfactors = rest[0] if ctx.pieces else None, dpieces[0]
-        if ctx.pieces > 1:
+        factors, dfactors = rest[0] if rest else None, dpieces[0]
+        if len(rest) > 1:
             factors, dfactors = _joined(rest, rest), _joined(dpieces, rest)
-        ctx.is_pending = False
+        ctx.pending.finish(ctx)
         is_watched = (
             is_compiling() or is_grad_enabled() or dispatch_mode_count() or dual_level() >= 0
         )

@@ -91,7 +91,7 @@ class StandIn:
 def sandbox_values(
     layer: nn.Module,
     name: str,
-    scale: float,
+    scale: object,
     is_disabled: bool,
     stand_ins: Mapping[str, Callable[[nn.Module, str], StandIn]],
 ) -> dict[str, object]:

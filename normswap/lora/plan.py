@@ -111,7 +111,9 @@ class AdapterPlan:
         drawn: Drawn | None,
     ) -> Down:
         """`given` is the cast of `x`, and `drawn` its dropout if PyTorch has drawn that already."""
-        own_a, _, low = self.split(factors := self._factors_of(a, b))
+        own_a, own_b, low = self.split(factors := self.new_factors())
+        own_a.copy_(a.detach())
+        own_b.copy_(b.detach().t())
         ours = mask = None
         if self.dropout:
             ours = None if drawn else self.dropout.on_triton(x, None, needs_mask)
@@ -120,12 +122,6 @@ class AdapterPlan:
             dropped = given.detach().to(self.layer.adapter_dtype, copy=needs_rows and self.copies)
         torch.mm(dropped.reshape(self.rows, -1), own_a.t(), out=low)
         return factors, dropped, mask, ours is not None
-
-    def _factors_of(self, a: Tensor, b: Tensor) -> Tensor:
-        own_a, own_b, _ = self.split(factors := self.new_factors())
-        own_a.copy_(a.detach())
-        own_b.copy_(b.detach().t())
-        return factors
 
     def up(self, y: Tensor, factors: Tensor, addend: Tensor | None) -> None:
         """Writes `addend + low @ b.T * scale`. The addend has the shape of `y`, or is `y`."""
@@ -185,10 +181,7 @@ class KernelPlan(AdapterPlan):
         needs_rows: bool,
         drawn: Drawn | None,
     ) -> Down:
-        if a.dtype is self.layer.a.dtype and b.dtype is self.layer.b.dtype:
-            self._cast((a, b, factors := self.new_factors()))
-        else:
-            factors = self._factors_of(a, b)
+        self._cast((a, b, factors := self.new_factors()))
         mask, copies = None, False
         if not self.dropout:
             copies = needs_rows and self.copies

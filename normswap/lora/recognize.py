@@ -6,10 +6,11 @@ parts is a stand-in that notes its input. All else that the code reads becomes t
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -27,13 +28,33 @@ from normswap.runtime.modes import autocast_dtype
 _OTHER_FORMULA = "its forward does not compute `base(x) + B(A(dropout(x))) * scale`"
 _PARTS = ("base", "dropout", "a", "b")
 """In the order of their calls. Each also names the input that stands for its result."""
+_SCALE = math.e / 2
+"""No constant in real code equals it, so a formula that holds for it holds for every scale."""
+
+
+class _Scale:
+    """Stands in for the scale, whose value the code must not find out."""
+
+    __class__ = float  # type: ignore[assignment]
+
+    def __init__(self, box: Sandbox) -> None:
+        self._box = box
+
+    def __mul__(self, other: object) -> Tensor:
+        return other * _SCALE if isinstance(other, Tensor) else self._refuse()
+
+    def _refuse(self, *others: object) -> NoReturn:
+        self._box.refuse("its forward does more with the scale than multiply a tensor by it")
+
+    __rmul__ = __mul__
+    __eq__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __bool__ = __float__ = __hash__ = __repr__ = _refuse
 
 
 class AdapterCall(NamedTuple):
     """What the code may branch on. The dtypes are those of A's weight and of two parts' results."""
 
     name: str
-    scale: float
     x: TensorMeta
     weight: torch.dtype
     base: torch.dtype
@@ -55,7 +76,7 @@ class AdapterFormula(formulas.Formula):
             with PLANNING, torch.enable_grad():
                 enabled, disabled = [self._record(layer, call, flag) for flag in (False, True)]
             _require(disabled, ("x",), scale=0)
-            _require(enabled, ("x", "x", "dropout", "a"), call.scale)
+            _require(enabled, ("x", "x", "dropout", "a"), _SCALE)
             return Dtypes(enabled.outputs[2].dtype, enabled.outputs[0].dtype)
 
         autocast = autocast_dtype(x.device.type), torch.is_autocast_enabled()
@@ -65,11 +86,17 @@ class AdapterFormula(formulas.Formula):
         """The outputs are the result, and then what each part was given."""
         due = _PARTS[:1] if is_disabled else _PARTS
 
+        def modes() -> object:
+            return autocast_dtype(call.x.device.type), torch.is_grad_enabled()
+
         def code(box: Sandbox, tensors: dict[str, Tensor]) -> Any:
             calls: list[tuple[str, Tensor]] = []
+            at_entry = modes()
 
             def stand_in(part: str, module: nn.Module, source: str) -> peft.StandIn:
                 def run(x: Tensor) -> Tensor:
+                    if modes() != at_entry:
+                        box.refuse("its forward changes autocast or the grad mode for a part")
                     calls.append((part, x))
                     return tensors[part].to(x.dtype if part == "dropout" else None, copy=True)
 
@@ -77,7 +104,7 @@ class AdapterFormula(formulas.Formula):
                 return peft.StandIn(run, lambda: box.admit(module, source), **own)
 
             parts: dict[str, Callable[..., Any]] = {p: partial(stand_in, p) for p in _PARTS}
-            box.given |= peft.sandbox_values(layer, call.name, call.scale, is_disabled, parts)
+            box.given |= peft.sandbox_values(layer, call.name, _Scale(box), is_disabled, parts)
             result = box.forward(layer, ROOT, tensors["x"])
             if tuple(part for part, _ in calls) != due:
                 raise Refusal(_OTHER_FORMULA)
@@ -112,7 +139,7 @@ _formulas: weakref.WeakKeyDictionary[type, list[AdapterFormula]] = weakref.WeakK
 
 def example(name: str) -> AdapterCall:
     x = TensorMeta((2, 2), (), torch.float32, torch.device("cpu"))
-    return AdapterCall(name, 1.5, x, x.dtype, x.dtype, x.dtype)
+    return AdapterCall(name, x, x.dtype, x.dtype, x.dtype)
 
 
 def recognize(layer: nn.Module, name: str) -> AdapterFormula:

@@ -19,8 +19,13 @@ def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     """The module's parameters, buffers and tensor attributes, as stored."""
     stored = {**parameters_of(module), **buffers_of(module), **vars(module)}
     if (chains := children_of(module).get("parametrizations")) is not None:
-        stored |= {name: next(c.parameters(recurse=False), None) for name, c in chains.items()}
+        stored |= {name: next(iter(own_tensors(c).values()), None) for name, c in chains.items()}
     return {name: value for name, value in stored.items() if isinstance(value, Tensor)}
+
+
+def is_parametrized(module: nn.Module) -> bool:
+    """Reading its weight may then run other code, so no guard may read it."""
+    return "parametrizations" in children_of(module)
 
 
 def own_children(module: nn.Module) -> list[nn.Module]:

@@ -23,7 +23,7 @@ from normswap.recognize.guard import ROOT, Guard
 from normswap.recognize.modules import core_class, is_plain_call, original_class
 from normswap.recognize.record import FOREIGN_TENSOR, Refusal
 from normswap.recognize.trust import is_plain, is_pure
-from normswap.torch_internals import stored_as
+from normswap.torch_internals import is_call_replaced, stored_as
 
 _LARGEST_COPY = 64
 _CHANGES_STATE = "it changes its own state"
@@ -134,6 +134,10 @@ class Sandbox:
 
     def call(self, value: Any, source: str, *args: object, **kwargs: object) -> Any:
         guard = self.guard
+        if issubclass(type(value), nn.Module):
+            guard.require(f"{guard.name(is_call_replaced)}() is {is_call_replaced()}")
+            if is_call_replaced():
+                self.refuse("it calls a module, and `nn.Module`'s call has been replaced")
         if plain := hub_kernels.plain_version(value) or liger.plain_version(value):
             if type(value) is MethodType:
                 guard.require(f"{source}.__self__ is {guard.name(value.__self__)}")

@@ -62,6 +62,12 @@ def blocking_mode_now() -> Outcome:
     return None
 
 
+def is_in_checkpoint() -> bool:
+    """In either run of a non-reentrant one."""
+    hooks = saved_tensor_hooks(True)
+    return hooks is not None and (hasattr(hooks[0], _LOG) or checkpoint_of(hooks[0]) is not None)
+
+
 def keeps_saved_tensors() -> bool:
     """False without gradients, and in a checkpoint's forward, which discards what is saved."""
     if not is_grad_enabled():

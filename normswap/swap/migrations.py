@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from normswap.fuse.normalizer import STATE
 from normswap.patched.pickling import RESTORERS, restore
@@ -27,19 +29,24 @@ class Ignored:
         pass
 
 
-class _StaleHook:
-    """Earlier releases put a pre-hook on linear layers. It removes itself on its first call."""
-
-    def __call__(self, linear: nn.Module, args: object) -> None:
-        migrate(linear)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return restore, ("hook", "take_cast")
+def scope(tables: dict[int, list[Any]], consumers: object) -> None:
+    """It held the pre-hook tables of the linear layers that were given our hook, by width."""
+    for table in itertools.chain.from_iterable(tables.values()):
+        table.pop(HOOK_KEY, None)
 
 
-TAKE_CAST, DROP_INPUT = _StaleHook(), consumers.drop_input
+def stale_hook(self: Any, args: tuple[Tensor]) -> None:
+    """Version 1 has no scope, so its pre-hooks last until their first eager call."""
+    # TorchScript skips a branch only if this is its whole condition.
+    if not torch.jit.is_scripting():
+        if not torch.compiler.is_compiling():
+            migrate(self)
+
+
+stale_hook.__module__ = restore.__module__
+TAKE_CAST, DROP_INPUT = stale_hook, consumers.drop_input
 RESTORERS["hook"] = {"take_cast": TAKE_CAST, "drop_input": DROP_INPUT}.__getitem__
-RESTORERS["consumers"] = RESTORERS["scope"] = lambda *arguments: None
+RESTORERS.update(consumers=lambda near: None, scope=scope)
 
 
 def stock_class(cls: type) -> type:

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from torch.nn.utils import parametrize
 from torch.overrides import has_torch_function_variadic
 
 from normswap.fuse.normalizer import STATE, Normalizer
@@ -16,13 +15,19 @@ from normswap.layers import FusedGroupNorm, FusedLayerNorm, FusedRMSNorm, SwishL
 from normswap.patched import forwards
 from normswap.patched.method import generate_method
 from normswap.patched.state import Norms, Row, State
-from normswap.patched.subclass import call_stock, subclass
-from normswap.reasons import Reason
-from normswap.recognize.modules import argument_names, is_plain_call, original_class, signature_of
+from normswap.patched.subclass import Swapped, call_stock, subclass
+from normswap.reasons import Outcome, Reason
+from normswap.recognize.modules import (
+    argument_names,
+    is_parametrized,
+    is_plain_call,
+    original_class,
+    signature_of,
+)
 from normswap.runtime import backend
 from normswap.runtime.request import NormKind
 from normswap.spec import GateInput, Kernel, Spec
-from normswap.torch_internals import CALL, children_of, has_hooks
+from normswap.torch_internals import CALL, has_hooks
 
 _LAYERS = {
     "layer": FusedLayerNorm,
@@ -65,19 +70,15 @@ class NormState(Normalizer, State):
     def reclaim(self, module: nn.Module) -> None:
         self.displaced = forwards.displace(module) or self.displaced
 
-    def admits(self, module: Any) -> bool:
+    def why_called(self, module: Any) -> Outcome:
         if "forward" in module.__dict__:
             self.reclaim(module)
             if not is_plain_call(module):
-                return False
+                return Reason.HOOKED
         cls = type(module)
-        is_ours = cls.forward is getattr(cls, "_normswap_forward", None)
-        return is_ours and not has_hooks(module) and not _is_parametrized(module)
-
-
-def _is_parametrized(module: nn.Module) -> bool:
-    """Reading its weight then runs other code, which must run once for each call."""
-    return "parametrizations" in children_of(module)
+        if cls.forward is not getattr(cls, "_normswap_forward", None) or has_hooks(module):
+            return Reason.HOOKED
+        return Reason.PARAMETRIZED if is_parametrized(module) else None
 
 
 def kind_of(spec: Spec) -> NormKind:
@@ -92,7 +93,7 @@ def kind_of(spec: Spec) -> NormKind:
 @functools.cache
 def norm_class(base: Any, layer: NormKind) -> type[nn.Module]:
     """The class of a swapped `base`."""
-    original, stock_call = base.forward, getattr(base, CALL)
+    original = base.forward
     signature, names = signature_of(original), argument_names(base)
 
     def inputs_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
@@ -111,15 +112,10 @@ def norm_class(base: Any, layer: NormKind) -> type[nn.Module]:
         return values if is_usual and all(isinstance(value, Tensor) for value in values) else []
 
     def handle(state: NormState, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if not _is_parametrized(module):
-            return run(state, module, args, kwargs)
-        # Our checks read the weight, and the original reads it again if they fail.
-        with parametrize.cached():
-            return run(state, module, args, kwargs)
-
-    def run(state: NormState, module: nn.Module, args: Any, kwargs: Any) -> Any:
         is_usual = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
-        if not (inputs := args if is_usual else inputs_of(args, kwargs)):
+        if is_parametrized(module):
+            state.outcome = Reason.PARAMETRIZED
+        elif not (inputs := args if is_usual else inputs_of(args, kwargs)):
             state.outcome = Reason.OTHER_ARGUMENTS
         elif (y := state.run(module, *inputs)) is not None:
             return y
@@ -128,12 +124,12 @@ def norm_class(base: Any, layer: NormKind) -> type[nn.Module]:
     def call(self: Any, *args: Any, **kwargs: object) -> Any:
         """The fast path. It skips `Module._call_impl`, which offsets our guards' overhead."""
         if is_compiling() or type(state := self.__dict__.get(STATE)) is not NormState:
-            return stock_call(self, *args, **kwargs)
-        if "forward" in self.__dict__:
+            pass
+        elif "forward" in self.__dict__:
             state.reclaim(self)
         elif len(args) == 1 and not kwargs and type(x := args[0]) is Tensor and not has_hooks(self):
             cls = self.__class__
-            if cls.forward is not cls._normswap_forward or _is_parametrized(self):
+            if cls.forward is not cls._normswap_forward or is_parametrized(self):
                 pass
             elif not (state.small_width and backend.is_small(x, state.small_width)):
                 y = state.run(self, x)
@@ -142,7 +138,7 @@ def norm_class(base: Any, layer: NormKind) -> type[nn.Module]:
                 if not has_torch_function_variadic(x, *found):
                     state.outcome = _TOO_SMALL
                     return operator(self, x, *found)
-        return stock_call(self, *args, **kwargs)
+        return getattr(super(Swapped, self), CALL)(*args, **kwargs)
 
     # Dynamo caches per code object and gives up after a few entries, so each gets its own.
     call.__code__ = call.__code__.replace()

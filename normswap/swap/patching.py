@@ -23,7 +23,7 @@ from normswap.patched.state import Norms, State, state_of
 from normswap.patched.subclass import children_asked_for_type, set_class
 from normswap.reasons import Unsupported
 from normswap.recognize import lookalike
-from normswap.recognize.modules import original_class
+from normswap.recognize.modules import is_parametrized, original_class
 from normswap.spec import Kernel
 from normswap.swap import (
     consumers,
@@ -155,7 +155,8 @@ class _Changes:
             if finding.formula is not None:
                 state, before = NormState(self.kernel, self.recompute), state_of(module)
                 state.layer = kind_of(finding.formula.spec)
-                state.adopt(finding.formula)
+                if not is_parametrized(module):
+                    state.adopt(finding.formula)
                 if isinstance(before, NormState) and before.kernel is self.kernel:
                     state.outcome, state.recomputed = before.outcome, before.recomputed
                 self.changes[module] = _Change(state.attach(module, {}), state)

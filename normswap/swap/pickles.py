@@ -13,11 +13,12 @@ from normswap.patched.state import state_of
 from normswap.patched.subclass import set_class, subclass
 from normswap.swap import block, migrations
 from normswap.swap.consumers import drop_input
+from normswap.swap.migrations import stale_hook
 from normswap.swap.survey import norms_among
 from normswap.torch_internals import CALL
 
 # Importing `block` and `migrations` registers every other restorer.
-__all__ = ["block", "drop_input", "migrations", "restore"]
+__all__ = ["block", "drop_input", "migrations", "restore", "stale_hook"]
 
 
 @functools.cache

@@ -74,6 +74,12 @@ def test_linear_layers_share_the_cast_that_the_norm_writes():
     assert not any(m._forward_pre_hooks or m._forward_hooks for m in model.modules())
 
 
+def test_in_fp16_their_gradients_add_up_in_fp32():
+    model, x = pair()[0], randn(4, 10, D).requires_grad_()
+    with torch.autocast(DEVICE, torch.float16):
+        assert saved_inputs(model(x)) == 6
+
+
 @pytest.mark.parametrize(("family", "fewer"), [("qwen3", 6), ("llama", 6), ("vit", 4)])
 def test_real_blocks_share_it(family, fewer):
     stock, inputs = build(family), batch(family)

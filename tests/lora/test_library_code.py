@@ -50,6 +50,9 @@ OTHER_FORMULAS = {
     "a branch on the rank": SUM + " * (2 if x.ndim == 3 else 1)",
     "a branch on the dtype": SUM + " * (2 if result.dtype == torch.bfloat16 else 1)",
     "a bounded scale": SUM.replace("* scaling", "* min(scaling, 2.0)"),
+    "a branch on the scale": SUM + " * (2 if scaling == 4 else 1)",
+    "a constant scale": SUM.replace("* scaling", "* 1.5"),
+    "no autocast": f"with torch.autocast(x.device.type, enabled=False): {SUM}",
     "the weight's norm": SUM + " / lora_B.weight.norm()",
     "a counter": SUM + "; self.calls = getattr(self, 'calls', 0) + 1",
 }
@@ -97,6 +100,15 @@ def test_the_same_formula_in_other_words_is_fused(monkeypatch):
     assert_is_peft(*pair(lora_dropout=0.3), an_input(), BF16)
 
 
+def test_a_new_scale_is_not_recognised_anew(monkeypatch):
+    (model, stock), x = pair(), an_input()
+    run(model, x, BF16)
+    monkeypatch.delattr("normswap.lora.recognize.AdapterFormula._record")
+    for each in (model, stock):
+        layer_of(each).set_scale("default", 0.3)
+    assert_is_peft(model, stock, x, BF16)
+
+
 def test_a_renamed_attribute_raises_nothing(monkeypatch):
     monkeypatch.setattr(Linear, "forward", edited("self.lora_variant", "self.variants"))
     stock, x = adapted(), an_input()
@@ -119,6 +131,14 @@ def test_another_of_pytorchs_functions_or_an_object_in_its_place(owner, name, ot
     monkeypatch.setattr(owner, name, other)
     assert_same_bits(run(model, x), run(stock, x))
     assert "replaced" in reason(model)
+
+
+@pytest.mark.parametrize("name", ["__call__", "_call_impl"])
+def test_a_replaced_module_call_runs(name, monkeypatch):
+    (model, stock), x, original = pair(FP32), an_input(FP32), getattr(nn.Module, name)
+    run(model, x)
+    monkeypatch.setattr(nn.Module, name, lambda *args: 2 * original(*args))
+    assert_same_bits(run(model, x), run(stock, x))
 
 
 PROGRAM = """

@@ -117,6 +117,31 @@ def test_a_changed_adapter_raises_exactly_where_it_does_in_peft(calls, precision
             assert (ours - expected).norm() <= 2**-6 * expected.norm()
 
 
+@pytest.mark.parametrize("calls", [1, 2])
+def test_a_change_that_bumps_no_version_reaches_the_backward_as_in_peft(calls):
+    x, found = an_input(FP32), []
+    for model in pair(FP32, out=WIDTH):
+        y = looped(model, x, calls)
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        for weight in weights:
+            weight.data.mul_(2)
+        found.append(torch.autograd.grad(y.sum(), [x, *weights]))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_repeated_calls_agree_after_a_step_inside_one_autocast(is_fused):
+    model, _, x, autocast = prepared("bf16, autocast")
+    optimizer = torch.optim.SGD(layer_of(model).lora_B.parameters(), 0.1, fused=is_fused)
+    with torch.autocast(DEVICE, autocast):
+        for _ in range(2):
+            ys = [model(x), model(x)]
+            assert_same_bits(*ys)
+            assert_same_bits(*[torch.autograd.grad(y.sum(), x, retain_graph=True) for y in ys])
+            sum(ys).sum().backward()
+            optimizer.step()
+
+
 def looped(model, x, count=4):
     for _ in range(count):
         x = model(x).tanh()
@@ -131,7 +156,7 @@ def test_calls_in_a_loop_have_the_gradients_of_separate_calls(wrap, precision):
 
     def unshared(model, x):
         for _ in range(4):
-            vars(layer_of(model))["_normswap"]._latest_node = None
+            vars(layer_of(model))["_normswap"]._pending.nodes.clear()
             x = looped(model, x, 1)
         return x
 
@@ -165,6 +190,17 @@ def test_calls_in_a_loop_keep_about_what_pefts_keep(trains_base, precision):
             looped(model, x, 30)
         sizes.append(sum(storage.nbytes() for storage in storages.values()))
     assert sizes[0] <= 1.25 * sizes[1]
+
+
+def test_a_discarded_call_in_between_does_not_end_the_sharing():
+    model, _, x, autocast = prepared("bf16, autocast")
+    ys = []
+    with torch.autocast(DEVICE, autocast):
+        for _ in range(3):
+            ys.append(model(x))
+            model(x)
+    second, third = [y.grad_fn.saved_tensors[4] for y in ys[1:]]
+    assert second.data_ptr() == third.data_ptr()
 
 
 def test_a_forward_that_was_never_differentiated_leaves_nothing_stale():

@@ -26,8 +26,6 @@ NATIVE = [
     lambda: nn.RMSNorm((5, 24), eps=0.1, elementwise_affine=False),
     lambda: nn.GroupNorm(1, 5, eps=0.1),
     lambda: nn.GroupNorm(5, 5, affine=False),
-    lambda: nn.utils.parametrize.register_parametrization(nn.LayerNorm(24), "bias", nn.Tanh()),
-    lambda: nn.utils.parametrize.register_parametrization(nn.RMSNorm(24), "weight", nn.Tanh()),
 ]
 
 

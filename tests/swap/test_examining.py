@@ -1,5 +1,6 @@
 """What `patch` costs, and that it and its checks run nothing that stock would not."""
 
+import copy
 import gc
 import sys
 import threading
@@ -42,13 +43,41 @@ def test_a_parametrisation_runs_once_a_call_and_never_for_patch_or_the_report(na
         assert observer.calls == calls
 
 
-def test_also_where_the_original_takes_the_call_after_all():
-    norm, observer = nn.LayerNorm(8, device=DEVICE), Observer()
+class ReadsTwice(nn.LayerNorm):
+    def forward(self, x):
+        return self.normalize(x.to(self.weight.dtype))
+
+    def normalize(self, x):
+        return nn.functional.layer_norm(x, self.normalized_shape, self.weight, self.bias)
+
+
+@pytest.mark.parametrize("is_keyword", [False, True])
+def test_and_as_often_as_the_norm_reads_its_weight(is_keyword):
+    norm, observer = ReadsTwice(8, device=DEVICE), Observer()
     parametrize.register_parametrization(norm, "weight", observer)
+    observer.calls, x = 0, torch.ones(2, 8, device=DEVICE)
     normswap.patch(norm, kernel="triton")
-    observer.calls = 0
-    norm(torch.empty(0, 8, device=DEVICE))
-    assert observer.calls == 1
+    norm(x=x) if is_keyword else norm(x)
+    assert "parametrisation" in normswap.report(norm).swapped[0].reason
+    assert observer.calls == 2
+
+
+@pytest.mark.parametrize("name", ["__call__", "_call_impl"])
+def test_a_replaced_module_call_sees_every_module(name, monkeypatch):
+    stock, inputs = build("qwen3", num_hidden_layers=1), batch("qwen3")
+    model, seen = normswap.patch(copy.deepcopy(stock), kernel="triton"), []
+    model(**inputs)
+    original = getattr(nn.Module, name)
+
+    def call(self, *args, **kwargs):
+        seen[-1].append(type(self).__name__)
+        return original(self, *args, **kwargs)
+
+    monkeypatch.setattr(nn.Module, name, call)
+    for each in (model, stock):
+        seen.append([])
+        each(**inputs)
+    assert seen[0] == seen[1]
 
 
 class Pooling(nn.Module):

@@ -170,11 +170,11 @@ def test_a_parametrized_norm():
     norm, stock, x = make(), make(), randn(4, 32)
     cls = type(norm)
     torch.testing.assert_close(normswap.patch(norm, kernel="triton")(x), stock(x))
-    assert backends(norm) == {"triton"}
+    assert "parametrisation" in normswap.report(norm).swapped[0].reason
     assert type(normswap.unpatch(norm)) is cls
     parametrize.remove_parametrizations(normswap.patch(norm, kernel="triton"), "weight")
     torch.testing.assert_close(norm(x), stock(x))
-    assert isinstance(norm, normswap.FusedLayerNorm)
+    assert isinstance(norm, normswap.FusedLayerNorm) and backends(norm) == {"triton"}
 
 
 def test_weights_that_are_empty_until_gathered():

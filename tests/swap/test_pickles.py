@@ -18,6 +18,8 @@ STORED = sorted((Path(__file__).parent / "pickles").glob("*/*.pt"))
 def test_a_released_pickle_loads_runs_and_unpatches(path):
     stored = torch.load(path, map_location=DEVICE, weights_only=False)
     model, x = stored["model"], stored["input"]
+    if path.parent.name != "8f8448e":
+        assert not any("normswap" in module._forward_pre_hooks for module in model.modules())
     torch.testing.assert_close(model(x), stored["output"], rtol=1e-4, atol=1e-4)
     found = normswap.report(model)
     assert [len(found.swapped), len(found.skipped), len(found.fused)] == stored["counts"]
@@ -32,6 +34,18 @@ def test_a_released_pickle_loads_runs_and_unpatches(path):
         normswap.unpatch(model)
     assert (results[0] - results[1]).norm() <= 0.03 * results[1].norm()
     assert not any(module._forward_pre_hooks for module in model.modules())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_hook_that_the_first_release_left_is_harmless():
+    path = Path(__file__).parent / "pickles/8f8448e/qwen3.pt"
+    model = torch.load(path, map_location=DEVICE, weights_only=False)["model"]
+    linear = next(module for module in model.modules() if module._forward_pre_hooks)
+    x = torch.ones(2, linear.in_features, device=DEVICE)
+    compiled = torch.compile(lambda x: linear(x), backend="eager", fullgraph=True)
+    twins = [torch.jit.script(linear), compiled, pickle.loads(pickle.dumps(linear))]
+    assert all(twin(x).equal(linear.forward(x)) for twin in (*twins, linear))
+    assert not linear._forward_pre_hooks
 
 
 def test_a_new_pickle_names_one_module_of_ours():
