@@ -174,3 +174,17 @@ def test_functions_that_were_replaced_before_the_import():
         "linear",
         "dropout",
     ]
+
+
+@pytest.mark.exhaustive
+def test_a_module_call_that_was_replaced_before_the_import():
+    program = """
+import functools, torch
+call = torch.nn.Module._call_impl
+torch.nn.Module._call_impl = functools.wraps(call)(lambda *args: 2 * call(*args))
+from tests.lora.layers import *
+(model, stock), x = pair(FP32), an_input(FP32)
+assert_same_bits(run(model, x), run(stock, x))
+print(reason(model))
+"""
+    assert python("-W", "ignore", "-c", program).stdout.strip()
