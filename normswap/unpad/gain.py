@@ -22,8 +22,8 @@ _MASKED_SLOWDOWN = 3
 
 
 def weights_in(block: nn.Module) -> int:
-    """Four-bit weights are stored two to a byte."""
-    return sum(p.numel() * (2 if p.dtype is torch.uint8 else 1) for p in block.parameters())
+    """Two 4-bit weights count as one, which allows for the Python that their layers add."""
+    return sum(weight.numel() for weight in block.parameters())
 
 
 def keeps_gpu_busy(weights: int, x: Tensor) -> bool:
