@@ -40,7 +40,7 @@ class Patcher:
         exclude: str | type | Sequence[str | type] = (),
         strict: bool = False,
         recompute: bool = False,
-        replay: bool = False,
+        replay: bool | None = None,
         unpad: bool | None = None,
     ) -> None:
         flags = {"fuse": fuse, "strict": strict, "recompute": recompute, "replay": replay}

@@ -98,12 +98,14 @@ version_of = attrgetter("_version")
 set_grad_enabled = _find("_C._set_grad_enabled", torch.set_grad_enabled)
 saved_tensor_handles = attrgetter("_raw_saved_tensors")
 always_called_hooks_of = attrgetter("_forward_hooks_always_called")
-BUFFERS = "_buffers"
 foreach_copy = _find("_foreach_copy_", lambda to, sources: list(map(Tensor.copy_, to, sources)))
 backward_keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
-BACKWARD_QUERY = "_current_graph_task_id"
-"""The function by which code finds out whether a backward is running."""
-_graph_task = _find(f"_C.{BACKWARD_QUERY}", lambda: -1)
+is_plain_backward = _find("autograd._is_checkpoint_valid", lambda: True)
+"""Whether the running backward is for all leaves, as a reentrant checkpoint demands."""
+_graph_task = _find("_C._current_graph_task_id", lambda: -1)
+sdpa_priority = _find("_C._get_sdp_priority_order", tuple)
+set_sdpa_priority = _find("_C._set_sdp_priority_order", lambda order: None)
+without_subclasses = _find("_C.DisableTorchFunctionSubclass", contextlib.nullcontext)
 flash_attention = _find("ops.aten._flash_attention_forward.default", None)
 """Unlike the public `varlen_attn`, it takes dropout, and grouped heads on every release."""
 run_after_backward = _find("autograd.Variable._execution_engine.queue_callback", lambda f: f())
@@ -341,17 +343,37 @@ def argument_names(operator: Any) -> tuple[str, ...]:
     return tuple(argument.name for argument in operator._schema.arguments)
 
 
-def written_arguments(operator: Any) -> list[tuple[int, str]]:
-    """The position and name of each argument that an ATen operator declares that it writes to."""
-    return [
-        (i, argument.name)
-        for i, argument in enumerate(operator._schema.arguments)
-        if argument.alias_info and argument.alias_info.is_write
-    ]
+@functools.cache
+def _written_arguments(operator: Any) -> list[str]:
+    arguments = operator._schema.arguments
+    return [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
 
 
-GRAPHS_KEEP_WORKSPACES = TorchVersion(torch.__version__) < "2.12.0a0"
-"""Whether a stream's cuBLAS workspace outlives the graphs that were captured on that stream."""
+def written_tensors(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an ATen operator writes to. BatchNorm's do not declare the statistics."""
+    given = dict(zip(argument_names(operator), args, strict=False)) | kwargs
+    statistics = ["running_mean"] if given.get("training") else []
+    return [given.get(name) for name in (*_written_arguments(operator), *statistics)]
+
+
+def unowned_view(tensor: Tensor) -> Tensor:
+    """A tensor on the same memory, which does not keep it allocated."""
+    memory = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(
+        memory.data_ptr(), tensor.device, memory.nbytes()
+    )
+    view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
+
+
+@contextlib.contextmanager
+def allocating_in(device: int, pool: Any) -> Iterator[None]:
+    """This thread allocates in a private pool. Unlike with `use_mem_pool`, that stays open."""
+    torch._C._cuda_beginAllocateCurrentThreadToPool(device, pool)
+    try:
+        yield
+    finally:
+        torch._C._cuda_endAllocateToPool(device, pool)
 
 
 def abandon_capture(device: int, pool: object) -> None:

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from torch import nn
 
 from normswap.integrations.checkpointing import is_layer
-from normswap.torch_internals import children_of
+from normswap.patched.state import state_of
+from normswap.reasons import Outcome, Reason
+from normswap.torch_internals import children_of, is_compiled
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 """They are never called, so their members belong to the module that holds them."""
@@ -34,3 +36,9 @@ def _blocks_in(holder: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 def _is_one_block(module: nn.Module) -> bool:
     """Neither a single layer, nor a whole tower."""
     return bool(children_of(module)) and sum(map(is_layer, module.modules())) <= 1
+
+
+def why_left_alone(block: nn.Module) -> Outcome:
+    if (state := state_of(block)) and state.excluded:
+        return Reason.EXCLUDED(state.excluded)
+    return Reason.COMPILED if is_compiled(block) else None

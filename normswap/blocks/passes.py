@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 from torch import nn
 from torch.compiler import is_compiling
 
+from normswap.integrations.peft import called_directly
+from normswap.patched.pickling import RESTORERS, restore
 from normswap.torch_internals import always_called_hooks_of, hooks_of, is_replica, pre_hooks_of
 
+_BEFORE_SCRIPTING = "__prepare_scriptable__"
 Self = TypeVar("Self", bound="PassHook")
 
 
@@ -20,11 +24,19 @@ class PassHook:
 
     Attributes:
         key: in that module's tables of hooks.
+        is_forced: the feature was asked for, so it works off a GPU too, and whether or not it pays.
+        stand_ins: those of the running pass.
         thread: the one whose pass is running. Meanwhile, other threads' passes are left alone.
     """
 
     key: ClassVar[str]
     thread: int | None = None
+
+    def __init__(self, is_forced: bool = False) -> None:
+        self.is_forced, self.stand_ins = is_forced, list[StandIn]()
+
+    def is_on(self, owner: nn.Module) -> bool:
+        return self.is_forced or getattr(next(owner.parameters(), None), "is_cuda", False)
 
     def wants(self, owner: nn.Module) -> bool:
         """Whether to take part in the pass that is about to begin."""
@@ -34,12 +46,12 @@ class PassHook:
         raise NotImplementedError
 
     def end(self) -> None:
-        raise NotImplementedError
+        """Called once the stand-ins are gone."""
 
     def __call__(self, owner: nn.Module, args: object, *output: object) -> None:
         if is_compiling():
             return
-        thread = threading.get_ident()
+        owner, thread = called_directly(owner), threading.get_ident()
         # Also before a pass, because no hook runs after a `KeyboardInterrupt`.
         if self.thread == thread:
             self._finish()
@@ -48,6 +60,8 @@ class PassHook:
             self.begin(owner)
 
     def _finish(self) -> None:
+        while self.stand_ins:
+            self.stand_ins.pop().remove()
         self.end()
         self.thread = None
 
@@ -55,15 +69,48 @@ class PassHook:
     def of(cls: type[Self], owner: nn.Module) -> Self | None:
         return pre_hooks_of(owner).get(cls.key)
 
-    def attach(self, owner: nn.Module) -> None:
-        pre_hooks_of(owner)[self.key] = hooks_of(owner)[self.key] = self
-        always_called_hooks_of(owner)[self.key] = True
+    def attach(self, module: nn.Module) -> None:
+        """Behind the hooks that are there, so that passes begin in the order of the features."""
+        for each in {module, called_directly(module)}:
+            _remove(each, self.key)
+            pre_hooks_of(each)[self.key] = hooks_of(each)[self.key] = self
+            always_called_hooks_of(each)[self.key] = True
+            vars(each).setdefault(_BEFORE_SCRIPTING, _Unhook(each))
 
     def detach(self, owner: nn.Module) -> None:
-        for table in (pre_hooks_of(owner), hooks_of(owner), always_called_hooks_of(owner)):
-            table.pop(self.key, None)
+        _remove(owner, self.key)
         if self.thread is not None:
             self._finish()
+
+
+def _hooks_on(owner: nn.Module) -> list[PassHook]:
+    return [hook for hook in pre_hooks_of(owner).values() if isinstance(hook, PassHook)]
+
+
+def _remove(owner: nn.Module, key: str) -> None:
+    for table in (pre_hooks_of(owner), hooks_of(owner), always_called_hooks_of(owner)):
+        table.pop(key, None)
+    if not _hooks_on(owner) and type(vars(owner).get(_BEFORE_SCRIPTING)) is _Unhook:
+        del vars(owner)[_BEFORE_SCRIPTING]
+
+
+class _Unhook:
+    """`torch.jit.script` calls this first. It would have to compile our hooks, so they go."""
+
+    def __init__(self, owner: nn.Module) -> None:
+        self.owner: Callable[[], Any] = weakref.ref(owner)
+
+    def __call__(self) -> Any:
+        for hook in _hooks_on(owner := self.owner()):
+            hook.detach(owner)
+        own = getattr(owner, _BEFORE_SCRIPTING, None)
+        return own() if own and own is not self else owner
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, ("before scripting", self.owner())
+
+
+RESTORERS["before scripting"] = _Unhook
 
 
 class StandIn:

@@ -9,6 +9,7 @@ import sys
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from itertools import chain, compress
 from operator import attrgetter, is_not
 from types import (
@@ -25,6 +26,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from normswap.blocks.passes import StandIn
 
 CONSTANTS = frozenset(
     {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size}
@@ -77,7 +80,7 @@ class Snapshot:
     """Add what is to be watched, and then `seal` it.
 
     Attributes:
-        tensors: how many it reaches.
+        tensors: those that it reaches.
         has_generator: it reaches a random generator of its own.
         may_draw: its code names Python's or NumPy's random module, or one of their functions.
     """
@@ -91,7 +94,9 @@ class Snapshot:
         self._cells: list[tuple[CellType, object]] = []
         self._objects: list[object] = []
         self._followed: set[tuple[CodeType, ModuleType]] = set()
-        self._size = self.tensors = 0
+        self._variables: list[tuple[ContextVar[Any], object]] = []
+        self.tensors: list[Tensor] = []
+        self._size = 0
         self.has_generator = self.may_draw = False
 
     def ignore(self, *values: object) -> None:
@@ -143,15 +148,18 @@ class Snapshot:
             return value
         if issubclass(kind, dict):
             base = _base_of(value)
-            self._keep(value, dict(base.items(value)))
+            self._keep(value)
             return [*self._view(base.keys(value)), *self._view(base.values(value))]
         if issubclass(kind, (list, set, deque)):
-            self._keep(value, list(value))
+            self._keep(value)
             return self._view(value)
         if issubclass(kind, type):
             return self._enter_class(value)
         if kind is FunctionType:
             return self._enter_function(value)
+        if kind is ContextVar:
+            self._variables.append((value, now := value.get(_UNSET)))
+            return [now]
         if kind is MethodType:
             return value.__self__, value.__func__
         if kind is functools.partial:
@@ -164,16 +172,16 @@ class Snapshot:
     def _enter_object(self, value: Any) -> list[object]:
         kind: Any = type(value)
         found: list[object] = []
-        self.tensors += issubclass(kind, Tensor)
+        self.tensors += [value] if issubclass(kind, Tensor) else []
         # Past any `__getattr__`, which may load or compute things.
         base: Any = threading.local if issubclass(kind, threading.local) else object
         with contextlib.suppress(AttributeError):
             if type(attributes := base.__getattribute__(value, "__dict__")) is dict:
                 self._objects.append(value)
-                self._keep(attributes, dict(attributes))
+                self._keep(attributes)
                 found += [kind, *self._view(attributes.values())]
         if slots := _slots_of(kind):
-            self._keep(view := _Slots(value, slots), list(view))
+            self._keep(view := _Slots(value, slots))
             found += [kind, *self._view(view)]
         return found
 
@@ -181,7 +189,7 @@ class Snapshot:
         package = package_of(cls.__module__)
         if package in TRUSTED and not issubclass(cls, nn.Module):
             return ()
-        self._keep(cls, dict(vars(cls)))
+        self._keep(cls)
         members = self._view(vars(cls).values())
         named = zip(vars(cls), members, strict=True)
         own = [m for name, m in named if type(m) is FunctionType or not name.startswith("__")]
@@ -197,8 +205,8 @@ class Snapshot:
                     found.append(cell.cell_contents)
         return found
 
-    def _keep(self, target: object, copy: object) -> None:
-        self._copies.setdefault(id(target), (target, copy))
+    def _keep(self, target: object) -> None:
+        self._copies.setdefault(id(target), (target, _contents_of(target)))
 
     def _view(self, view: Iterable[object]) -> list[object]:
         self._views.append((view, items := list(view)))
@@ -218,6 +226,7 @@ class Snapshot:
             *[value for _, _, value in self._globals.values()],
             *[value for _, value in self._cells],
             *map(type, self._objects),
+            *[value for _, value in self._variables],
         ]
         self._only_cells = [cell for cell, _ in self._cells]
 
@@ -229,24 +238,31 @@ class Snapshot:
             *map(dict.get, self._namespaces, self._names),
             *map(_contents, self._only_cells),
             *map(type, self._objects),
+            *[variable.get(_UNSET) for variable, _ in self._variables],
         ]
         if not any(map(is_not, now, self._values)):
             return True
         pairs = compress(zip(now, self._values, strict=True), map(is_not, now, self._values))
         return all(_equal(new, old) for new, old in pairs)
 
-    def agrees_with(self, other: Snapshot) -> bool:
-        """Whether both saw the same in what they share. A model may set a global for each block."""
-        shared = {*self._copies, *self._empty} & {*other._copies, *other._empty}
-        ours, theirs = self._by_place(shared), other._by_place(shared)
-        return all(_equal(ours[key], theirs[key]) for key in ours.keys() & theirs.keys())
-
-    def _by_place(self, containers: set[int]) -> dict[object, object]:
-        places: dict[object, object] = {key: found[2] for key, found in self._globals.items()}
-        for key in containers:
-            saved = self._copies[key][1] if key in self._copies else []
-            places[key] = [*saved, *saved.values()] if type(saved) is dict else saved
-        return places | {id(cell): value for cell, value in self._cells}
+    @contextlib.contextmanager
+    def reverted(self) -> Iterator[None]:
+        """Puts back what the snapshot saw, for a while."""
+        if self.holds():
+            yield
+            return
+        now = Snapshot()
+        targets = [*[target for target, _ in self._copies.values()], *self._empty.values()]
+        now._copies = {id(target): (target, _contents_of(target)) for target in targets}
+        now._globals = {
+            key: (ns, name, ns.get(name)) for key, (ns, name, _) in self._globals.items()
+        }
+        now._cells = [(cell, cell.cell_contents) for cell, _ in self._cells]
+        self.restore()
+        try:
+            yield
+        finally:
+            now.restore()
 
     def restore(self) -> None:
         """Takes back what a run that the user did not ask for has written."""
@@ -265,6 +281,12 @@ class Snapshot:
             namespace[name] = value
         for cell, value in self._cells:
             cell.cell_contents = value
+
+
+def _contents_of(target: Any) -> Any:
+    if isinstance(target, type):
+        return dict(vars(target))
+    return dict(_base_of(target).items(target)) if isinstance(target, dict) else list(target)
 
 
 def _base_of(mapping: dict[Any, Any]) -> Any:
@@ -292,6 +314,10 @@ def _equal(a: Any, b: Any) -> bool:
     """Libraries set an attribute again to an equal list, number or checkpointing function."""
     if a is b:
         return True
+    if StandIn in (type(a), type(b)):
+        return _equal(*[each.displaced if type(each) is StandIn else each for each in (a, b)])
+    if type(a) is type(b) is dict:
+        a, b = [*a.items()], [*b.items()]
     if type(a) is type(b) is functools.partial:
         a, b = [(each.func, each.args, *each.keywords.items()) for each in (a, b)]
     if type(a) is type(b) and type(a) in (list, tuple):

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from normswap.cli.errors import explain
-from normswap.integrations.checkpointing import is_layer, is_on
+from normswap.integrations.checkpointing import is_active
 
 
 def turn_on(model: Any) -> None:
@@ -24,7 +24,7 @@ def turn_on(model: Any) -> None:
 
 def layers(block: nn.Module) -> list[nn.Module]:
     """The modules in `block`, itself included, that checkpoint their own forward."""
-    return [module for module in block.modules() if is_layer(module) and is_on(module)]
+    return [module for module in block.modules() if is_active(module)]
 
 
 def compile_inside(layer: Any) -> None:

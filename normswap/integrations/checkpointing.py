@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Callable
+from types import CellType, FunctionType
 from typing import Any
 
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 FUNCTION = "_gradient_checkpointing_func"
 
@@ -24,34 +27,50 @@ def is_layer(module: object) -> bool:
 def checkpoints_hooks(block: nn.Module) -> bool:
     """Whether it is about to checkpoint its whole call, as in older releases."""
     is_older = type(block).__call__ is not nn.Module.__call__ and is_layer(block)
-    return is_older and block.training and is_on(block)
+    return is_older and is_active(block)
 
 
-def is_on(block: nn.Module) -> bool:
-    return bool(block.gradient_checkpointing) and FUNCTION in vars(block)
+def is_active(block: nn.Module) -> bool:
+    """Whether a call with gradients would go through its checkpointing function."""
+    is_on = block.training and FUNCTION in vars(block) and is_layer(block)
+    return is_on and bool(block.gradient_checkpointing)
 
 
-def function_of(block: nn.Module) -> object:
-    return vars(block).get(FUNCTION)
+def with_checkpoint(function: Any, replacement: Callable[..., Any]) -> Any:
+    """`function` again, calling `replacement` where it would call PyTorch's `checkpoint`.
+
+    That may lie in a partial, or in the closure of a wrapper such as LLaMA-Factory's.
+    """
+    if function is checkpoint:
+        return replacement
+    if type(function) is functools.partial:
+        inner = with_checkpoint(function.func, replacement)
+        return functools.partial(inner, *function.args, **function.keywords)
+    if type(function) is not FunctionType or not function.__closure__:
+        return function
+    cells = [CellType(replacement) if _holds_checkpoint(c) else c for c in function.__closure__]
+    code, defaults = function.__code__, function.__defaults__
+    rebuilt = FunctionType(code, function.__globals__, None, defaults, tuple(cells))
+    rebuilt.__kwdefaults__ = function.__kwdefaults__
+    return rebuilt
 
 
-def exchange(block: nn.Module, function: object) -> object:
-    """Gives the layer another checkpointing function, and returns the one that it had."""
-    before, vars(block)[FUNCTION] = vars(block)[FUNCTION], function
-    return before
+def _holds_checkpoint(cell: CellType) -> bool:
+    try:
+        return cell.cell_contents is checkpoint
+    except ValueError:
+        return False
 
 
-def is_reentrant(function: Any, forward: Any, block: nn.Module) -> bool | None:
-    """`None` unless this is PyTorch's checkpoint, with no other option, of the layer's own code."""
-    if type(function) is not functools.partial or type(forward) is not functools.partial:
+def is_reentrant(forward: Any, options: dict[str, Any], block: nn.Module) -> bool | None:
+    """`None` unless this is a checkpoint of the layer's own code, with no other option."""
+    if type(forward) is not functools.partial:
         return None
-    checkpoint, options = function.func, {"preserve_rng_state": True, **function.keywords}
-    name = getattr(checkpoint, "__module__", ""), getattr(checkpoint, "__name__", "")
-    bound = forward.args or (getattr(forward.func, "__self__", None),)
-    is_stock = name == ("torch.utils.checkpoint", "checkpoint") and not function.args
+    options = {"preserve_rng_state": True, **options}
     is_plain = options.pop("preserve_rng_state") and options.keys() == {"use_reentrant"}
+    bound = forward.args or (getattr(forward.func, "__self__", None),)
     is_own = len(bound) == 1 and bound[0] is block
-    return options["use_reentrant"] if is_stock and is_plain and is_own else None
+    return options["use_reentrant"] if is_plain and is_own else None
 
 
 def covers_hooks(forward: functools.partial[Any]) -> bool:

@@ -62,3 +62,9 @@ def saved_copies(module: nn.Module) -> list[nn.Module]:
     names = [] if module.disable_adapters else module.active_adapters
     active = [copies[name] for name in names[:1] if name in copies]
     return list(dict.fromkeys([*active, module.original_module, *copies.values()]))
+
+
+def called_directly(module: nn.Module) -> nn.Module:
+    """The model whose `forward` a PEFT tuner calls, past its hooks; or else `module` itself."""
+    tuners = sys.modules.get("peft.tuners.tuners_utils")
+    return module.model if tuners and isinstance(module, tuners.BaseTuner) else module

@@ -21,14 +21,19 @@ class Options:
     exclude: tuple[Rule, ...] = ()
     strict: bool = False
     recompute: bool = False
-    replay: bool = False
+    replay: bool | None = None
     unpad: bool | None = None
 
     def __post_init__(self) -> None:
         if self.recompute and not self.fuse:
             raise ValueError("recompute=True needs fuse=True.")
-        if self.unpad not in (None, True, False):
-            raise TypeError(f"unpad is None, True or False, got {self.unpad!r}.")
+        for name, value in {"replay": self.replay, "unpad": self.unpad}.items():
+            if value not in (None, True, False):
+                raise TypeError(f"{name} is None, True or False, got {value!r}.")
+
+    def turns_on(self, option: bool | None) -> bool:
+        """For `replay` and `unpad`."""
+        return (self.fuse and self.kernel is not Kernel.PYTORCH) if option is None else option
 
     @classmethod
     def parse(cls, kernel: Kernel | str, exclude: Rule | Iterable[Rule], **flags: Any) -> Options:

@@ -1,1 +1,4 @@
-"""Replaying checkpointed blocks from CUDA graphs. `stack.py` is the way in."""
+"""Replaying blocks from CUDA graphs that are kept across steps.
+
+`stack.py` and `runner.py` decide; `graphs.py` and `capture.py` only capture and replay.
+"""

@@ -1,136 +1,140 @@
-"""Checking the operators of a block's forward, each before it runs."""
+"""Checking the operators of a block's forward and backward, each before it runs."""
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import gc
 import sys
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from normswap.blocks.snapshot import CONSTANTS
+from normswap.blocks.arguments import tensors_in
 from normswap.reasons import Outcome, Unsupported
+from normswap.replay.call import BlockCall, Checkpointing, Run
+from normswap.replay.guards import Guards
 from normswap.replay.reasons import ReplayReason
-from normswap.torch_internals import TorchDispatchMode, is_conversion, written_arguments
+from normswap.replay.tensors import has_memory
+from normswap.torch_internals import (
+    TorchDispatchMode,
+    is_conversion,
+    without_modes,
+    without_subclasses,
+    written_tensors,
+)
 
-
-class _Facts(NamedTuple):
-    """What is true of an operator whatever its arguments.
-
-    Attributes:
-        announces: it only says that `torch.tensor` has just built a constant.
-        written: the position and name of each argument that it declares that it writes to.
-    """
-
-    announces: bool
-    converts: bool
-    draws: bool
-    indexes: bool
-    reads_data: bool
-    sizes_by_data: bool
-    written: list[tuple[int, str]]
-
-
-@functools.cache
-def _facts_of(operator: Any) -> _Facts:
-    return _Facts(
-        announces=operator is torch.ops.aten.lift_fresh.default,
-        converts=is_conversion(operator),
-        draws=torch.Tag.nondeterministic_seeded in operator.tags,
-        indexes=operator is torch.ops.aten.index.Tensor,
-        reads_data=torch.Tag.data_dependent_output in operator.tags,
-        sizes_by_data=torch.Tag.dynamic_output_shape in operator.tags,
-        written=written_arguments(operator),
-    )
-
-
-def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    found = []
-    for value in values:
-        if type(value) in CONSTANTS:
-            continue
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, (tuple, list)):
-            found += _tensors_in(value)
-    return found
+aten = torch.ops.aten
 
 
 class _Audit(TorchDispatchMode):
-    """Stops a run before an operator that a graph could not repeat.
+    """Stops a run before an operator that a graph could not repeat, or that has an effect.
 
     Attributes:
-        made: the storages that the run has allocated, by their ids.
-        casts: how often each tensor was converted, by its id.
+        known: the storages that the run may read, by their ids.
+        made: those that it has allocated.
     """
 
     is_replay_audit = True
 
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, known: Sequence[Tensor]) -> None:
         super().__init__()
-        self.device, self.casts = inputs[0].device, Counter[int]()
-        self.inputs = {id(storage): storage for storage in map(Tensor.untyped_storage, inputs)}
+        self.device = known[0].device
+        self.known = {id(storage): storage for storage in map(_storage, known)}
         self.made: dict[int, weakref.ref[Any]] = {}
+        self.draws = 0
 
     def __torch_dispatch__(
         self, operator: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> object:
-        facts, kwargs = _facts_of(operator), kwargs or {}
-        if not facts.announces and (reason := self._why_not(operator, facts, args, kwargs)):
-            raise Unsupported(reason)
-        if facts.converts:
-            self.casts[id(args[0])] += 1
+        kwargs = kwargs or {}
+        # `lift_fresh` only says that `torch.tensor` has just built a constant.
+        if operator is not aten.lift_fresh.default:
+            if reason := self._why_not(operator, args, kwargs):
+                raise Unsupported(reason)
         result = operator(*args, **kwargs)
-        for storage in map(Tensor.untyped_storage, _tensors_in([result])):
-            if id(storage) not in self.inputs:
+        for storage in map(_storage, tensors_in(result)):
+            if id(storage) not in self.known:
                 self.made[id(storage)] = weakref.ref(storage)
         return result
 
     def alive(self) -> set[int]:
-        return {key for key, storage in self.made.items() if storage() is not None}
+        """In torch 2.11 a checkpoint itself keeps empty tensors."""
+        found = {key: reference() for key, reference in self.made.items()}
+        return {key for key, storage in found.items() if storage is not None and storage.nbytes()}
 
-    def _why_not(self, operator: Any, facts: _Facts, args: Any, kwargs: dict[str, Any]) -> Outcome:
-        read, waits = _tensors_in([*args, *kwargs.values()]), facts.reads_data
-        if facts.indexes:
+    def _why_not(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Outcome:
+        if "c10d" in operator.namespace:
+            return ReplayReason.COLLECTIVE
+        read, tags = tensors_in([args, kwargs]), operator.tags
+        waits = torch.Tag.data_dependent_output in tags
+        if operator is aten.index.Tensor:
             waits = any(t.dtype in (torch.bool, torch.uint8) for t in read[1:])
-        elif facts.sizes_by_data:
+        elif torch.Tag.dynamic_output_shape in tags:
             waits = kwargs.get("output_size") is None
-        if facts.draws and not read and self._is_elsewhere(kwargs.get("device") or "cpu"):
-            return ReplayReason.HOST_GENERATOR
-        if waits or (facts.converts and self._is_elsewhere(kwargs.get("device") or self.device)):
+        is_elsewhere = torch.device(kwargs.get("device") or "cpu").type != self.device.type
+        if torch.Tag.nondeterministic_seeded in tags:
+            if kwargs.get("generator") or (is_elsewhere and not read):
+                return ReplayReason.HOST_GENERATOR
+        if waits or (is_conversion(operator) and kwargs.get("device") and is_elsewhere):
             return ReplayReason.WAITS(operator)
         for t in read:
-            if t.device != self.device and not operator.is_view:
+            if not has_memory(t):
+                return ReplayReason.TENSOR_KIND(type(t).__name__)
+            is_made = self._is_made(t)
+            # Attention hands its seed to its backward on the CPU, unless it is being captured.
+            if t.device != self.device and not (operator.is_view or is_made):
                 return ReplayReason.OTHER_DEVICE(t.device)
-            if (key := id(storage := t.untyped_storage())) not in self.inputs:
-                if key not in self.made or self.made[key]() is not storage:
-                    return ReplayReason.OUTSIDE_TENSOR
-        for i, name in facts.written:
-            written = _tensors_in([args[i] if i < len(args) else kwargs.get(name)])
-            if any(id(t.untyped_storage()) in self.inputs for t in written):
-                return ReplayReason.WRITES_TENSOR
-        return None
+            if not is_made and id(_storage(t)) not in self.known:
+                return ReplayReason.OUTSIDE_TENSOR
+        written = written_tensors(operator, args, kwargs)
+        return None if all(map(self._is_made, tensors_in(written))) else ReplayReason.WRITES_TENSOR
 
-    def _is_elsewhere(self, device: torch.device | str) -> bool:
-        return torch.device(device).type != self.device.type
+    def _is_made(self, tensor: Tensor) -> bool:
+        reference = self.made.get(id(storage := _storage(tensor)))
+        return reference is not None and reference() is storage
+
+
+def _storage(tensor: Tensor) -> Any:
+    with without_subclasses():
+        return tensor.untyped_storage()
 
 
 def audit(
-    forward: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], cast_once: Sequence[Tensor]
-) -> Sequence[Tensor]:
-    """Runs `forward`, and raises `Unsupported` unless it only turns `inputs` into its results."""
-    dropping = torch.autograd.graph.saved_tensors_hooks(lambda t: None, lambda t: t)
-    with dropping, _Audit(inputs) as seen:
-        outputs = forward()
-    if any(seen.casts[id(t)] > 1 for t in cast_once):
-        raise Unsupported(ReplayReason.SHARED_CAST)
-    # With nothing saved for the backward, whatever else still lives has been stored somewhere.
-    expected = {id(t.untyped_storage()) for t in outputs}
+    call: BlockCall, guards: Guards, inputs: Sequence[Tensor], after_forward: Callable[[], None]
+) -> list[int]:
+    """Raises `Unsupported` unless the block only turns its tensors into results and gradients.
+
+    Returns the positions, among the inputs and the guards' tensors, of those that it saves.
+    """
+    known, saved = [*inputs, *guards.tensors], set[int]()
+    run, is_checkpointed = Run(call, guards, inputs), call.checkpointing is not Checkpointing.NONE
+
+    def note(tensor: Tensor) -> Tensor:
+        saved.add(id(_storage(tensor)))
+        return tensor.detach()
+
+    noting: Any = torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor)
+    with _Audit(known) as seen:
+        with contextlib.nullcontext() if is_checkpointed else noting:
+            outputs = run.forward(preserves_rng=False)
+        with without_modes():
+            after_forward()
+        run.edges()
+        if is_checkpointed:
+            _require_nothing_kept(seen, outputs)
+        run.backward([torch.ones_like(t) if t.requires_grad else None for t in outputs])
+    run.require_unmarked()
+    if is_checkpointed:
+        return call.positional
+    return [i for i, tensor in enumerate(known) if id(_storage(tensor)) in saved]
+
+
+def _require_nothing_kept(seen: _Audit, outputs: Sequence[Tensor]) -> None:
+    """A checkpoint drops what is saved, so whatever else still lives has been stored somewhere."""
+    expected = {id(_storage(t)) for t in outputs}
     if seen.alive() - expected:
         follower = sys.getprofile()
         sys.setprofile(None)
@@ -138,4 +142,3 @@ def audit(
         sys.setprofile(follower)
     if seen.alive() - expected:
         raise Unsupported(ReplayReason.KEEPS_TENSOR)
-    return outputs

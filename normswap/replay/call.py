@@ -1,11 +1,12 @@
-"""One call of a checkpointed block, and running it again on stand-ins for its tensors."""
+"""One call of a block, and running it again on stand-ins for its tensors."""
 
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 import traceback
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,193 +14,247 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import checkpoint
 
+from normswap.blocks.arguments import (
+    ArgumentReason,
+    Skeleton,
+    Withheld,
+    bucket_among,
+    flatten,
+    unflatten,
+)
 from normswap.integrations import output_capturing
 from normswap.reasons import Unsupported
+from normswap.replay import flags
+from normswap.replay.guards import Guards
 from normswap.replay.reasons import ReplayReason
-from normswap.replay.structure import Structure
 from normswap.replay.tensors import layouts
-from normswap.replay.values import Skeleton, flatten, position, unflatten
 from normswap.runtime.modes import autocast_dtype
 
 Gradients = list[tuple[int, Tensor]]
 """Each with the position of its tensor, in the order in which autograd would add them up."""
 
 
-def _kernel_settings() -> Hashable:
-    """The switches by which PyTorch picks a kernel."""
-    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
-    return (
-        cuda.flash_sdp_enabled(),
-        cuda.mem_efficient_sdp_enabled(),
-        cuda.cudnn_sdp_enabled(),
-        cuda.math_sdp_enabled(),
-        cuda.matmul.fp32_precision,
-        cudnn.enabled,
-        torch.are_deterministic_algorithms_enabled(),
-    )
+class Checkpointing(enum.Enum):
+    NONE = enum.auto()
+    PLAIN = enum.auto()
+    REENTRANT = enum.auto()
 
 
 class BlockCall:
-    """Raises `Unsupported` for arguments or weights that a graph cannot take.
+    """Raises `Unsupported` for arguments that a graph cannot take.
 
     Attributes:
-        tensors: the arguments' tensors, each once, and then the block's weights.
-        positional: the positions of those that a reentrant checkpoint would take as its inputs.
-        settings: what stays the same from batch to batch. A change calls for a new guards.
-        signature: equal for two calls of like blocks if one graph serves both.
+        tensors: those among the arguments, each once.
+        objects: the arguments that are neither tensors nor constants, which the block must not use.
+        positional: the positions of the tensors that a checkpoint takes as its inputs.
+        form: what stays the same from batch to batch.
+        key: equal for two calls of one block if the same graphs serve both.
     """
 
     def __init__(
-        self,
-        forward: functools.partial[Any],
-        args: tuple[object, ...],
-        structure: Structure,
-        is_reentrant: bool,
-        device: torch.device,
+        self, function: Callable[..., Any], args: Any, kwargs: Any, checkpointing: Checkpointing
     ) -> None:
-        for output in filter(output_capturing.is_wanted, structure.collected):
-            raise Unsupported(ReplayReason.OUTPUT_WANTED(output))
-        self.function = functools.partial(forward.func, *forward.args)
-        self.structure, self.is_reentrant, self.device = structure, is_reentrant, device
-        self.autocast = autocast_dtype(device.type)
-        found: list[Tensor] = []
-        self.skeleton = flatten((args, forward.keywords), found)
-        self.positional = sorted({position(a, found) for a in args if isinstance(a, Tensor)})
-        self.count, self.tensors = len(found), found + structure.weights
-        self.layouts = layouts(self.tensors, device)
-        code = getattr(forward.func, "__func__", forward.func)
-        self.settings = code, is_reentrant, self.autocast, self.layouts[self.count :]
-        self.signature = (
-            self.settings,
-            self.layouts[: self.count],
-            self.skeleton,
-            _kernel_settings(),
-        )
+        self.function, self.checkpointing = function, checkpointing
+        self.tensors: list[Tensor] = []
+        self.objects: list[object] = []
+        self.arguments, self.is_bucket = (args, kwargs), bucket_among(args, kwargs) is not None
+        self.skeleton = flatten(self.arguments, self.tensors, self.objects)
+        if not self.tensors:
+            raise Unsupported(ArgumentReason.NO_TENSOR)
+        self.positional = [i for i, t in enumerate(self.tensors) if any(t is a for a in args)]
+        self.device, self.flags = self.tensors[0].device, flags.current()
+        self.autocast, self.collector = autocast_dtype(self.device.type), output_capturing.state()
+        described = layouts(self.tensors, self.device)
+        code = getattr(function, "func", function)
+        self.caches_casts = bool(self.autocast) and torch.is_autocast_cache_enabled()
+        autocast = self.autocast, self.caches_casts
+        settings = getattr(code, "__func__", code), checkpointing, autocast, self.flags
+        self.form = settings, self.collector, tuple([layout[2:] for layout in described])
+        self.key: Any = settings, self.collector, described, self.skeleton
 
-    @property
-    def size(self) -> int:
-        """The bytes of the first positional tensor."""
-        return self.tensors[self.positional[0]].nbytes
+    def has_changed(self) -> bool:
+        return flatten(self.arguments, list(self.tensors), list(self.objects)) != self.skeleton
 
-    @property
-    def input_bytes(self) -> int:
-        """The bytes of all the arguments."""
-        return sum(t.nbytes for t in self.tensors[: self.count])
-
-    def cached_casts(self) -> list[int]:
-        """The positions of the tensors that autocast would cast once for all their uses."""
-        if not (self.autocast and torch.is_autocast_cache_enabled()):
-            return []
-        detached = self.positional if self.is_reentrant else ()
-        return [
-            i
-            for i, t in enumerate(self.tensors)
-            if t.requires_grad and t.dtype is torch.float32 and (t.is_leaf or i in detached)
-        ]
-
-    @contextlib.contextmanager
-    def on(self, tensors: Sequence[Tensor], stays_connected: bool = False) -> Iterator[Run]:
-        """A run on aliases of `tensors`, so that no hook and no `.grad` of the user's sees it."""
-        leaves = []
-        with torch.enable_grad():
-            for tensor, own, layout in zip(tensors, self.tensors, self.layouts, strict=True):
-                if stays_connected:
-                    leaf = tensor.view_as(tensor)
-                elif isinstance(own, nn.Parameter):
-                    leaf = nn.Parameter(tensor, layout.requires_grad)
-                else:
-                    leaf = tensor.detach().requires_grad_(layout.requires_grad)
-                vars(leaf).update(vars(own))
-                leaves.append(leaf)
-        with self.structure.using(leaves[self.count :]):
-            yield Run(self, leaves)
+    def hand_over(self, skeleton: Skeleton, outputs: Sequence[Tensor]) -> Any:
+        """The block's result. What it would have given to collectors and caches goes there."""
+        result, collected, cached = unflatten(skeleton, [*self.tensors, *outputs], self.objects)
+        for name, values in collected.items():
+            output_capturing.collected()[name] += values
+        for position, layer, keys, values in cached:
+            self.objects[position].update(keys, values, layer)  # type: ignore[attr-defined]
+        return result
 
 
 class Run:
-    """A forward under a real checkpoint, and its backward, so that both do what they usually do."""
+    """A forward and its backward, on aliases, so that no hook and no `.grad` of the user's sees it.
+
+    Attributes:
+        leaves: stand for the call's tensors, and then for the block's trained weights.
+        outputs: the new tensors in its result, and in what it gives to collectors and caches.
+        is_cached: for each output, whether it only goes to a cache.
+        caches: the position among the call's objects, and the layer, of each update of a cache.
+    """
 
     skeleton: Skeleton
+    outputs: list[Tensor]
+    is_cached: list[bool]
+    caches: list[tuple[Any, ...]]
 
-    def __init__(self, call: BlockCall, leaves: list[Tensor]) -> None:
-        self.call, self.leaves = call, leaves
-        self.outputs: list[Tensor] = []
+    def __init__(
+        self,
+        call: BlockCall,
+        guards: Guards,
+        inputs: Sequence[Tensor],
+        stays_connected: bool = False,
+    ) -> None:
+        self.call, self.guards = call, guards
+        self._originals = [*call.tensors, *guards.current_weights()]
+        wanted = [t.requires_grad for t in call.tensors] + [True] * len(guards.trained)
+        self.leaves: list[Tensor] = []
+        with torch.enable_grad():
+            for tensor, own, requires_grad in zip(
+                [*inputs, *self._originals[len(inputs) :]], self._originals, wanted, strict=True
+            ):
+                if stays_connected:
+                    leaf = tensor.view_as(tensor)
+                elif isinstance(own, nn.Parameter):
+                    leaf = nn.Parameter(tensor.detach(), requires_grad)
+                else:
+                    leaf = tensor.detach().requires_grad_(requires_grad)
+                vars(leaf).update(vars(own))
+                self.leaves.append(leaf)
 
-    def forward(self, is_checkpointed: bool = True, preserves_rng: bool = True) -> list[Tensor]:
-        call, given = self.call, self.leaves[: self.call.count]
-        args, kwargs = unflatten(call.skeleton, given)
-        function: Callable[..., object] = functools.partial(call.function, **kwargs)
-        if is_checkpointed:
+    @contextlib.contextmanager
+    def _surroundings(self, autocast: torch.dtype | None) -> Iterator[dict[str, list[Any]]]:
+        """Autocast's cache would hold a cast in a graph's memory."""
+        call = self.call
+        with (
+            self.guards.substituting(self.leaves[len(call.tensors) :]),
+            torch.autocast(call.device.type, autocast, bool(autocast), cache_enabled=False),
+            output_capturing.diverted(call.collector) as collected,
+        ):
+            yield collected
+
+    def forward(self, preserves_rng: bool = True) -> list[Tensor]:
+        call, given = self.call, self.leaves[: len(self.call.tensors)]
+        withheld = [Withheld(value) for value in call.objects]
+        args, kwargs = unflatten(call.skeleton, given, withheld)
+        function = functools.partial(call.function, **kwargs)
+        if call.checkpointing is Checkpointing.REENTRANT and call.caches_casts:
+            function = functools.partial(_recomputed_with_cache, function)
+        if call.checkpointing is not Checkpointing.NONE:
+            options: Any = {"use_reentrant": call.checkpointing is Checkpointing.REENTRANT}
             function = functools.partial(
-                checkpoint,
-                function,
-                use_reentrant=call.is_reentrant,
-                preserve_rng_state=preserves_rng,
+                checkpoint, function, preserve_rng_state=preserves_rng, **options
             )
-        # A cached cast would be made by the forward's graph and read by the backward's, after the
-        # siblings have overwritten it.
-        autocast = torch.autocast(call.device.type, call.autocast, bool(call.autocast), False)
-        with torch.enable_grad(), autocast:
+        before = flatten((args, kwargs), list(given), [])
+        with torch.enable_grad(), self._surroundings(call.autocast) as collected:
             try:
                 result = function(*args)
             except Exception as error:
                 # In torch 2.11 a checkpoint's saved-tensor hooks stay on while its frame lives.
                 traceback.clear_frames(error.__traceback__)
                 raise
-        self.skeleton = flatten(result, self.outputs)
-        if flatten((args, kwargs), given) != call.skeleton:
-            raise Unsupported(ReplayReason.CHANGES_ARGUMENT)
+        if flatten((args, kwargs), list(given), []) != before:
+            raise Unsupported(ArgumentReason.CHANGED)
+        cached = [(i, *update) for i, each in enumerate(withheld) for update in each.take_updates()]
+        found, objects = list(given), list[object](withheld)
+        flatten((result, collected), found, objects)
+        returned = len(found)
+        self.skeleton = flatten((result, collected, cached), found, objects)
+        if len(objects) > len(withheld):
+            raise Unsupported(ArgumentReason.RETURNS_OBJECT(type(objects[-1]).__name__))
+        self.outputs, self.caches = found[len(given) :], [update[:2] for update in cached]
+        self.is_cached = [i >= returned for i in range(len(given), len(found))]
         return self.outputs
 
-    def backward(self, upstream: Sequence[Tensor | None], create_graph: bool = False) -> Gradients:
-        """`upstream` has an entry for each output that requires a gradient."""
-        pairs = zip([t for t in self.outputs if t.requires_grad], upstream, strict=True)
+    def edges(self) -> list[int]:
+        """The position of a leaf for each way by which a gradient may reach it."""
+        if self.call.checkpointing is Checkpointing.REENTRANT:
+            return self.call.positional
+        found = []
+        for _, following, ends in self._nodes(self.outputs):
+            if not following:
+                raise Unsupported(ReplayReason.OUTSIDE_TENSOR)
+            found += [position for _, position in ends]
+        return found
+
+    def _nodes(self, outputs: Sequence[Tensor]) -> Iterator[tuple[Any, list[Any], list[Any]]]:
+        """Each node up to the leaves, the nodes after it, and those of its edges that end there."""
+        with torch.enable_grad():
+            ends = {
+                get_gradient_edge(t).node: i for i, t in enumerate(self.leaves) if t.requires_grad
+            }
+        waiting: list[Any] = [output.grad_fn for output in outputs]
+        seen = {None, *ends}
+        while waiting:
+            if (node := waiting.pop()) not in seen:
+                seen.add(node)
+                following = [after for after, _ in node.next_functions]
+                yield node, following, [(e, ends[n]) for e, n in enumerate(following) if n in ends]
+                waiting += following
+
+    def backward(
+        self,
+        upstream: Sequence[Tensor | None],
+        autocast: torch.dtype | None = None,
+        retain_graph: bool = False,
+        create_graph: bool = False,
+    ) -> Gradients:
+        """`upstream` has an entry for each output."""
+        pairs = zip(self.outputs, upstream, strict=True)
         present = [(output, gradient) for output, gradient in pairs if gradient is not None]
         if not present:
             return []
         outputs, gradients = zip(*present, strict=True)
         wanted = {i: leaf for i, leaf in enumerate(self.leaves) if leaf.requires_grad}
-        # On this thread, which has the capture's stream and has warmed the libraries' handles up.
-        with torch.autograd.set_multithreading_enabled(False):
-            if self.call.is_reentrant:
+        # On this thread, which has the capture's stream and finds the aliases.
+        with torch.autograd.set_multithreading_enabled(False), self._surroundings(autocast):
+            if self.call.checkpointing is Checkpointing.REENTRANT:
                 torch.autograd.backward(outputs, gradients)
                 return [(i, leaf.grad) for i, leaf in wanted.items() if leaf.grad is not None]
-            found = _tap_edges(outputs, wanted)
-            inputs = list(wanted.values())
-            torch.autograd.grad(outputs, inputs, gradients, None, create_graph, allow_unused=True)
+            found = self._tap_edges(outputs)
+            retain_graph |= create_graph
+            torch.autograd.grad(
+                outputs,
+                list(wanted.values()),
+                gradients,
+                retain_graph,
+                create_graph,
+                allow_unused=True,
+            )
         taken, found[:] = list(found), []
         return taken
 
+    def _tap_edges(self, outputs: Sequence[Tensor]) -> Gradients:
+        """A list that the backward will fill with what flows along each edge into the leaves.
 
-def _tap_edges(outputs: Sequence[Tensor], leaves: dict[int, Tensor]) -> Gradients:
-    """A list that the backward will fill with what flows along each edge into `leaves`.
+        A tensor that is also used outside the block gets its gradients one at a time. Their sum
+        would round otherwise.
+        """
+        found: Gradients = []
 
-    A tensor that is also used outside the block gets its gradients one at a time. Their sum would
-    round otherwise.
-    """
-    with torch.enable_grad():
-        ends = {get_gradient_edge(leaf).node: i for i, leaf in leaves.items()}
-    found: Gradients = []
+        def tap(ends: list[tuple[int, int]], gradients: Sequence[Any], _: object) -> None:
+            found.extend((i, g) for edge, i in ends if (g := gradients[edge]) is not None)
 
-    def tap(edges: list[tuple[int, int]], gradients: Sequence[Tensor | None], _: object) -> None:
-        found.extend((i, g) for edge, i in edges if (g := gradients[edge]) is not None)
+        for node, _, ends in self._nodes(outputs):
+            if ends:
+                node.register_hook(functools.partial(tap, ends))
+        return found
 
-    for node, following in autograd_nodes(outputs, ends):
-        if not following:
-            raise Unsupported(ReplayReason.OUTSIDE_TENSOR)
-        if edges := [(edge, ends[n]) for edge, n in enumerate(following) if n in ends]:
-            node.register_hook(functools.partial(tap, edges))
-    return found
+    def require_unmarked(self) -> None:
+        """An attribute that the block has set on an alias would never reach the weight."""
+        for leaf, own in zip(self.leaves, self._originals, strict=True):
+            if [*map(id, vars(leaf).values())] != [*map(id, vars(own).values())]:
+                raise Unsupported(ReplayReason.CHANGES_STATE)
 
 
-def autograd_nodes(
-    outputs: Sequence[Tensor], ends: Iterable[object] = ()
-) -> Iterator[tuple[Any, list[Any]]]:
-    """Each node from `outputs` up to `ends`, with those that it passes its gradients to."""
-    waiting: list[Any] = [output.grad_fn for output in outputs]
-    seen = {None, *ends}
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            following = [after for after, _ in node.next_functions]
-            yield node, following
-            waiting += following
+def _recomputed_with_cache(function: Callable[..., Any], *args: object) -> Any:
+    """A reentrant checkpoint makes its inputs leaves, so autocast casts each once for all uses."""
+    if not torch.is_grad_enabled():
+        return function(*args)
+    torch.set_autocast_cache_enabled(True)
+    try:
+        return function(*args)
+    finally:
+        torch.clear_autocast_cache()

@@ -3,125 +3,151 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
-import threading
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
-from normswap.reasons import Reason, Unsupported
-from normswap.replay.garbage import no_collections
+from normswap.launch import driver
+from normswap.reasons import Outcome, Reason, Unsupported
+from normswap.recognize.quiet import no_warnings
+from normswap.replay import tensors
 from normswap.replay.reasons import ReplayReason
 from normswap.runtime import philox
-from normswap.torch_internals import GRAPHS_KEEP_WORKSPACES, abandon_capture
+from normswap.torch_internals import abandon_capture, allocating_in, current_stream, unowned_view
 
 T = TypeVar("T")
 
+_NON_BLOCKING = 1
 _broken: list[object] = []
 """Graphs whose capture could not be ended. PyTorch's allocators may still point at them."""
 
 
-@functools.cache
-def _lasting_stream(device: torch.device) -> torch.cuda.Stream:
-    """One whose cuBLAS workspaces exist already. Made in a capture, they would pin its pool."""
-    stream = torch.cuda.Stream(device)
-    with torch.cuda.stream(stream), torch.no_grad():
-        square = torch.zeros(16, 16, device=device)
-        torch.addmm(square[0], square, square @ square)
-    return stream
+class _CaptureStream:
+    """A stream of our own, since any thread may be handed one from PyTorch's pool."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.square = torch.zeros(16, 16, device=device)
+        handle = ctypes.c_void_p()
+        if error := driver.library().cuStreamCreate(ctypes.byref(handle), _NON_BLOCKING):
+            raise RuntimeError(f"CUDA error {error} in creating a stream")
+        self.stream = torch.cuda.ExternalStream(handle.value, device)
+        self._workspaces = torch.cuda.graph_pool_handle()
+
+    def allocate_workspaces(self) -> None:
+        """Lightning and Inductor free cuBLAS's workspaces, at which graphs go on pointing.
+
+        So ours lie in a pool that holds nothing else, and is never given back to the driver.
+        """
+        square = self.square
+        with (
+            allocating_in(square.get_device(), self._workspaces),
+            torch.autocast("cuda", None, False),
+        ):
+            torch.addmm(square[0], square, square @ square)
 
 
-class Timer:
-    """Times runs of the same work on the GPU, without waiting for them."""
-
-    def __init__(self) -> None:
-        self._runs: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
-
-    @contextlib.contextmanager
-    def timing(self) -> Iterator[None]:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        start.record()
-        yield
-        end.record()
-        self._runs.append((start, end))
-
-    def least(self) -> float:
-        """The seconds of the quickest run, once all have ended. A stall only ever adds time."""
-        return min((start.elapsed_time(end) for start, end in self._runs), default=0) / 1e3
+_capture_stream = functools.cache(_CaptureStream)
 
 
 class Pool:
-    """The memory of some graphs, which run one at a time and keep nothing in it between replays.
+    """The memory of some graphs. They run one at a time, and reuse what the others have freed."""
 
-    Attributes:
-        size: that of the largest call that it was made for.
-        lock: held from loading a graph's inputs until its results are copied out.
-    """
-
-    lock, timer = threading.RLock(), Timer
-
-    def __init__(self, device: torch.device, size: int) -> None:
-        self.device, self.size = device, size
-        self.generator = torch.cuda.default_generators[device.index]
-        self._handle = torch.cuda.graph_pool_handle()
-        self._home = torch.cuda.current_stream(device)
-        # A cuBLAS workspace that any graph of its stream may free must lie in this very pool.
-        self._stream = (_lasting_stream if GRAPHS_KEEP_WORKSPACES else torch.cuda.Stream)(device)
+    def __init__(self, device: torch.device) -> None:
+        if torch.cuda.get_allocator_backend() != "native" or not driver.library():
+            raise Unsupported(ReplayReason.ALLOCATOR)
+        # A capture cannot reclaim cached memory.
+        torch.cuda.empty_cache()
+        self.device, self.generator = device, torch.cuda.default_generators[device.index]
+        self.is_usable, self._handle = True, torch.cuda.graph_pool_handle()
+        self._side = _capture_stream(device)
         # PyTorch closes a pool with its last graph.
         self._latest: object = None
-        self._is_usable, self._spare = True, torch.empty(1, device=device)
         self._origin: philox.Origin | None = None
         if self._can_advance_generator():
             self._origin = philox.Origin(device)
 
     @staticmethod
-    def device_for(tensor: torch.Tensor) -> torch.device:
-        """The device that a call with this input would be captured on."""
-        if not tensor.is_cuda:
-            raise Unsupported(Reason.NOT_CUDA(tensor.device))
-        if torch.cuda.is_current_stream_capturing():
-            raise Unsupported(ReplayReason.ALREADY_CAPTURING)
-        return torch.device("cuda", torch.cuda.current_device())
+    def why_not_on(device: torch.device) -> Outcome:
+        if device.type != "cuda" or device.index != torch.cuda.current_device():
+            return Reason.NOT_CUDA(device)
+        # All graphs share cuBLAS's workspaces and the generator's state, so they must not overlap.
+        if current_stream(device.index):
+            is_capturing = torch.cuda.is_current_stream_capturing()
+            return ReplayReason.ALREADY_CAPTURING if is_capturing else ReplayReason.OTHER_STREAM
+        return None
 
     @staticmethod
     def release_closed() -> None:
         """No other allocation can use a closed pool's memory until it goes back to the driver."""
         torch.cuda.empty_cache()
 
-    def serves(self, device: torch.device, size: int) -> bool:
-        """A larger call would fit none of the free blocks, and they would stay for nothing."""
-        is_here = device == self.device and torch.cuda.current_stream(device) == self._home
-        return self._is_usable and is_here and size <= self.size
+    @staticmethod
+    def slots(likes: Sequence[Tensor], are_contiguous: bool = False) -> list[Tensor]:
+        """In a capture, room for inputs, which are copied there before each replay."""
+        return [t.new_empty(t.shape) if are_contiguous else tensors.empty_like(t) for t in likes]
+
+    @staticmethod
+    def borrow(tensor: Tensor) -> Tensor:
+        """A view that lets later captures reuse the memory. The graph keeps it mapped."""
+        return unowned_view(tensor)
+
+    @staticmethod
+    @contextlib.contextmanager
+    def forbidding_waits() -> Iterator[None]:
+        """An operator may wait for the GPU inside, as the grouped matmul does on most cards."""
+        before = torch.cuda.get_sync_debug_mode()
+        with no_warnings():
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        except RuntimeError as error:
+            if "synchronizing CUDA operation" not in str(error):
+                raise
+            raise Unsupported(ReplayReason.WAITS("one of its operators")) from None
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+
+    @staticmethod
+    def seconds(replay: Callable[[], object]) -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3
 
     def capture(self, function: Callable[[], T]) -> tuple[Callable[[], None], T]:
         """What repeats the kernels of `function`, and its result, which they will write."""
-        graph, origin = torch.cuda.CUDAGraph(), self._origin
+        graph, origin, stream = torch.cuda.CUDAGraph(), self._origin, self._side.stream
         serving = origin.serving() if origin else contextlib.nullcontext()
+        home = torch.cuda.current_stream()
         # Beginning a capture resets the generator's state on the GPU, which earlier replays read.
-        self._stream.wait_stream(self._home)
+        stream.wait_stream(home)
         try:
-            # A collection could destroy another graph, which CUDA may refuse during a capture.
             # `torch.cuda.graph` would wait for the GPU and empty the cache.
-            with no_collections(), torch.cuda.stream(self._stream), serving:
+            with torch.cuda.stream(stream), serving:
+                self._side.allocate_workspaces()
                 graph.capture_begin(self._handle, capture_error_mode="relaxed")
                 try:
                     result = function()
                 except BaseException:
-                    # Only here, because a change of the filters repeats warnings that were given.
-                    with warnings.catch_warnings(), contextlib.suppress(RuntimeError):
-                        warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+                    with no_warnings(), contextlib.suppress(RuntimeError):
                         self._end(graph)
                     raise
-                self._end(graph)
+                with no_warnings():
+                    self._end(graph)
         finally:
-            self._home.wait_stream(self._stream)
+            home.wait_stream(stream)
         if not (origin and origin.is_read):
             return graph.replay, result
+        generator = self.generator
 
         def replay() -> None:
-            origin.load(self.generator)
+            origin.load(generator)
             graph.replay()
 
         return replay, result
@@ -150,12 +176,12 @@ class Pool:
             graph.capture_end()
             self._latest = graph
         except RuntimeError:
-            self._is_usable = False
+            self.is_usable = False
             _broken.append(graph)
             abandon_capture(self.device.index, self._handle)
             # Only a capture that ends well takes the generator out of its capturing state.
             other = torch.cuda.CUDAGraph()
             other.capture_begin(capture_error_mode="relaxed")
-            self._spare.zero_()
+            self._side.square.zero_()
             other.capture_end()
             raise

@@ -1,4 +1,4 @@
-"""Putting a `Stack` on each module that calls checkpointed blocks, and their rows in the report."""
+"""Putting a `Stack` on each module that calls blocks, and their rows in the report."""
 
 from __future__ import annotations
 
@@ -9,17 +9,19 @@ from typing import ClassVar
 
 from torch import nn
 
+from normswap.blocks.find import blocks_of, why_left_alone
+from normswap.integrations.peft import called_directly
 from normswap.patched.feature import Feature
 from normswap.patched.options import Options
 from normswap.patched.pickling import RESTORERS, restore
 from normswap.patched.state import Row
 from normswap.reasons import Reason
 from normswap.replay.reasons import ReplayReason
-from normswap.replay.stack import Stack, layers_of
+from normswap.replay.stack import Stack
 
 _PATIENCE = 24
-"""Steps to wait for a smaller batch, if the first are too large to gain by replay."""
-_BEFORE_ANY_CALL = (Reason.NOT_RUN, ReplayReason.NOT_CHECKPOINTED, Reason.EXCLUDED)
+"""Steps to wait for a shape that recurs."""
+_MAY_PASS = {ReplayReason.WARMING_UP, ReplayReason.NEW_SHAPE}
 
 
 class Replay(Feature):
@@ -27,30 +29,32 @@ class Replay(Feature):
 
     def install(self, module: nn.Module, options: Options | None) -> None:
         """A module that already has a stack keeps it, with all that it has found out."""
-        is_due, stack = options and options.replay and layers_of(module), Stack.of(module)
-        if is_due and stack is None:
-            Stack().attach(module)
-        elif stack is not None and not is_due:
-            stack.detach(module)
+        owner = called_directly(module)
+        if options and options.turns_on(options.replay) and blocks_of(owner):
+            stack = Stack.of(owner) or Stack()
+            stack.is_forced = bool(options.replay)
+            stack.attach(module)
+        elif found := Stack.of(module):
+            found.detach(module)
 
     def rows(self, module: nn.Module) -> Iterator[Row]:
-        if (stack := Stack.of(module)) is None:
-            return
-        for name, block in layers_of(module):
-            outcome = stack.outcome_of(block)
-            has_run = getattr(outcome, "reason", outcome) not in _BEFORE_ANY_CALL
-            yield Row(
-                name, "replay", None if outcome is Reason.NOT_RUN else outcome, has_run, "graph"
-            )
+        stack = Stack.of(module)
+        for name, block in blocks_of(module) if stack and stack.is_on(module) else ():
+            runner = stack and stack.runners.get(block)
+            outcome = runner.outcome if runner else Reason.NOT_RUN
+            if (reason := why_left_alone(block)) or outcome is Reason.NOT_RUN:
+                yield Row(name, "replay", reason, has_run=False)
+            else:
+                yield Row(name, "replay", outcome, True, "graph")
 
     def why_idle(self, models: Sequence[nn.Module], options: Options, steps: int) -> str | None:
+        if not options.replay:
+            return ""
         rows = [row for model in models for module in model.modules() for row in self.rows(module)]
         found = [row.outcome or (None if row.has_run else Reason.NOT_RUN) for row in rows]
-        if not options.replay or None in found:
+        if None in found:
             return ""
-        if ReplayReason.WARMING_UP in found or (
-            ReplayReason.NO_GAIN in found and steps <= _PATIENCE
-        ):
+        if steps <= _PATIENCE and _MAY_PASS & {*found}:
             return None
         reasons = Counter(map(str, found)).most_common(3)
         why = "; ".join(f"{reason} ({count} blocks)" for reason, count in reasons)
@@ -58,5 +62,6 @@ class Replay(Feature):
 
 
 FEATURE = Replay()
-RESTORERS["replay"] = Stack
-copyreg.pickle(Stack, lambda stack: (restore, ("replay",)))
+# Version 3 of the format has no argument: replay had been asked for.
+RESTORERS["replay"] = lambda is_forced=True: Stack(is_forced)
+copyreg.pickle(Stack, lambda stack: (restore, ("replay", stack.is_forced)))

@@ -1,25 +1,25 @@
-"""A block's two graphs, and the autograd node that replays them for one of its siblings."""
+"""A block's two graphs for one kind of call, and whose activations lie in their pool."""
 
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from normswap.layout import describe
-from normswap.reasons import Fallback, Outcome, Unsupported
-from normswap.replay import tensors
-from normswap.replay.call import BlockCall, Gradients
-from normswap.replay.capture import Pool
+from normswap.reasons import Unsupported
+from normswap.replay import capture, tensors
+from normswap.replay.call import BlockCall, Checkpointing, Gradients, Run
+from normswap.replay.guards import Guards
 from normswap.replay.reasons import ReplayReason
-from normswap.replay.structure import Key
-from normswap.replay.values import unflatten
-from normswap.runtime.modes import autocast_dtype, blocking_mode
-from normswap.torch_internals import backward_keeps_graph, dispatch_mode_count
+
+_lock = threading.RLock()
+"""Held from loading a graph's inputs until its results are copied out."""
 
 
 @contextlib.contextmanager
@@ -34,74 +34,148 @@ def rewound(generator: torch.Generator, state: Tensor | None = None) -> Iterator
         generator.set_state(before)
 
 
-def without_autocast(device: torch.device) -> torch.autocast:
-    """A backward is captured during the forward, but usually runs after autocast has ended."""
-    return torch.autocast(device.type, enabled=False)
+@dataclass(eq=False)
+class Tape:
+    """The graphs that one pass has captured, in their order.
+
+    Without checkpointing, each one's activations are `held` until that pass ends. So a graph
+    overwrites the activations of any other, except those of the earlier ones on its own tape.
+    """
+
+    length: int = 0
+    held: list[Run] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Activations:
+    """Those of one replayed forward. They are `is_awaited` until its first backward."""
+
+    tape: Tape
+    position: int
+    age: int
+    is_intact: bool = True
+    is_awaited: bool = True
+
+
+class Arena:
+    """A pool, and the activations that lie in it now.
+
+    Attributes:
+        size: the bytes of the largest input that a graph was captured for.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.pool, self.size = capture.Pool(device), 0
+        self.activations: list[weakref.ref[Activations]] = []
+
+    def in_the_way_of(self, tape: Tape, position: int) -> list[Activations]:
+        """Those that the graph at this position would overwrite."""
+        alive = [found for reference in self.activations if (found := reference())]
+        return [each for each in alive if each.tape is not tape or each.position >= position]
+
+    def make_room(self, tape: Tape, position: int) -> None:
+        """They are in their tape's order, so those in the way are the last."""
+        while self.activations:
+            if last := self.activations[-1]():
+                if last.tape is tape and last.position < position:
+                    return
+                last.is_intact = False
+            self.activations.pop()
+
+    def is_free_for(self, tape: Tape, position: int) -> bool:
+        """A quick test of the usual case, in which nothing is in the way."""
+        if not self.activations:
+            return True
+        last = self.activations[-1]()
+        return last is not None and last.tape is tape and last.position < position
 
 
 class Graphs:
-    """The forward, and the recomputation with the backward, on slots for one call's tensors.
+    """The forward and the backward. With checkpointing, the backward's graph recomputes.
 
     Attributes:
+        expected: which outputs the backward takes a gradient for.
         host_seconds: how long capturing took, which is about what the block's Python takes.
-        read: those of the `hidden` attributes that the block has read.
-        sources: the position of the tensor that each gradient belongs to.
+        edges: the position of a tensor for each way by which a gradient may reach it.
+        sources: the position of the tensor that each of the backward's gradients belongs to.
     """
 
-    def __init__(self, pool: Pool, call: BlockCall, hidden: Collection[Key]) -> None:
-        self.pool, self.read = pool, set[Key]()
-        with torch.no_grad():
-            self.slots = tensors.clone_all(call.tensors)
-        with pool.lock, call.on(self.slots) as run, call.structure.spying(hidden, self.read):
-            start = time.perf_counter()
-            # The generator's state cannot be read in a capture, so `backward` sets it back.
-            self._forward, outputs = pool.capture(lambda: run.forward(preserves_rng=False))
-            _check_outputs(outputs, self.slots)
-            self.skeleton, self.outputs = run.skeleton, [t.detach() for t in outputs]
-            self.differentiable = [t.requires_grad for t in outputs]
+    def __init__(
+        self, arena: Arena, tape: Tape, call: BlockCall, guards: Guards, expected: list[bool] | None
+    ) -> None:
+        self.arena, self.tape, self.position, pool = arena, tape, tape.length, arena.pool
+        self.keeps, start = call.checkpointing is Checkpointing.NONE, time.perf_counter()
+
+        def forward() -> Run:
+            run = Run(call, guards, pool.slots(call.tensors))
+            # The backward is replayed from the forward's generator state instead.
+            run.forward(preserves_rng=False)
+            return run
+
+        def backward() -> tuple[list[Tensor], Gradients]:
             # Gradients usually come contiguous, also for an output that is not.
-            self.upstream = [t.new_zeros(t.shape) for t in outputs if t.requires_grad]
-            found: Gradients = []
-            if self.upstream:
-                with without_autocast(call.device):
-                    self._backward, found = pool.capture(lambda: run.backward(self.upstream))
-        self.host_seconds = time.perf_counter() - start
-        self.sources, self.gradients = [i for i, _ in found], [g.detach() for _, g in found]
+            slots = pool.slots(due, are_contiguous=True)
+            given = iter(slots)
+            upstream = [next(given) if is_due else None for is_due in self.expected]
+            return slots, run.backward(upstream, retain_graph=self.keeps)
+
+        with _lock:
+            self._forward, run = pool.capture(forward)
+            inputs = run.leaves[: len(call.tensors)]
+            _check_outputs(run.outputs, [*inputs, *guards.tensors])
+            self.skeleton, self.edges, self.caches = run.skeleton, run.edges(), run.caches
+            self.differentiable = [t.requires_grad for t in run.outputs]
+            self.expected = expected_outputs(run, expected)
+            due = [t for t, is_due in zip(run.outputs, self.expected, strict=True) if is_due]
+            upstream, found = list[Tensor](), Gradients()
+            if due:
+                self._backward, (upstream, found) = pool.capture(backward)
+        run.require_unmarked()
+        self.host_seconds, self.sources = time.perf_counter() - start, [i for i, _ in found]
+        self._inputs, self._outputs, self.upstream, self._gradients = [
+            [*map(pool.borrow, each)]
+            for each in (inputs, run.outputs, upstream, [g for _, g in found])
+        ]
+        tape.length, arena.size = tape.length + 1, max(arena.size, call.tensors[0].nbytes)
+        tape.held += [run] if self.keeps and due else []
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        with self.pool.lock:
-            tensors.copy_all(self.slots, inputs)
+        with _lock:
+            self.arena.make_room(self.tape, self.position)
+            tensors.copy_all(self._inputs, inputs)
             self._forward()
-            return tensors.clone_all(self.outputs)
+            return tensors.clone_all(self._outputs)
+
+    def keep_activations(self, age: int) -> Activations:
+        """Those that `forward` has just left in the pool."""
+        activations = Activations(self.tape, self.position, age)
+        self.arena.activations.append(weakref.ref(activations))
+        return activations
 
     def backward(
         self, inputs: Sequence[Tensor], upstream: Sequence[Tensor], state: Tensor
     ) -> list[Tensor]:
         """`state` is the generator's from before the forward."""
-        with self.pool.lock, rewound(self.pool.generator, state):
-            tensors.copy_all([*self.slots, *self.upstream], [*inputs, *upstream])
-            self._backward()
-            return tensors.clone_all(self.gradients)
+        with _lock:
+            self.arena.make_room(self.tape, self.position + self.keeps)
+            if self.keeps:
+                tensors.copy_all(self.upstream, upstream)
+                self._backward()
+            else:
+                tensors.copy_all([*self._inputs, *self.upstream], [*inputs, *upstream])
+                with rewound(self.arena.pool.generator, state):
+                    self._backward()
+            return tensors.clone_all(self._gradients)
 
-    def replay(self, call: BlockCall, tell: Callable[[Fallback], None]) -> object:
-        """What the block would return. `tell` hears of a backward that cannot be replayed."""
-        edges = call.positional if call.is_reentrant else self.sources
-        outputs = _Replay.apply((self, call, tell), *[call.tensors[i] for i in edges])
-        return unflatten(self.skeleton, outputs)
+    def takes(self, inputs: Sequence[Tensor]) -> bool:
+        return all(map(tensors.lie_alike, self._inputs, inputs))
 
-    def why_not_backward(self, call: BlockCall, upstream: Sequence[Tensor | None]) -> Outcome:
-        if torch.is_grad_enabled() and not call.is_reentrant:
-            return ReplayReason.EAGER_BACKWARD("it creates a graph")
-        if autocast_dtype(call.device.type) or dispatch_mode_count() or blocking_mode():
-            return ReplayReason.EAGER_BACKWARD("it runs under autocast or a mode")
-        if describe(upstream) is None:
-            return ReplayReason.EAGER_BACKWARD("a gradient is not a plain tensor")
-        for slot, gradient in zip(self.upstream, upstream, strict=True):
-            if gradient is None or not tensors.lie_alike(slot, gradient):
-                return ReplayReason.EAGER_BACKWARD("a gradient is missing or has another layout")
-        if not all(map(tensors.lie_alike, self.slots, call.tensors)):
-            return ReplayReason.EAGER_BACKWARD("a tensor has changed its layout since the forward")
-        return None
+
+def expected_outputs(run: Run, seen: list[bool] | None) -> list[bool]:
+    """Which get a gradient: those that had one before, or else all but those for a cache."""
+    if seen is None or len(seen) != len(run.outputs):
+        seen = [not is_cached for is_cached in run.is_cached]
+    return [is_due and t.requires_grad for t, is_due in zip(run.outputs, seen, strict=True)]
 
 
 def _check_outputs(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
@@ -111,63 +185,3 @@ def _check_outputs(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
     if given & made or len(made) < len(outputs):
         raise Unsupported(ReplayReason.RETURNS_ALIAS)
     tensors.layouts(outputs, inputs[0].device)
-
-
-class _Replay(torch.autograd.Function):
-    """It takes a tensor once for each of its gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, job: tuple[Graphs, BlockCall, object], *inputs: Tensor) -> Any:
-        graphs, call, _ = ctx.job = job
-        ctx.state = graphs.pool.generator.get_state()
-        # As under a checkpoint, the backward raises if one of these is changed in place.
-        ctx.save_for_backward(*[call.tensors[i] for i in call.positional])
-        ctx.set_materialize_grads(False)
-        outputs = graphs.forward(call.tensors)
-        marks = zip(outputs, graphs.differentiable, strict=True)
-        ctx.mark_non_differentiable(*[t for t, is_differentiable in marks if not is_differentiable])
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *given: Tensor | None) -> Any:
-        _ = ctx.saved_tensors
-        graphs, call, tell = ctx.job
-        if not backward_keeps_graph():
-            # A loss that the user keeps must not keep the slots.
-            del ctx.job
-        upstream = [g for g, is_due in zip(given, graphs.differentiable, strict=True) if is_due]
-        if reason := graphs.why_not_backward(call, upstream):
-            tell(reason)
-            found = _recompute(graphs, call, upstream, ctx.state)
-        else:
-            with torch.no_grad():
-                gradients = graphs.backward(call.tensors, upstream, ctx.state)
-            found = list(zip(graphs.sources, gradients, strict=True))
-        if not call.is_reentrant:
-            return None, *_in_order(found, graphs.sources)
-        # A reentrant checkpoint gives all but its inputs their gradients in a backward of its own.
-        others = [(call.tensors[i], g) for i, g in found if i not in call.positional]
-        if inner := [(t, g) for t, g in others if t.requires_grad]:
-            torch.autograd.backward([t for t, _ in inner], [g for _, g in inner])
-        return None, *map(dict(found).get, call.positional)
-
-
-def _recompute(
-    graphs: Graphs, call: BlockCall, upstream: Sequence[Tensor | None], state: Tensor
-) -> Gradients:
-    create_graph = torch.is_grad_enabled() and not call.is_reentrant
-    with call.on(call.tensors, stays_connected=create_graph) as run:
-        with rewound(graphs.pool.generator, state):
-            run.forward()
-        return run.backward(upstream, create_graph)
-
-
-def _in_order(found: Gradients, sources: list[int]) -> list[Tensor | None]:
-    """One gradient for each source. A recomputation may have found fewer than the graph."""
-    queues: dict[int, list[Tensor]] = {}
-    for i, gradient in reversed(found):
-        queues.setdefault(i, []).append(gradient)
-    result = [queues[i].pop() if queues.get(i) else None for i in sources]
-    if any(queues.values()):
-        raise RuntimeError("a replayed block was changed between its forward and its backward.")
-    return result

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from normswap.layout import PLAIN_TYPES
 from normswap.reasons import Unsupported
 from normswap.replay.reasons import ReplayReason
-from normswap.torch_internals import foreach_copy
+from normswap.torch_internals import empty_strided_cuda, foreach_copy
 
 _ALIGNMENT = 16
 _LARGE = 2**22
@@ -41,7 +41,17 @@ def layouts(tensors: Sequence[Tensor], device: torch.device) -> tuple[Layout, ..
     return tuple([new(Layout, (t.shape, t.stride(), t.dtype, t.requires_grad)) for t in tensors])
 
 
+def has_memory(t: Tensor) -> bool:
+    """Whether it has an address of its own, as a quantised weight does and a DTensor does not."""
+    is_wrapper = type(t).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return not (
+        is_wrapper or t.layout is not torch.strided or t.is_nested or nn.parameter.is_lazy(t)
+    )
+
+
 def empty_like(t: Tensor) -> Tensor:
+    if t.is_cuda:
+        return empty_strided_cuda(tuple(t.shape), t.stride(), t.dtype)
     return torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -11,104 +11,106 @@ from torch import Tensor
 from normswap.reasons import Unsupported
 from normswap.replay import tensors
 from normswap.replay.audit import audit
-from normswap.replay.call import BlockCall, autograd_nodes
-from normswap.replay.effects import Observer
-from normswap.replay.graphs import Graphs, rewound, without_autocast
+from normswap.replay.call import BlockCall, Run
+from normswap.replay.capture import Pool
+from normswap.replay.graphs import Graphs, rewound
+from normswap.replay.guards import Guards
 from normswap.replay.reasons import ReplayReason
-from normswap.runtime.cache import remember
+from normswap.torch_internals import without_subclasses
 
 _NOISE = 0.01
 """Of a gradient's norm. Attention's backward adds with atomics, and does not repeat its bits."""
 
 
 class Verification:
-    """An audit, and then a forward and a backward without graphs.
+    """An audit, and then a forward without graphs, for `check` to compare with.
 
-    They run on copies, because an operator may write to a tensor without declaring it.
     It also lets kernels compile, tune and plan for a new shape, which they cannot in a capture.
+
+    Attributes:
+        saved: what `audit` returns.
     """
 
-    def __init__(self, call: BlockCall, generator: torch.Generator, observer: Observer) -> None:
-        self.call, self.generator, self.before = call, generator, generator.get_state()
-        with torch.no_grad():
-            copies = tensors.clone_all(call.tensors)
-        known = len(observer.codes)
-        with contextlib.ExitStack() as following:
-            # The backward, or a new shape, may run code that the observer has not seen yet.
-            following.enter_context(observer.following())
-            backward = self._audit(copies)
-            is_familiar = len(observer.codes) == known and backward in observer.backwards
-            if is_familiar and not (call.is_reentrant or observer.has_own_backward):
-                # All that is left of the block's Python repeats what the audit has just run.
-                following.close()
-            else:
-                # Now as well, because a second write may undo the first.
-                self._require_unchanged(copies)
-            self._run(copies)
-        remember(observer.backwards, backward, None)
-        self._require_unchanged(copies)
+    def __init__(self, call: BlockCall, guards: Guards, pool: Pool) -> None:
+        self.call, self.pool, generator = call, pool, pool.generator
+        self.before, inputs = generator.get_state(), [t.detach() for t in call.tensors]
+        reachable = [t for t in (*inputs, *guards.tensors) if t.device == call.device]
+        with _unchanged(reachable) as check, rewound(generator):
+            self.saved = audit(call, guards, inputs, check)
+        self.run = Run(call, guards, inputs)
+        with rewound(generator), pool.forbidding_waits():
+            self.run.forward()
+            self.after = generator.get_state()
 
-    def _audit(self, copies: Sequence[Tensor]) -> tuple[type, ...]:
-        """Returns the types of the nodes that the backward will run."""
-        with rewound(self.generator), self.call.on(copies) as run:
-            cast_once = [run.leaves[i] for i in self.call.cached_casts()]
-            outputs = audit(lambda: run.forward(is_checkpointed=False), run.leaves, cast_once)
-        return tuple([type(node) for node, _ in autograd_nodes(outputs)])
-
-    @torch.no_grad()
-    def _require_unchanged(self, copies: Sequence[Tensor]) -> None:
-        if not _all_true(list(map(_same_bits, copies, self.call.tensors))):
-            raise Unsupported(ReplayReason.WRITES_TENSOR)
-
-    def _run(self, copies: Sequence[Tensor]) -> None:
-        call, generator = self.call, self.generator
-        with rewound(generator), call.on(copies) as run:
-            outputs = run.forward()
-            self.skeleton, self.after = run.skeleton, generator.get_state()
-            self.outputs = [t.detach() for t in outputs]
-            self.upstream = [t.new_empty(t.shape).normal_() for t in outputs if t.requires_grad]
-            state = generator.get_state()
-            with without_autocast(call.device):
-                # Some kernels write over the gradient that they are given.
-                self.gradients = run.backward([t.clone() for t in self.upstream])
+    def differentiate(self, expected: list[bool]) -> None:
+        """Runs the backward, with made-up gradients for these outputs."""
+        generator, pairs = self.pool.generator, zip(self.run.outputs, expected, strict=True)
+        with rewound(generator), self.pool.forbidding_waits():
+            upstream = [t.new_empty(t.shape).normal_() if is_due else None for t, is_due in pairs]
+            self.upstream, state = [t for t in upstream if t is not None], generator.get_state()
+            # Some kernels write over the gradient that they are given.
+            self.gradients = self.run.backward([t if t is None else t.clone() for t in upstream])
             if not generator.get_state().equal(state):
                 raise Unsupported(ReplayReason.RANDOM_BACKWARD)
 
     @torch.no_grad()
     def check(self, graphs: Graphs) -> float:
         """Returns the seconds that a replay takes on the GPU, with its backward."""
-        inputs, forwards, backwards = self.call.tensors, graphs.pool.timer(), graphs.pool.timer()
-        if (graphs.skeleton, graphs.sources) != (self.skeleton, [i for i, _ in self.gradients]):
+        inputs, generator = self.call.tensors, self.pool.generator
+        found = graphs.skeleton, graphs.sources
+        if found != (self.run.skeleton, [i for i, _ in self.gradients]):
             raise Unsupported(ReplayReason.REPLAY_DIFFERS)
-        with rewound(self.generator, self.before):
-            with forwards.timing():
-                outputs = graphs.forward(inputs)
-            agree = [_same_bits(a, b) for a, b in zip(outputs, self.outputs, strict=True)]
-            draws_alike = self.generator.get_state().equal(self.after)
+
+        def replay(inputs: Sequence[Tensor]) -> None:
+            graphs.forward(inputs)
             if self.upstream:
-                # In training, siblings run both graphs between a block's forward and its backward.
-                others = [_blank(t) if t.is_floating_point() else t for t in inputs]
-                with forwards.timing():
-                    graphs.forward(others)
-                with backwards.timing():
-                    graphs.backward(others, self.upstream, self.after)
-                with backwards.timing():
-                    gradients = graphs.backward(inputs, self.upstream, self.before)
-                agree += [_close(gradients, [g for _, g in self.gradients])] if gradients else []
-        if not (draws_alike and _all_true(agree)):
-            raise Unsupported(ReplayReason.REPLAY_DIFFERS)
-        return forwards.least() + backwards.least()
+                graphs.backward(inputs, self.upstream, self.after)
+
+        with rewound(generator, self.before):
+            agree = list(map(_same_bits, graphs.forward(inputs), self.run.outputs))
+            draws_alike = generator.get_state().equal(self.after)
+            if not graphs.keeps:
+                # In training, other graphs run between a block's forward and its backward.
+                replay([_blank(t) if t.is_floating_point() else t for t in inputs])
+            if self.gradients:
+                gradients = graphs.backward(inputs, self.upstream, self.before)
+                agree.append(_close(gradients, [g for _, g in self.gradients]))
+            if not (draws_alike and _all_true(agree)):
+                raise Unsupported(ReplayReason.REPLAY_DIFFERS)
+            return self.pool.seconds(lambda: replay(inputs))
+
+
+@contextlib.contextmanager
+def _unchanged(watched: Sequence[Tensor]) -> Iterator[Callable[[], None]]:
+    """Takes back a write by a kernel that the audit cannot see, and raises `Unsupported`.
+
+    It yields its check, because a recomputation's write may undo the forward's.
+    """
+    with without_subclasses():
+        watched = [tensors.span(t.data) for t in watched]
+    copies = [t.clone() for t in watched]
+
+    def check() -> None:
+        if not _all_true(list(map(_same_bits, watched, copies))):
+            tensors.copy_all(watched, copies)
+            raise Unsupported(ReplayReason.WRITES_TENSOR)
+
+    try:
+        yield check
+    finally:
+        check()
 
 
 def _all_true(flags: Sequence[Tensor]) -> bool:
     """Waits for the GPU only once."""
-    return bool(torch.stack(list(flags)).all())
+    return not flags or bool(torch.stack(list(flags)).all())
 
 
 def _same_bits(a: Tensor, b: Tensor) -> Tensor:
     if not tensors.lie_alike(a, b):
         raise Unsupported(ReplayReason.REPLAY_DIFFERS)
-    return ((a == b) | ((a != a) & (b != b))).all()
+    first, second = [t.detach().reshape(-1).contiguous().view(torch.uint8) for t in (a, b)]
+    return first.eq(second).all()
 
 
 def _close(gradients: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:

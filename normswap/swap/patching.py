@@ -58,7 +58,7 @@ def patch(
     exclude: Rule | Iterable[Rule] = (),
     strict: bool = False,
     recompute: bool = False,
-    replay: bool = False,
+    replay: bool | None = None,
     unpad: bool | None = None,
 ) -> Target:
     """Swaps the norms of `model` for fused kernels, in place, and returns it.
@@ -71,7 +71,7 @@ def patch(
             all beneath a match, and add up over calls until `unpatch`.
         strict: raise, before anything changes, if a norm is skipped or there is none.
         recompute: linear layers do not keep a fused kernel's output for their backward.
-        replay: run identical checkpointed layers from one CUDA graph, to the same bits.
+        replay: run blocks from CUDA graphs, to the same bits. `None` does where that pays.
         unpad: in training, run blocks on their real tokens alone. `None` does so on a GPU where
             it pays, unless `fuse=False` or `kernel="pytorch"`; `True` wherever it is safe.
     """

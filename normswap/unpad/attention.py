@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from normswap.blocks.arguments import Bucketed
 from normswap.reasons import Unsupported
 from normswap.runtime.modes import autocast_dtype, device_type
 from normswap.torch_internals import flash_attention
@@ -16,14 +18,61 @@ from normswap.unpad.packing import Packing
 from normswap.unpad.reasons import UnpadReason
 
 
-class PackedMask:
-    """It is no tensor, so any use but SDPA's fails, and shows that the block is unfit."""
+@dataclass(eq=False)
+class PackedMask(Bucketed):
+    """It is no tensor, so any use but SDPA's fails, and shows that the block is unfit.
+
+    Attributes:
+        padded: unless the flash kernel runs, the padded batch's shape, the `Packing`'s index
+            and its inverse, and the batch's own mask.
+    """
+
+    tokens: int
+    bounds: Tensor
+    longest: int
+    window: tuple[int, int] | None
+    is_causal: bool
+    dtype: torch.dtype
+    padded: tuple[tuple[int, int], Tensor, Tensor, Tensor | None] | None
 
     ndim, was_used = 4, False
 
-    def __init__(self, packing: Packing, is_causal: bool, dtype: torch.dtype) -> None:
-        self.packing, self.is_causal, self.dtype = packing, is_causal, dtype
-        self.shape = torch.Size((1, 1, packing.size, packing.size))
+    @classmethod
+    def of(
+        cls, packing: Packing, is_causal: bool, dtype: torch.dtype, is_flash: bool
+    ) -> PackedMask:
+        sequences = packing.sequences
+        padded = (
+            None if is_flash else (sequences.shape, packing.index, packing.inverse, packing.mask)
+        )
+        mask = cls(
+            packing.size,
+            packing.bounds,
+            packing.longest,
+            sequences.window,
+            is_causal,
+            dtype,
+            padded,
+        )
+        mask.padded_ratio = len(packing.inverse) / packing.size
+        return mask
+
+    def parts(self) -> tuple[object, ...]:
+        # A graph uses its own copy.
+        self.was_used = True
+        return (
+            self.tokens,
+            self.bounds,
+            self.longest,
+            self.window,
+            self.is_causal,
+            self.dtype,
+            self.padded,
+        )
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((1, 1, self.tokens, self.tokens))
 
     def contiguous(self) -> PackedMask:
         return self
@@ -55,13 +104,15 @@ def _attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    packing, tensors = attn_mask.packing, [query, key, value]
-    if is_causal or any(t.ndim != 4 or t.shape[::2] != (1, packing.size) for t in tensors):
+    tensors = [query, key, value]
+    if is_causal or any(t.ndim != 4 or t.shape[::2] != (1, attn_mask.tokens) for t in tensors):
         raise Unsupported(UnpadReason.MASK_USE)
     attn_mask.was_used = True
     if (dtype := autocast_dtype(device_type(query))) and query.dtype != torch.float64:
         tensors = [t.to(dtype) for t in tensors]
-    attend = _flash if _suits_flash(*tensors) else _padded
+    if attn_mask.padded is None and not _suits_flash(*tensors):
+        raise Unsupported(UnpadReason.NO_FLASH)
+    attend = _flash if attn_mask.padded is None else _padded
     q, k, v = [t.transpose(1, 2) for t in tensors]
     return attend(q, k, v, attn_mask, dropout_p, scale).transpose(1, 2)
 
@@ -69,13 +120,12 @@ def _attend(
 def _flash(
     q: Tensor, k: Tensor, v: Tensor, mask: PackedMask, dropout: float, scale: float | None
 ) -> Tensor:
-    packing, window = mask.packing, mask.packing.sequences.window
-    left, right = window or (None, None)
+    left, right = mask.window or (None, None)
     return flash_attention(
         *[t.squeeze(0) for t in (q, k, v)],
-        *(packing.bounds, packing.bounds, packing.longest, packing.longest),
+        *(mask.bounds, mask.bounds, mask.longest, mask.longest),
         dropout_p=dropout,
-        is_causal=mask.is_causal and not window,
+        is_causal=mask.is_causal and not mask.window,
         return_debug_mask=False,
         scale=scale,
         window_size_left=left,
@@ -87,14 +137,16 @@ def _padded(
     q: Tensor, k: Tensor, v: Tensor, mask: PackedMask, dropout: float, scale: float | None
 ) -> Tensor:
     """The padded model's own attention, for any dtype, head size and device."""
-    packing = mask.packing
-    q, k, v = [packing.scatter(t, checks=False).transpose(1, 2) for t in (q, k, v)]
+    assert mask.padded is not None
+    shape, index, inverse, own = mask.padded
+    q, k, v = [t.squeeze(0).index_select(0, inverse).unflatten(0, shape) for t in (q, k, v)]
+    q, k, v = [t.transpose(1, 2) for t in (q, k, v)]
     if k.shape[1] != q.shape[1]:
         # With a mask, grouped heads would get SDPA's slowest kernel.
         k, v = [t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v)]
-    is_causal = mask.is_causal and packing.mask is None
-    result = scaled_dot_product_attention(q, k, v, packing.mask, dropout, is_causal, scale=scale)
-    return packing.gather(result.transpose(1, 2))
+    is_causal = mask.is_causal and own is None
+    result = scaled_dot_product_attention(q, k, v, own, dropout, is_causal, scale=scale)
+    return result.transpose(1, 2).flatten(0, 1).index_select(0, index).unsqueeze(0)
 
 
 def _suits_flash(q: Tensor, k: Tensor, v: Tensor) -> bool:

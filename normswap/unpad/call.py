@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from normswap.blocks.arguments import Withheld, require_empty
 from normswap.blocks.snapshot import CONSTANTS
 from normswap.integrations import output_capturing
 from normswap.reasons import Reason, Unsupported
@@ -122,53 +122,13 @@ class Call:
 
         arguments, withheld = self.converted(gather)
         output, collected, cached = run(forward, arguments, self.place, withheld, packing, style)
-        if any(cache.get_seq_length(layer) for cache, layer, *_ in cached):
-            raise Unsupported(UnpadReason.OTHER_ARGUMENT("filled cache"))
+        for cache, layer, *_ in cached:
+            require_empty(withheld[cache], layer)
         for key, values in collected.items():
             output_capturing.collected()[key] += values
         for cache, layer, keys, values in cached:
-            cache.update(keys.transpose(1, 2), values.transpose(1, 2), layer)
+            withheld[cache].original.update(keys.transpose(1, 2), values.transpose(1, 2), layer)
         return output
-
-
-class Withheld:
-    """Stands in for an argument that has no packed form. Many blocks pass such ones on unread.
-
-    An empty cache can be updated. It gets the keys and values after the block, padded.
-    """
-
-    def __init__(self, value: object) -> None:
-        self._value = value
-        self._updates: list[tuple[Any, int, Tensor, Tensor]] | None = []
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
-        """`isinstance` takes the same branch as with the argument itself."""
-        return type(self._value)
-
-    def _refuse(self, *_: object) -> NoReturn:
-        raise Unsupported(UnpadReason.OTHER_ARGUMENT(type(self._value).__name__))
-
-    __getattr__ = __bool__ = __getitem__ = __setitem__ = __iter__ = __len__ = __call__ = _refuse
-
-    @classmethod
-    def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
-        raise Unsupported(UnpadReason.OTHER_ARGUMENT("Tensor"))
-
-    def update(
-        self, keys: Tensor, values: Tensor, layer_idx: int, *_: object, **__: object
-    ) -> tuple[Tensor, Tensor]:
-        cache: Any = self._value
-        # A checkpoint's recomputation comes after the updates have been handed over.
-        if self._updates is not None:
-            if not conventions.is_growing_cache(cache):
-                self._refuse()
-            self._updates.append((cache, layer_idx, keys.transpose(1, 2), values.transpose(1, 2)))
-        return keys, values
-
-    def take_updates(self) -> list[tuple[Any, int, Tensor, Tensor]]:
-        updates, self._updates = self._updates, None
-        return updates or []
 
 
 def run(
@@ -187,28 +147,20 @@ def run(
     arguments = arguments | {place: argument} | keywords
     args = [value for key, value in arguments.items() if isinstance(key, int)]
     kwargs = {key: value for key, value in arguments.items() if isinstance(key, str)}
-    with _diverted_collectors() as collected:
+    with output_capturing.diverted(output_capturing.state()) as collected:
         output = forward(*args, **kwargs)
     if mask is not None and not mask.was_used:
         raise Unsupported(UnpadReason.MASK_USE)
-    cached = [update for each in withheld for update in each.take_updates()]
+    cached = [
+        (position, layer, keys.transpose(1, 2), values.transpose(1, 2))
+        for position, each in enumerate(withheld)
+        for layer, keys, values in each.take_updates()
+    ]
     if style is None:
         return output, collected, cached
     cached = [(to, at, _scattered(k, packing), _scattered(v, packing)) for to, at, k, v in cached]
     collected = {key: _scattered(values, packing) for key, values in collected.items()}
     return _scattered(output, packing), collected, cached
-
-
-@contextlib.contextmanager
-def _diverted_collectors() -> Iterator[dict[str, Any]]:
-    """Takes what the block's inner modules add to transformers' lists, such as router logits."""
-    lists, added = output_capturing.collected(), dict[str, Any]()
-    lengths = {key: len(values) for key, values in lists.items()}
-    try:
-        yield added
-    finally:
-        for key, length in lengths.items():
-            added[key], lists[key][length:] = lists[key][length:], []
 
 
 def _scattered(value: Any, packing: Packing) -> Any:
@@ -221,10 +173,3 @@ def _scattered(value: Any, packing: Packing) -> Any:
     if type(value) is Tensor and value.shape[:1] == (packing.size,):
         return packing.scatter(value.unsqueeze(0)).flatten(0, 1)
     raise Unsupported(UnpadReason.OUTPUT)
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if type(value) in (tuple, list, dict):
-        items = value.values() if type(value) is dict else value
-        return [tensor for item in items for tensor in tensors_in(item)]
-    return [value] if type(value) is not Withheld and isinstance(value, Tensor) else []

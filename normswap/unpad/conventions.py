@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
-import sys
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
@@ -14,7 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from normswap.integrations.checkpointing import is_layer
+from normswap.runtime.modes import autocast_dtype
 from normswap.torch_internals import without_checkpoint_wrapper
+from normswap.unpad import attention
 from normswap.unpad.attention import PackedMask
 from normswap.unpad.packing import Packing
 
@@ -32,10 +33,16 @@ class Route(enum.Enum):
 
 
 class Style(NamedTuple):
-    """`is_causal` is for a block that is given no mask, from which it could be read."""
+    """How a block is run packed.
+
+    Attributes:
+        is_causal: for a block that is given no mask, from which it could be read.
+        is_flash: its attention runs on the flash kernel, and so needs nothing of the padded batch.
+    """
 
     route: Route
     is_causal: bool | None = None
+    is_flash: bool = False
 
     def arguments(self, packing: Packing) -> tuple[PackedMask | None, object, dict[str, object]]:
         """The mask that attention must use, if any; the block's mask argument; more keywords."""
@@ -45,18 +52,23 @@ class Style(NamedTuple):
             return None, None, {**bounds, **longest}
         is_causal = packing.sequences.is_causal if self.is_causal is None else self.is_causal
         if self.route is Route.MASK:
-            mask = PackedMask(packing, is_causal, torch.bool)
+            mask = PackedMask.of(packing, is_causal, torch.bool, self.is_flash)
             return mask, mask, {}
-        mask = PackedMask(packing, is_causal, torch.float32)
+        mask = PackedMask.of(packing, is_causal, torch.float32, self.is_flash)
         return mask, None, {"position_bias": mask, "is_causal": False}
 
 
-STYLES = {
-    4: [Style(Route.BIAS), Style(Route.MASK)],
-    2: [Style(Route.BOUNDS)],
-    0: [Style(route, causal) for causal in (True, False) for route in (Route.BIAS, Route.MASK)],
-}
-"""Those to try, by the rank of the block's mask. The first that is verified is used."""
+def styles(mask_rank: int, x: Tensor) -> list[Style]:
+    """Those to try. The first that is verified is used."""
+    if mask_rank == 2:
+        return [Style(Route.BOUNDS)]
+    has_flash = attention.widest_flash_head(x.device, autocast_dtype(x.device.type) or x.dtype) > 0
+    return [
+        Style(route, is_causal, is_flash)
+        for is_flash in ((True, False) if has_flash else (False,))
+        for is_causal in ((None,) if mask_rank else (True, False))
+        for route in (Route.BIAS, Route.MASK)
+    ]
 
 
 def may_take_mask(block: nn.Module) -> bool:
@@ -74,18 +86,6 @@ def parameters(block: nn.Module) -> tuple[str, ...]:
 def _parameters(forward: Any) -> tuple[str, ...]:
     code = getattr(inspect.unwrap(forward), "__code__", None)
     return code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount] if code else ()
-
-
-def called_directly(module: nn.Module) -> nn.Module:
-    """The model whose `forward` a PEFT tuner calls, past its hooks; or else `module` itself."""
-    tuners = sys.modules.get("peft.tuners.tuners_utils")
-    return module.model if tuners and isinstance(module, tuners.BaseTuner) else module
-
-
-def is_growing_cache(value: object) -> bool:
-    """The cache that a decoder makes for itself, in training too, unless `use_cache` is off."""
-    caches = sys.modules.get("transformers.cache_utils")
-    return caches is not None and type(value) is caches.DynamicCache
 
 
 def _frames() -> Iterator[FrameType]:

@@ -10,17 +10,17 @@ from typing import ClassVar
 
 from torch import nn
 
+from normswap.blocks.find import why_left_alone
+from normswap.integrations.peft import called_directly
 from normswap.patched.feature import Feature
 from normswap.patched.options import Options
 from normswap.patched.pickling import RESTORERS, restore
 from normswap.patched.state import Row
 from normswap.reasons import Reason
-from normswap.spec import Kernel
-from normswap.unpad.conventions import called_directly
 from normswap.unpad.evidence import Evidence
 from normswap.unpad.passes import Block
 from normswap.unpad.reasons import UnpadReason
-from normswap.unpad.stack import Stack, maskable_blocks, why_left_alone
+from normswap.unpad.stack import Stack, maskable_blocks
 
 _PATIENCE = 8
 """Steps to wait for a padded batch, and for a learning rate above zero."""
@@ -33,15 +33,14 @@ class Unpad(Feature):
     def install(self, module: nn.Module, options: Options | None) -> None:
         """Patching again keeps the verdicts. It may begin another job, whose loss is unknown."""
         owner = called_directly(module)
-        if options is None or not _is_asked_for(options) or not maskable_blocks(owner):
+        if options is None or not options.turns_on(options.unpad) or not maskable_blocks(owner):
             if stack := Stack.of(module):
                 stack.detach(module)
             return
         stack = Stack.of(owner) or Stack()
-        stack.is_forced, stack.is_replayed = bool(options.unpad), options.replay
+        stack.is_forced = bool(options.unpad)
         stack.evidence, stack.leader = Evidence(), None
         stack.attach(module)
-        stack.attach(owner)
 
     def pair(self, model: nn.Module, reference: nn.Module) -> None:
         """A reference with as many blocks is unpadded whenever the trained model is."""
@@ -56,7 +55,7 @@ class Unpad(Feature):
         for name, each in maskable_blocks(module):
             block = stack.blocks.get(each) or Block(each)
             outcome = stack.outcome or block.outcome
-            if reason := UnpadReason.REPLAYED if stack.is_replayed else why_left_alone(each):
+            if reason := why_left_alone(each):
                 yield Row(name, "unpad", reason, has_run=False)
             elif outcome is Reason.NOT_RUN:
                 yield Row(name, "unpad", None, has_run=False)
@@ -77,11 +76,6 @@ class Unpad(Feature):
         return f"no block was unpadded: {why or UnpadReason.NO_BLOCKS}"
 
 
-def _is_asked_for(options: Options) -> bool:
-    is_default = options.fuse and options.kernel is not Kernel.PYTORCH
-    return is_default if options.unpad is None else options.unpad
-
-
 def _stacks(model: nn.Module) -> list[tuple[nn.Module, Stack]]:
     found = [(module, Stack.of(module)) for module in model.modules()]
     return [(owner, stack) for owner, stack in found if stack and called_directly(owner) is owner]
@@ -89,4 +83,4 @@ def _stacks(model: nn.Module) -> list[tuple[nn.Module, Stack]]:
 
 FEATURE = Unpad()
 RESTORERS["unpad"] = Stack
-copyreg.pickle(Stack, lambda stack: (restore, ("unpad", stack.is_forced, stack.is_replayed)))
+copyreg.pickle(Stack, lambda stack: (restore, ("unpad", stack.is_forced)))

@@ -1,4 +1,4 @@
-"""Whether unpadding a batch saves more GPU time than it adds in Python. No clock is read."""
+"""Whether unpadding a batch makes the job faster. No clock is read."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ def weights_in(block: nn.Module) -> int:
     return sum(weight.numel() for weight in block.parameters())
 
 
-def keeps_gpu_busy(weights: int, x: Tensor) -> bool:
-    """Whether a padded block takes the GPU longer than it takes Python."""
-    rows, length = x.shape[:2]
-    return _seconds(weights, x, rows * length, _MASKED_SLOWDOWN * rows * length**2) >= _BUSY_SECONDS
+def pays(weights: int, x: Tensor, sequences: Sequences) -> bool:
+    """A batch that leaves the GPU waiting gains by its bucket, for which replay keeps graphs.
 
-
-def saves_enough(weights: int, x: Tensor, sequences: Sequences) -> bool:
+    That holds with `replay=False` too, so that a seed gives the same run either way.
+    """
     rows, length = sequences.shape
+    if _seconds(weights, x, rows * length, _MASKED_SLOWDOWN * rows * length**2) < _BUSY_SECONDS:
+        return True
     tokens = rows * length - bucket(len(sequences.tokens))
     pairs = _MASKED_SLOWDOWN * rows * length**2 - int((sequences.lengths**2).sum())
     has_flash = widest_flash_head(x.device, _dtype(x)) > 0

@@ -14,7 +14,8 @@ from normswap.unpad.masks import Sequences
 
 _SIZES_PER_OCTAVE = 16
 _SMALLEST_STEP = 64
-_SHORTEST_FILLER = 256
+_LONGEST_AT_LEAST, _BOUNDS_STEP = 1024, 8
+"""The longest sequence and the number of sequences are rounded up too, so that they recur."""
 _ZERO_ON_PADDING = "_normswap_zero_on_padding"
 """Marks a gradient that a gather has made, which the block before need not check."""
 _GRADIENT_ON_PADDING = (
@@ -60,7 +61,8 @@ class Packing:
         self.real = slice(offset, offset + len(tokens))
         self.shared: dict[object, tuple[Tensor, Tensor]] = {}
         self.identity = hash((rows, length, tokens.tobytes()))
-        self.longest = max(int(sequences.lengths.max()), _SHORTEST_FILLER)
+        longest = int(sequences.lengths.max())
+        self.longest = min(self.size, max(1 << (longest - 1).bit_length(), _LONGEST_AT_LEAST))
 
         index = numpy.full(self.size, tokens[0])
         index[self.real] = tokens
@@ -71,7 +73,10 @@ class Packing:
             offset + sequences.lengths.cumsum() - sequences.lengths,
             numpy.arange(self.real.stop, self.size, self.longest),
         ]
-        bounds = numpy.append(numpy.concatenate(starts), self.size)
+        # The last sequences are empty.
+        count = max(sum(map(len, starts)), len(sequences.lengths) + 1)
+        bounds = numpy.full(count + -count % _BOUNDS_STEP + 1, self.size)
+        bounds[: sum(map(len, starts))] = numpy.concatenate(starts)
         tables = [index, inverse.clip(min=offset), numpy.flatnonzero(inverse < 0), bounds]
         joined = torch.from_numpy(numpy.concatenate(tables)).to(device, non_blocking=True)
         self.index, self.inverse, self.dropped, wide = joined.split([len(t) for t in tables])
@@ -81,9 +86,9 @@ class Packing:
         """From `[rows, length, ...]` to `[1, size, ...]`."""
         return _gather(padded, self)
 
-    def scatter(self, packed: Tensor, checks: bool = True) -> Tensor:
-        """The way back. With `checks`, the backward raises if a gradient reaches the padding."""
-        return _scatter(packed, self, checks)
+    def scatter(self, packed: Tensor) -> Tensor:
+        """The way back. The backward raises if a gradient reaches the padding."""
+        return _scatter(packed, self)
 
     def packed_rows(self, padded: Tensor) -> Tensor:
         return padded.flatten(0, 1).index_select(0, self.index).unsqueeze(0)
@@ -135,20 +140,20 @@ class _Gather(torch.autograd.Function):
 
 class _Scatter(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, packed: Tensor, packing: Packing, checks: bool) -> Tensor:
-        ctx.packing, ctx.checks = packing, checks and packing.sequences.padding
+    def forward(ctx: Any, packed: Tensor, packing: Packing) -> Tensor:
+        ctx.packing = packing
         ctx.set_materialize_grads(False)
         return packing.padded_rows(packed).detach()
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, None, None]:
+    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, None]:
         if upstream is None:
-            return None, None, None
-        if ctx.checks:
+            return None, None
+        if ctx.packing.sequences.padding:
             ctx.packing.check(upstream)
         gradient = ctx.packing.packed_rows(upstream)
         gradient[:, ctx.packing.real.stop :] = 0
-        return gradient, None, None
+        return gradient, None
 
 
 _gather, _scatter = direct_apply(_Gather), direct_apply(_Scatter)

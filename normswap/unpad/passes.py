@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normswap.blocks.arguments import tensors_in
 from normswap.blocks.passes import StandIn
 from normswap.integrations import output_capturing
 from normswap.reasons import Fallback, Outcome, Reason, Unsupported
@@ -26,7 +27,7 @@ from normswap.torch_internals import (
     version_of,
 )
 from normswap.unpad import conventions, gain, masks
-from normswap.unpad.call import Call, Forward, tensors_in
+from normswap.unpad.call import Call, Forward
 from normswap.unpad.evidence import Evidence
 from normswap.unpad.packing import Packing
 from normswap.unpad.reasons import UnpadReason
@@ -147,13 +148,11 @@ class Pass:
 
     def _read(self, call: Call) -> Packing:
         x, mask = call.x, call.mask
-        if mask is None and not self.is_forced:
-            raise Unsupported(UnpadReason.NO_PADDING)
         if mask is None:
             sequences = masks.whole_row(x.shape[1])
         else:
             sequences = masks.read(mask, conventions.labelled_positions(call.shape, x.device))
-        if not (self.is_forced or gain.saves_enough(self.weights, x, sequences)):
+        if not (self.is_forced or gain.pays(self.weights, x, sequences)):
             raise Unsupported(UnpadReason.NO_GAIN)
         packing = Packing(sequences, mask, x.device)
         packing.checks_at_once = self.evidence.may_step_in_backward()

@@ -6,10 +6,8 @@ from normswap.reasons import Reasons
 class UnpadReason(Reasons):
     # The job.
     NO_BLOCKS = "the model has no block that takes a mask"
-    REPLAYED = "replay=True runs it on padded batches"
     EVAL_MODE = "the model is in eval mode; call `model.train()`"
     CAPTURING = "a CUDA graph is being captured"
-    COMPILED = "torch.compile traces it on the padded batch"
     OBSERVING = "it starts once an optimizer step on such batches has changed the weights"
     NOT_CALLED = "its caller was compiled, or skipped it, in the latest pass"
     NO_GRADIENT = "its output needs no gradient, so nothing shows whether the loss reads padding"
@@ -17,7 +15,6 @@ class UnpadReason(Reasons):
 
     # The batch.
     NO_PADDING = "the batch has no padding, or the block is given no mask"
-    TOO_SMALL = "on a batch this small the GPU waits for Python; unpad=True takes it all the same"
     NO_GAIN = "the batch has too little padding to gain from; unpad=True takes it all the same"
     MASK_KIND = "its mask is not SDPA's or flash attention's, as in an eager or a recurrent layer"
     MASK_PATTERN = "its mask is not that of whole sequences, causal or not, with or without window"
@@ -27,7 +24,6 @@ class UnpadReason(Reasons):
     OUTER_CHECKPOINT = "its caller checkpoints it, and would recompute it padded"
     HOOKED = "{} has a hook, is compiled or is wrapped, and would see packed tensors"
     CHANGES_STATE = "it changes an attribute, a global, a buffer or its input"
-    CHANGES_ARGUMENT = "it changes a list or a dictionary that it is given"
     COUNTS = "it keeps a running count of tokens, as for an expert's capacity"
     LATER_BLOCK = "a later block counts tokens or keeps statistics, which padded values enter"
     KEEPS_CHANGING = "its attributes or hooks keep changing, and each change needs a verification"
@@ -35,8 +31,8 @@ class UnpadReason(Reasons):
     RANDOM = "it draws random numbers other than for each token's dropout"
     COLLECTIVE = "it communicates with other ranks"
     POSITIONS = "it computes the tokens' positions itself"
-    OTHER_ARGUMENT = "it uses a {} that has no packed form"
     MASK_USE = "it does not just pass its mask on to attention over its own tokens"
+    NO_FLASH = "the flash kernel, with which it was verified, does not take this call"
     OUTPUT = "it returns something other than a value for each token"
     MIXES = "it carries values from one sequence to the next"
     DIFFERS = "its result on packed tokens differs from the padded one"

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from normswap.blocks.arguments import tensors_in
 from normswap.reasons import Unsupported
 from normswap.torch_internals import (
     TorchDispatchMode,
     argument_names,
     is_conversion,
     unobserved,
-    written_arguments,
+    written_tensors,
 )
-from normswap.unpad.call import tensors_in
 from normswap.unpad.reasons import UnpadReason
 
 _ROUTING = ("topk", "sort", "argmax", "max")
@@ -80,9 +80,7 @@ class Audit(TorchDispatchMode):
         if operator.overloadpacket.__name__ == "cumsum" and self.tokens and args[0].numel():
             if args[0].ndim and args[0].shape[args[1]] % self.tokens == 0:
                 raise Unsupported(UnpadReason.COUNTS)
-        written = [given.get(name) for _, name in written_arguments(operator)]
-        # BatchNorm's operators do not declare that they write to the statistics.
-        written += [given.get("running_mean")] if given.get("training") else []
+        written = written_tensors(operator, args, kwargs)
         if any(t.numel() and _address(t) not in self._made for t in tensors_in(written)):
             raise Unsupported(UnpadReason.CHANGES_STATE)
         result = operator(*args, **kwargs)

@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import functools
 import weakref
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.compiler import is_compiling
 
-from normswap.blocks.find import blocks_of
+from normswap.blocks.find import blocks_of, why_left_alone
 from normswap.blocks.passes import PassHook, StandIn
 from normswap.integrations import checkpointing
-from normswap.patched.state import state_of
 from normswap.reasons import Outcome, Reason
 from normswap.runtime.modes import blocking_mode_now
 from normswap.torch_internals import (
     compiler_allows_side_effects,
     has_global_hooks,
-    is_compiled,
     is_in_backward,
 )
 from normswap.unpad import conventions, gain
@@ -36,7 +33,6 @@ class Stack(PassHook):
     """The blocks that one module calls.
 
     Attributes:
-        is_forced: `unpad=True`, which works off a GPU too, and whether or not it pays.
         outcome: why its latest pass in training left all blocks alone.
         leader: for a trainer's reference model, the trained model's module in the same place.
         weights: how many a block has, on average.
@@ -47,26 +43,22 @@ class Stack(PassHook):
     key = "normswap.unpad"
     outcome: Outcome = Reason.NOT_RUN
 
-    def __init__(self, is_forced: bool = False, is_replayed: bool = False) -> None:
-        self.is_forced, self.is_replayed = is_forced, is_replayed
+    def __init__(self, is_forced: bool = False) -> None:
+        super().__init__(is_forced)
         self.evidence, self.weights = Evidence(), 0
         self.leader: weakref.ref[nn.Module] | None = None
         self.blocks: dict[nn.Module, Block] = {}
         self.badly_labelled: dict[int, bool] = {}
-        self._stand_ins: list[StandIn] = []
 
     def __call__(self, owner: nn.Module, args: object, *output: object) -> None:
         if not is_compiling():
-            super().__call__(conventions.called_directly(owner), args, *output)
+            super().__call__(owner, args, *output)
         elif compiler_allows_side_effects():
-            self.outcome = UnpadReason.COMPILED
-
-    def is_on(self, owner: nn.Module) -> bool:
-        return self.is_forced or getattr(next(owner.parameters(), None), "is_cuda", False)
+            self.outcome = Reason.COMPILED
 
     def wants(self, owner: nn.Module) -> bool:
         """A pass without gradients counts in training mode: its twin with gradients may follow."""
-        if self.is_replayed or torch.is_inference_mode_enabled() or not self.is_on(owner):
+        if torch.is_inference_mode_enabled() or not self.is_on(owner):
             return False
         if torch.is_grad_enabled():
             return True
@@ -77,24 +69,24 @@ class Stack(PassHook):
         return owner if leader is None else leader
 
     def begin(self, owner: nn.Module) -> None:
-        """It starts with the first block alone, so a batch that is too small costs little."""
-        if self.outcome is not UnpadReason.TOO_SMALL:
-            self._find_blocks(owner)
+        self._find_blocks(owner)
         trained = self._trained(owner)
         leading, reason = Stack.of(trained) or self, _why_not_now(trained)
         if not reason and not is_in_backward():
             leading.evidence.update(trained)
         reason = UnpadReason.READS_PADDING if leading.evidence.reads_padding else reason
-        self.outcome = reason or UnpadReason.NOT_CALLED
-        if reason:
-            return
+        self.outcome = reason
         current = Pass(leading.evidence, self.is_forced, leading.weights, self.badly_labelled)
-        if self.is_forced:
-            self._intercept_all(current)
-        elif first := next((block for block in self.blocks if not why_left_alone(block)), None):
-            name = _intercepted_name(first)
-            handler = functools.partial(self._measure, current, first, name)
-            self._stand_ins.append(StandIn(first, name, handler))
+        for position, (module, block) in enumerate(() if reason else self.blocks.items()):
+            block.outcome = UnpadReason.NOT_CALLED
+            if why_left_alone(module):
+                continue
+            if checkpointing.checkpoints_hooks(module):
+                handler = functools.partial(current.checkpoint, position, block)
+                self.stand_ins.append(StandIn(module, checkpointing.FUNCTION, handler))
+            else:
+                handler = functools.partial(current.forward, position, block)
+                self.stand_ins.append(StandIn(module, "forward", handler))
 
     def _find_blocks(self, owner: nn.Module) -> None:
         modules = [module for _, module in maskable_blocks(owner)]
@@ -103,42 +95,6 @@ class Stack(PassHook):
             # The evidence is about the blocks that were in these positions.
             self.evidence = Evidence() if self.weights else self.evidence
             self.weights = sum(map(gain.weights_in, modules)) // max(len(modules), 1)
-
-    def _measure(
-        self, current: Pass, first: nn.Module, name: str, _: object, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        self.end()
-        x = next((t for t in (*args, *kwargs.values()) if isinstance(t, Tensor)), None)
-        if type(x) is not Tensor or x.ndim < 3 or x.is_nested:
-            self.outcome = UnpadReason.NO_PADDING
-        elif gain.keeps_gpu_busy(current.weights, x):
-            self._intercept_all(current)
-        else:
-            self.outcome = UnpadReason.TOO_SMALL
-        return getattr(first, name)(*args, **kwargs)
-
-    def _intercept_all(self, current: Pass) -> None:
-        self.outcome = None
-        for position, (module, block) in enumerate(self.blocks.items()):
-            block.outcome, name = UnpadReason.NOT_CALLED, _intercepted_name(module)
-            if not why_left_alone(module):
-                method = current.forward if name == "forward" else current.checkpoint
-                handler = functools.partial(method, position, block)
-                self._stand_ins.append(StandIn(module, name, handler))
-
-    def end(self) -> None:
-        while self._stand_ins:
-            self._stand_ins.pop().remove()
-
-
-def _intercepted_name(block: nn.Module) -> str:
-    return checkpointing.FUNCTION if checkpointing.checkpoints_hooks(block) else "forward"
-
-
-def why_left_alone(block: nn.Module) -> Outcome:
-    if (state := state_of(block)) and state.excluded:
-        return Reason.EXCLUDED(state.excluded)
-    return UnpadReason.COMPILED if is_compiled(block) else None
 
 
 def _why_not_now(trained: nn.Module) -> Outcome:

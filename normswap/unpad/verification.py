@@ -13,10 +13,11 @@ import numpy
 import torch
 from torch import Tensor
 
+from normswap.blocks.arguments import ArgumentReason, tensors_in
 from normswap.reasons import Fallback, Unsupported
 from normswap.torch_internals import is_end_of_recomputation
 from normswap.unpad import conventions
-from normswap.unpad.call import Call, Forward, run, tensors_in
+from normswap.unpad.call import Call, Forward, run
 from normswap.unpad.masks import Sequences
 from normswap.unpad.packing import Packing
 from normswap.unpad.reasons import UnpadReason
@@ -35,7 +36,7 @@ _FINEST, _TF32 = 1e-5, 1e-3
 def verify(forward: Forward, call: Call, size: int) -> conventions.Style | Fallback:
     """The style in which the block can run on up to `size` packed tokens, or why there is none."""
     reason: Fallback = UnpadReason.DIFFERS
-    for style in conventions.STYLES[call.mask_rank]:
+    for style in conventions.styles(call.mask_rank, call.x):
         try:
             experiment = _Experiment(forward, call, style)
             # With gradients, a block may do more. At full size, it may scale by the length.
@@ -85,7 +86,7 @@ class _Experiment:
         with sandbox(self.device, total if size else None) as audit:
             results = run(self.forward, arguments, self.call.place, withheld, packing, style)
         if _identities(arguments) != before:
-            raise Unsupported(UnpadReason.CHANGES_ARGUMENT)
+            raise Unsupported(ArgumentReason.CHANGED)
         return [self._real_rows(t.detach()) for t in tensors_in(results)], audit
 
     def _converter(self, packing: Packing | None) -> Callable[[Tensor], Tensor]:

@@ -8,6 +8,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+from normswap.replay.effects import Observer
 from peft.tuners.lora import layer as lora
 from torch.utils.checkpoint import checkpoint
 from transformers.integrations import moe
@@ -15,7 +16,6 @@ from transformers.integrations import moe
 import normswap
 from normswap.experts import interface, peft
 from normswap.experts.audit import Audit
-from normswap.replay.effects import Observer
 from tests.experts.support import (
     GPT_OSS,
     Mixture,

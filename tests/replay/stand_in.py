@@ -1,13 +1,12 @@
 """A CUDA graph for the CPU: it repeats the recorded operators on the same memory, and no Python."""
 
 import contextlib
-import threading
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from normswap.replay.tensors import span
+from normswap.replay.tensors import clone_all, span
 
 
 class Recorder(TorchDispatchMode):
@@ -40,32 +39,32 @@ class Recorder(TorchDispatchMode):
                     tensor.data.copy_(results[i])
 
 
-class Timer:
-    """By it, every replay pays, however busy the machine is."""
-
-    seconds = 0.0
-    timing = contextlib.nullcontext
-
-    def least(self):
-        return self.seconds
-
-
 class RecordingPool:
-    timer = Timer
+    is_usable, generator = True, torch.default_generator
+    forbidding_waits = staticmethod(contextlib.nullcontext)
+    borrow = staticmethod(torch.Tensor.detach)
 
-    def __init__(self, device, size):
-        self.size, self.generator, self.lock = size, torch.default_generator, threading.RLock()
+    def __init__(self, device):
+        self.device = device
 
     @staticmethod
-    def device_for(tensor):
-        return tensor.device
+    def why_not_on(device):
+        return None
 
     @staticmethod
     def release_closed():
         pass
 
-    def serves(self, device, size):
-        return True
+    @staticmethod
+    def slots(likes, are_contiguous=False):
+        """Unlike a real capture, this one computes, so indices must be valid."""
+        with _disable_current_modes(), torch.no_grad():
+            return [t.contiguous().clone() for t in likes] if are_contiguous else clone_all(likes)
+
+    @staticmethod
+    def seconds(replay):
+        """By this, every replay pays, however busy the machine is."""
+        return 0.0
 
     def capture(self, function):
         """Like a real capture, it leaves the generator alone and the results unwritten."""

@@ -103,7 +103,7 @@ def test_two_forwards_that_share_autocasts_cache_are_refused():
             loss = model(inputs()) - model(inputs())
         return finish(model, loss)
 
-    assert_refused(assert_same_bits(Tower(), script), ReplayReason.SHARED_CAST)
+    assert_refused(assert_same_bits(Tower(), script), "SHARED_CAST")
 
 
 def test_blocks_that_share_a_weight_under_autocast_are_refused():
@@ -115,7 +115,7 @@ def test_blocks_that_share_a_weight_under_autocast_are_refused():
     model = Tower()
     for layer in model.layers:
         layer.up = model.layers[0].up
-    assert_refused(assert_same_bits(model, script), ReplayReason.SHARED_CAST)
+    assert_refused(assert_same_bits(model, script), "SHARED_CAST")
 
 
 def test_gradient_hooks_and_partial_and_repeated_backwards():
@@ -250,11 +250,11 @@ def test_the_report_before_the_first_replay():
     ]
     assert rows == [
         ("layers.0", None, ""),
-        ("layers.1", None, str(ReplayReason.NOT_CHECKPOINTED)),
+        ("layers.1", None, "NOT_CHECKPOINTED"),
         ("layers.2", None, "excluded by 'layers.2'"),
     ]
     assert reasons(trained(model, steps=1))[0] == str(ReplayReason.WARMING_UP)
-    assert reasons(trained(model))[0] == str(ReplayReason.NO_SIBLING)
+    assert reasons(trained(model))[0] == "NO_SIBLING"
 
 
 def test_another_kind_of_checkpoint_is_left_alone():

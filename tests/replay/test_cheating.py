@@ -18,9 +18,10 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 
 import normswap
+from normswap.blocks.arguments import ArgumentReason
 from normswap.blocks.snapshot import Snapshot
-from normswap.replay.garbage import no_collections
 from normswap.replay.graphs import Graphs
+from normswap.replay.interruptions import no_collections
 from normswap.replay.reasons import ReplayReason
 from tests.replay.support import (
     WIDTH,
@@ -326,9 +327,9 @@ def everything(model, step, length=None):
         (LogsInTheBackwardOfLongInputs, ReplayReason.CHANGES_STATE),
         (HidesATensorFromTheCheckpoint, ReplayReason.KEEPS_TENSOR),
         (ReadsAGlobalTensor, ReplayReason.OUTSIDE_TENSOR),
-        (ScalesByLayer, ReplayReason.DIFFERS),
-        (ScalesLongInputsByLayer, ReplayReason.DIFFERS),
-        (ScalesByItsDictionary, ReplayReason.DIFFERS),
+        (ScalesByLayer, "DIFFERS"),
+        (ScalesLongInputsByLayer, "DIFFERS"),
+        (ScalesByItsDictionary, "DIFFERS"),
         (BranchesOnItsData, ReplayReason.WAITS),
         (DrawsInPython, ReplayReason.HOST_GENERATOR),
         (DrawsInNumpy, ReplayReason.HOST_GENERATOR),
@@ -423,7 +424,7 @@ def test_layers_that_run_several_times_under_autocast(order):
             loss = model(inputs())
         return finish(model, loss)
 
-    assert reasons(assert_same_bits(Looped(), script))[:2] == [str(ReplayReason.SHARED_CAST)] * 2
+    assert reasons(assert_same_bits(Looped(), script))[:2] == ["SHARED_CAST"] * 2
 
 
 def test_a_weight_that_is_shared_with_a_refused_block():
@@ -439,7 +440,7 @@ def test_a_weight_that_is_shared_with_a_refused_block():
         return finish(model, loss)
 
     model = assert_same_bits(Tower(depth=4), script, prepare=tie)
-    assert reasons(model)[:2] == [str(ReplayReason.SHARED_CAST)] * 2
+    assert reasons(model)[:2] == ["SHARED_CAST"] * 2
 
 
 def test_a_block_that_logs_long_inputs_only_in_a_reentrant_checkpoints_first_run():
@@ -595,7 +596,7 @@ def test_a_global_that_the_model_sets_for_each_block():
         return model(inputs(8 if step < 4 else 12)).detach()
 
     model = assert_same_bits(Stepping(ScalesLongInputs), script, steps=6, prepare=reset)
-    assert_refused(model, ReplayReason.NO_SIBLING)
+    assert_refused(model, "NO_SIBLING")
 
 
 @pytest.mark.parametrize("where", ["child", "block", "backward", "global"])
@@ -660,7 +661,7 @@ def test_keys_that_one_layer_leaves_for_the_next():
     def script(model, step):
         return finish(model, model(inputs(), shared={}))
 
-    assert_refused(assert_same_bits(Tower(Sharing), script), ReplayReason.CHANGES_ARGUMENT)
+    assert_refused(assert_same_bits(Tower(Sharing), script), ArgumentReason.CHANGED)
 
 
 @pytest.mark.parametrize(("mixed", "reentrant"), [(False, False), (True, False), (True, True)])
@@ -675,7 +676,7 @@ def test_a_weight_that_is_used_twice(mixed, reentrant):
         return finish(model, loss)
 
     model = assert_same_bits(Tower(Twice, reentrant=reentrant), script)
-    assert reasons(model) == [str(ReplayReason.SHARED_CAST) * mixed] * 3
+    assert reasons(model) == ["SHARED_CAST" * mixed] * 3
 
 
 def test_an_error_in_the_block_is_raised_as_usual():

@@ -179,7 +179,7 @@ def test_sliding_and_full_attention_each_get_a_graph():
 @exhaustive
 def test_a_scale_by_layer_index_keeps_the_blocks_apart():
     model = build("gpt2", scale_attn_by_inverse_layer_idx=True)
-    assert_refused(assert_same_bits(model, training("gpt2")), ReplayReason.DIFFERS)
+    assert_refused(assert_same_bits(model, training("gpt2")), "DIFFERS")
 
 
 @exhaustive

@@ -97,8 +97,8 @@ def test_the_chat_recipe_has_the_same_losses(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: Tower(depth=1), ReplayReason.NO_SIBLING),
-        (lambda: models.build("llama"), ReplayReason.NOT_CHECKPOINTED),
+        (lambda: Tower(depth=1), "NO_SIBLING"),
+        (lambda: models.build("llama"), "NOT_CHECKPOINTED"),
         (lambda: torch.nn.LayerNorm(8), ReplayReason.NO_BLOCKS),
     ],
 )
@@ -181,6 +181,6 @@ def test_blocks_that_fsdp2_shards_are_refused(tmp_path):
             fully_shard(module, mesh=mesh)
         for _ in range(4):
             model(torch.randn(2, 8, 32, device=DEVICE)).backward()
-        assert_refused(model, ReplayReason.BLOCK_HOOKED)
+        assert_refused(model, ReplayReason.HOOKED)
     finally:
         torch.distributed.destroy_process_group()

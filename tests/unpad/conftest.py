@@ -12,7 +12,7 @@ def attend_within_bounds(q, k, v, bounds, _, longest, __, dropout_p, is_causal, 
     """What flash attention does with bounds. Rows outside them are left as garbage."""
     result = torch.full_like(q, torch.nan)
     for start, end in itertools.pairwise(bounds.tolist()):
-        assert 0 < end - start <= longest
+        assert 0 <= end - start <= longest
         mask = torch.ones(end - start, end - start, dtype=torch.bool, device=q.device)
         mask = mask.tril() if is_causal else mask
         if options.get("window_size_left") is not None:

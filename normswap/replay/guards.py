@@ -1,0 +1,238 @@
+"""What a block's graphs depend on besides its arguments, and what else its code does."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import random
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normswap.blocks.snapshot import TRUSTED, Snapshot, package_of
+from normswap.integrations import output_capturing
+from normswap.reasons import Outcome, Unsupported
+from normswap.replay.interruptions import no_collections
+from normswap.replay.reasons import ReplayReason
+from normswap.replay.tensors import has_memory
+from normswap.torch_internals import (
+    PARAMETERS,
+    foreign_hooks,
+    hook_tables,
+    is_compiled,
+    is_in_backward,
+    is_opaque_wrapper,
+    parameters_of,
+    without_subclasses,
+)
+
+_HOOKING = (Tensor.register_hook.__code__, Tensor.register_post_accumulate_grad_hook.__code__)
+_BACKWARDS = {
+    id(f.__code__) for f in (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+}
+_EFFECTS = {"print", "write", "retain_grad", "register_hook", "register_prehook"}
+"""Functions in C that a replay would not call, and that change nothing which a snapshot sees."""
+_COLLECTIVES = ("torch.distributed.distributed_c10d", "torch.distributed._functional_collectives")
+_metadata = attrgetter("requires_grad", "dtype", "shape")
+
+
+class Guards:
+    """They hold while the block is as it was when they were made. Raises `Unsupported` for hooks.
+
+    `runs_own_hooks` says whether the hooks on the block itself lie inside its checkpoint.
+
+    Attributes:
+        snapshot: covers the block, and the globals of each function from just before it first ran.
+        tensors: those that the snapshot reaches. A graph reads them where they lie.
+        trained: the block's parameters that need a gradient, each once.
+        effect: something that its code did, and a replay would leave out.
+        has_own_backward: the backward runs Python that is not ours, and may read any state.
+    """
+
+    def __init__(
+        self, block: nn.Module, runs_own_hooks: bool, on_free: Callable[..., None]
+    ) -> None:
+        for name, module in block.named_modules():
+            hooks = foreign_hooks(module) if name or runs_own_hooks else []
+            is_hooked = not all(map(output_capturing.key_of, hooks))
+            if is_hooked or is_compiled(module) or is_opaque_wrapper(module):
+                raise Unsupported(ReplayReason.HOOKED(f"`{name}`" if name else "it"))
+        self.snapshot = Snapshot()
+        self.snapshot.ignore(
+            output_capturing.collector(), *([] if runs_own_hooks else hook_tables(block))
+        )
+        self.snapshot.add(block)
+        self.trained = [p for p in block.parameters() if p.requires_grad]
+        positions = {id(p): i for i, p in enumerate(self.trained)}
+        self._places = [
+            (module, {name: positions[id(p)] for name, p in own.items() if id(p) in positions})
+            for module in block.modules()
+            if (own := parameters_of(module))
+        ]
+        self.tensors: list[Tensor] = []
+        self.effect: Outcome = None
+        self.has_own_backward = False
+        self._on_free, self._storages = on_free, list[weakref.ref[Any]]()
+        self._codes: dict[int, CodeType] = {}
+        self._layouts: list[object] = []
+        self._counted = 0
+
+    def hold(self) -> bool:
+        return self.snapshot.holds() and _layouts(self.tensors) == self._layouts
+
+    def storages(self) -> list[Any]:
+        """Whoever keeps these keeps the weights' memory, which the guards themselves do not."""
+        return [reference() for reference in self._storages]
+
+    def _seal(self) -> None:
+        self.snapshot.seal()
+        with without_subclasses():
+            new = [t for t in self.snapshot.tensors[self._counted :] if has_memory(t)]
+            self._storages += [weakref.ref(t.untyped_storage(), self._on_free) for t in new]
+        self._counted = len(self.snapshot.tensors)
+        self.tensors += new
+        self._layouts += _layouts(new)
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        """Follows the Python of a run, and extends the guards to all that it newly meets."""
+        if sys.getprofile() is not None:
+            raise Unsupported(ReplayReason.PROFILED)
+        generators, known = _HostGenerators(), len(self._codes)
+        # A collection runs other libraries' finalisers, and could destroy a graph in a capture.
+        with no_collections():
+            sys.setprofile(self._on_event)
+            try:
+                yield
+            finally:
+                sys.setprofile(None)
+                if len(self._codes) > known:
+                    self._seal()
+        if self.snapshot.has_generator or (self.snapshot.may_draw and generators.have_moved()):
+            self.effect = ReplayReason.HOST_GENERATOR
+        if not self.snapshot.is_complete:
+            self.effect = ReplayReason.TOO_MUCH_STATE
+
+    @contextlib.contextmanager
+    def without_effects(self) -> Iterator[None]:
+        """For a run that the user did not ask for. Raises `Unsupported` if it had any."""
+        generators = _HostGenerators()
+        try:
+            with self.following():
+                yield
+        finally:
+            if self.snapshot.may_draw and generators.have_moved():
+                generators.restore()
+            if not self.snapshot.holds():
+                self.snapshot.restore()
+                self.effect = ReplayReason.CHANGES_STATE
+            if self.effect:
+                raise Unsupported(self.effect)
+
+    def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
+        if event == "call":
+            if (key := id(frame.f_code)) not in self._codes:
+                self._meet(frame.f_code, frame.f_globals)
+            if key in _BACKWARDS and frame.f_back and _is_foreign(frame.f_back):
+                self.effect = ReplayReason.INNER_BACKWARD
+        elif event == "c_call" and getattr(function, "__name__", "") in _EFFECTS:
+            # Triton writes files when it compiles, and a capture hooks its own nodes.
+            if _is_foreign(frame) or frame.f_globals.get("__name__") == "logging":
+                self.effect = ReplayReason.CALLS(function.__name__)
+
+    def _meet(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        self._codes[id(code)], home = code, str(namespace.get("__name__"))
+        self.snapshot.add_code(code, namespace)
+        # A named tuple's constructor has a module name of its own.
+        if package_of(home) not in TRUSTED and not home.startswith("namedtuple_"):
+            self.has_own_backward |= is_in_backward()
+        if code in _HOOKING or code.co_name == "manual_seed":
+            self.effect = ReplayReason.CALLS(code.co_name)
+        if home in _COLLECTIVES and "tensor" in " ".join(code.co_varnames):
+            self.effect = ReplayReason.COLLECTIVE
+
+    def current_weights(self) -> list[Tensor]:
+        """What now lies where `trained` lay."""
+        found: list[Tensor] = list(self.trained)
+        for module, positions in self._places:
+            for name, position in positions.items():
+                found[position] = parameters_of(module).get(name, found[position])
+        return found
+
+    @contextlib.contextmanager
+    def substituting(self, weights: Sequence[Tensor]) -> Iterator[None]:
+        """This thread alone finds `weights` in the places of `trained`."""
+        tables = [
+            (
+                vars(module),
+                _Substitutes(parameters_of(module), {n: weights[i] for n, i in at.items()}),
+            )
+            for module, at in self._places
+            if at
+        ]
+        for attributes, table in tables:
+            attributes[PARAMETERS] = table
+        try:
+            yield
+        finally:
+            for attributes, table in tables:
+                attributes[PARAMETERS] = table.original
+                table.original.update(dict.items(table))
+
+
+class _Substitutes(dict[str, Any]):
+    """A module's table of parameters. Iterating over it gives the model's own, to every thread."""
+
+    def __init__(self, original: dict[str, Any], substitutes: dict[str, Tensor]) -> None:
+        super().__init__(original)
+        self.original, self.substitutes, self.thread = original, substitutes, threading.get_ident()
+
+    def __getitem__(self, name: str) -> Any:
+        is_ours = name in self.substitutes and threading.get_ident() == self.thread
+        return self.substitutes[name] if is_ours else super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self.substitutes else super().get(name, default)
+
+
+def _layouts(tensors: Sequence[Tensor]) -> list[object]:
+    with without_subclasses():
+        return [
+            *zip(
+                map(Tensor.data_ptr, tensors),
+                map(Tensor.stride, tensors),
+                map(_metadata, tensors),
+                strict=True,
+            )
+        ]
+
+
+def _is_foreign(frame: FrameType) -> bool:
+    return package_of(frame.f_globals.get("__name__")) not in TRUSTED
+
+
+class _HostGenerators:
+    """The states of Python's and NumPy's own generators, which a graph cannot advance.
+
+    Another thread may draw from them at any time, so they count only for code that names them.
+    """
+
+    def __init__(self) -> None:
+        self._numpy, self._python = sys.modules.get("numpy.random"), random.getstate()
+        self._state = self._numpy and self._numpy.get_state(legacy=False)
+
+    def have_moved(self) -> bool:
+        state = self._numpy and self._numpy.get_state(legacy=False)
+        return random.getstate() != self._python or pickle.dumps(state) != pickle.dumps(self._state)
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        if self._numpy:
+            self._numpy.set_state(self._state)

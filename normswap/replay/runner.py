@@ -1,0 +1,192 @@
+"""Deciding, for each call of one block, between a replay and the usual run.
+
+A block runs as usual in its first pass, and is observed in its second. From then on each kind of
+call that recurs gets graphs, which are kept for as long as the block's guards hold.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+import weakref
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from normswap.blocks.arguments import ArgumentReason, require_empty
+from normswap.reasons import Fallback, Outcome, Reason, Unsupported
+from normswap.replay import interruptions
+from normswap.replay.call import BlockCall
+from normswap.replay.graphs import Graphs, expected_outputs
+from normswap.replay.guards import Guards
+from normswap.replay.node import Replay
+from normswap.replay.reasons import ReplayReason
+from normswap.replay.verification import Verification
+from normswap.runtime.cache import remember
+
+if TYPE_CHECKING:
+    from normswap.replay.stack import Stack
+
+MOST_GRAPHS = 48
+"""Pairs of them, for each block. A shape must make up this share of the calls to get one."""
+_LONGEST_PAUSE = 1024
+_REPLAYS_PER_CAPTURE, _REPLAYS_PER_FAILURE = 8, 2
+"""How many make up for one."""
+
+
+class Runner:
+    """One block's guards and graphs.
+
+    Attributes:
+        outcome: that of its latest call in training.
+        calls: how often it has been called in this pass.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.calls = module, 0
+        self.outcome: Outcome = Reason.NOT_RUN
+        self.guards: Guards | None = None
+        self.graphs: dict[Hashable, Graphs] = {}
+        self._saved: dict[Hashable, list[int]] = {}
+        """For each form of call that it was verified in, the tensors that it saves."""
+        self._expected: list[bool] | None = None
+        self._counts: dict[Hashable, int] = {}
+        self._total, self._failures = 0, 0.0
+        self._pause = 1
+        self._pause_reason: Fallback = ReplayReason.WARMING_UP
+        self._captures_left: float = 4 * MOST_GRAPHS
+
+    def choose(
+        self, stack: Stack, call: BlockCall, usual: Callable[[], Any], runs_own_hooks: bool
+    ) -> Callable[[], Any]:
+        """What is to run. Raises `Unsupported` if that is `usual`."""
+        # Each call of a block that runs twice in a pass needs activations of its own.
+        key, self.calls, self._total = (call.key, self.calls), self.calls + 1, self._total + 1
+        if (graphs := self.graphs.get(key)) is None:
+            remember(self._counts, key, self._counts.get(key, 0) + 1)
+        if self._pause:
+            self._pause -= 1
+            raise Unsupported(self._pause_reason)
+        if self.guards and not self.guards.hold():
+            # One change is the user's. Only a block that keeps changing is given a pause.
+            refusal = self.refuse(ReplayReason.KEEPS_CHANGING)
+            if self._pause:
+                raise refusal
+        if self.guards is None:
+            return self._observe(stack, call, usual, runs_own_hooks)
+        if graphs is None or not stack.admits(graphs):
+            graphs = self._capture(stack, call, self.guards, key)
+        for position, layer in graphs.caches:
+            require_empty(call.objects[position], layer)
+        self.outcome, self._failures = None, max(self._failures - 1 / _REPLAYS_PER_FAILURE, 0)
+        self._captures_left += 1 / _REPLAYS_PER_CAPTURE
+        saved = self._saved[call.form]
+        return Replay(graphs, call, self.guards, saved, stack.passes, self._on_fallback)
+
+    def refuse(self, reason: Fallback) -> Unsupported:
+        """Examining a block takes longer than running it, so each refusal doubles the pause."""
+        self.forget()
+        self.outcome = self._pause_reason = reason
+        self._pause = self._next_pause()
+        return Unsupported(reason)
+
+    def _next_pause(self) -> int:
+        """None for a first failure. Each of the next is forgiven after some replays."""
+        pause = 2 ** math.ceil(self._failures) // 2
+        self._failures = min(self._failures + 1, _LONGEST_PAUSE.bit_length())
+        return pause
+
+    def forget(self) -> None:
+        self.guards, self.graphs, self._saved = None, {}, {}
+
+    def _observe(
+        self, stack: Stack, call: BlockCall, usual: Callable[[], Any], runs_own_hooks: bool
+    ) -> Callable[[], Any]:
+        """The usual run. If it turns out to have no effects, the block gets its guards."""
+        if sys.getprofile() is not None:
+            raise Unsupported(ReplayReason.PROFILED)
+        on_free = functools.partial(_on_free, weakref.ref(stack), weakref.ref(self))
+        try:
+            guards = Guards(self.module, runs_own_hooks, on_free)
+        except Unsupported as error:
+            raise self.refuse(error.fallback) from None
+
+        def observed() -> Any:
+            with guards.following():
+                result = usual()
+            if guards.effect or not guards.hold():
+                self.refuse(guards.effect or ReplayReason.CHANGES_STATE)
+            elif call.has_changed():
+                self.refuse(ArgumentReason.CHANGED)
+            else:
+                # One that keeps being refused keeps its reason.
+                is_failing = self._failures > 1
+                self.outcome = self._pause_reason if is_failing else ReplayReason.WARMING_UP
+                self.guards = guards
+            return result
+
+        return observed
+
+    def _capture(self, stack: Stack, call: BlockCall, guards: Guards, key: Hashable) -> Graphs:
+        """Each block is verified once, and each new shape on the first block of a class."""
+        count = self._counts.get(key, 0)
+        recurs = count > 1 and count * MOST_GRAPHS >= self._total
+        if not (recurs or call.is_bucket):
+            raise Unsupported(ReplayReason.NEW_SHAPE)
+        if self._captures_left < 1 or (key not in self.graphs and len(self.graphs) >= MOST_GRAPHS):
+            raise Unsupported(ReplayReason.TOO_MANY_GRAPHS)
+        shape: Any = type(self.module), call.key
+        if stack.pays.get(shape) is False:
+            raise Unsupported(ReplayReason.NO_GAIN)
+        arena, tape = stack.room_for(call, is_recurring=count > 1)
+        self._captures_left -= 1
+        try:
+            with interruptions.deferred_signals(), guards.without_effects():
+                verification = None
+                if call.form not in self._saved or shape not in stack.pays:
+                    verification = Verification(call, guards, arena.pool)
+                    verification.differentiate(expected_outputs(verification.run, self._expected))
+                graphs = Graphs(arena, tape, call, guards, self._expected)
+            if verification:
+                seconds = verification.check(graphs)
+                self._saved[call.form] = verification.saved
+                if shape not in stack.pays:
+                    remember(stack.pays, shape, stack.is_forced or seconds < graphs.host_seconds)
+        except Exception as error:
+            if interruptions.comes_from_signal(error):
+                raise
+            raise self.refuse(why_failed(error)) from None
+        if not stack.pays.get(shape):
+            raise Unsupported(ReplayReason.NO_GAIN)
+        self.graphs[key] = graphs
+        return graphs
+
+    def _on_fallback(self, reason: str, had_gradient: list[bool]) -> None:
+        """A backward without its graph runs the forward once more, which is slower than usual."""
+        self.outcome = ReplayReason.EAGER_BACKWARD(reason)
+        is_other = any(had_gradient != graphs.expected for graphs in self.graphs.values())
+        if is_other and self._expected is None:
+            self._expected, self.graphs = had_gradient, {}
+        else:
+            self._pause, self._pause_reason = self._next_pause(), self.outcome
+
+
+def _on_free(stack: weakref.ref[Stack], runner: weakref.ref[Runner], storage: object) -> None:
+    """A weight has moved or has been freed, maybe for good. The pool need not wait for a pass."""
+    if (found := runner()) and found.graphs:
+        found.graphs = {}
+        if owner := stack():
+            owner.close_if_unused()
+
+
+def why_failed(error: BaseException) -> Fallback:
+    """Names the first error. Those after it only say that the capture has been given up."""
+    if isinstance(error, Unsupported):
+        return error.fallback
+    while error.__context__:
+        error = error.__context__
+    if isinstance(error, Unsupported):
+        return error.fallback
+    return ReplayReason.CAPTURE_FAILED(type(error).__name__, str(error).partition("\n")[0])
