@@ -150,10 +150,10 @@ class Runner:
                     verification.differentiate(expected_outputs(verification.run, self._expected))
                 graphs = Graphs(arena, tape, call, guards, self._expected)
             if verification:
-                seconds = verification.check(graphs)
+                is_faster = verification.check(graphs)
                 self._saved[call.form] = verification.saved
                 if shape not in stack.pays:
-                    remember(stack.pays, shape, stack.is_forced or seconds < graphs.host_seconds)
+                    remember(stack.pays, shape, stack.is_forced or is_faster)
         except Exception as error:
             if interruptions.comes_from_signal(error):
                 raise

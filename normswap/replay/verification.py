@@ -54,8 +54,8 @@ class Verification:
                 raise Unsupported(ReplayReason.RANDOM_BACKWARD)
 
     @torch.no_grad()
-    def check(self, graphs: Graphs) -> float:
-        """Returns the seconds that a replay takes on the GPU, with its backward."""
+    def check(self, graphs: Graphs) -> bool:
+        """Returns whether a replay is faster on the GPU than capturing it was on the host."""
         inputs, generator = self.call.tensors, self.pool.generator
         found = graphs.skeleton, graphs.sources
         if found != (self.run.skeleton, [i for i, _ in self.gradients]):
@@ -77,7 +77,9 @@ class Verification:
                 agree.append(_close(gradients, [g for _, g in self.gradients]))
             if not (draws_alike and _all_true(agree)):
                 raise Unsupported(ReplayReason.REPLAY_DIFFERS)
-            return self.pool.seconds(lambda: replay(inputs))
+            # Another process may have had the GPU for a moment.
+            timings = (self.pool.seconds(lambda: replay(inputs)) for _ in range(3))
+            return any(seconds < graphs.host_seconds for seconds in timings)
 
 
 @contextlib.contextmanager

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 import normswap
-from tests import models
-from tests.replay.support import assert_replayed, assert_same_bits, autocast, checkpointed, finish
-from tests.replay.test_models import with_lora
+from tests.replay.support import assert_replayed, assert_same_bits, autocast, finish
+from tests.replay.test_models import build, with_lora
 from tests.support import DEVICE
 
 KERNEL = "auto" if DEVICE == "cuda" else "pytorch"
@@ -33,8 +32,7 @@ def script(model, step):
     ("family", "adapted"), [("qwen3", True), ("qwen3", False), ("bert", False)]
 )
 def test_unpadded_blocks_are_replayed(family, adapted, reentrant):
-    model = models.build(family, num_hidden_layers=3).train()
-    model = model if reentrant is None else checkpointed(model, reentrant)
+    model = build(family, reentrant)
     if adapted:
         model.enable_input_require_grads()
         model = with_lora(model.bfloat16())

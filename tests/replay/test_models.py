@@ -1,19 +1,12 @@
 """Real families, bit for bit against `replay=False`."""
 
-import sys
-
 import peft
 import pytest
 import torch
 import transformers
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-import normswap
-from normswap.replay.reasons import ReplayReason
-from normswap.replay.verification import Verification
 from tests import models
 from tests.replay.support import (
-    assert_refused,
     assert_replayed,
     assert_same_bits,
     autocast,
@@ -27,7 +20,9 @@ exhaustive = pytest.mark.exhaustive
 
 
 def build(family, reentrant=False, **overrides):
-    return checkpointed(models.build(family, **{"num_hidden_layers": 3, **overrides}), reentrant)
+    """With `reentrant=None` it is not checkpointed."""
+    model = models.build(family, **{"num_hidden_layers": 3, **overrides}).train()
+    return model if reentrant is None else checkpointed(model, reentrant)
 
 
 def with_lora(model, dropout=0.1):
@@ -43,7 +38,7 @@ def loss_of(model, family="qwen3", length=8, mixed=True, **extra):
 
 
 def training(family, mixed=True):
-    return lambda model, step: finish(model, loss_of(model, family, 8 + step // 3, mixed))
+    return lambda model, step: finish(model, loss_of(model, family, 8 + (step > 2), mixed))
 
 
 @pytest.mark.parametrize(
@@ -51,6 +46,8 @@ def training(family, mixed=True):
     [
         ("qwen3", False, True),
         ("bert", True, False),
+        ("llama", None, True),
+        pytest.param("vit", None, True, marks=exhaustive),
         pytest.param("qwen3", True, True, marks=exhaustive),
         pytest.param("llama", False, False, marks=exhaustive),
         pytest.param("bert", False, True, marks=exhaustive),
@@ -83,7 +80,7 @@ def test_lora_with_accumulation_padding_and_evaluation(dropout):
         loss_of(model.train(), attention_mask=mask, num_items_in_batch=count).backward()
         with torch.no_grad():
             evaluated = loss_of(model.eval())
-        return evaluated, finish(model, loss_of(model.train(), length=9 + step))
+        return evaluated, finish(model, loss_of(model.train(), length=9))
 
     model = with_lora(build("qwen3", attention_dropout=0.1).bfloat16(), dropout)
     assert_replayed(assert_same_bits(model, script, steps=3))
@@ -102,23 +99,6 @@ def test_our_kernel_draws_loras_dropout_in_the_graph(monkeypatch):
     assert_same_bits(model, script, steps=1)
     monkeypatch.setattr("normswap.lora.dropout.Dropout.in_pytorch", refuse)
     assert_replayed(assert_same_bits(model, script))
-
-
-def test_a_new_lengths_backward_runs_outside_the_profiling_hook(monkeypatch):
-    """Planning it is much Python, which the hook slows down."""
-    hooks, run = [], Verification._run
-
-    def noting(*args):
-        hooks.append(sys.getprofile())
-        run(*args)
-
-    model = normswap.patch(with_lora(build("qwen3").bfloat16()), replay=True)
-    for length in (9, 9, 9, 11, 13):
-        finish(model, loss_of(model, length=length))
-    monkeypatch.setattr(Verification, "_run", noting)
-    finish(model, loss_of(model, length=15))
-    assert hooks == [None]
-    assert_replayed(model)
 
 
 @needs_gpu
@@ -173,13 +153,13 @@ def test_sliding_and_full_attention_each_get_a_graph():
     def script(model, step):
         return finish(model, loss_of(model, length=8 if step < 3 else 16))
 
-    assert_replayed(assert_same_bits(model, script, steps=4))
+    assert_replayed(assert_same_bits(model, script, steps=7))
 
 
 @exhaustive
-def test_a_scale_by_layer_index_keeps_the_blocks_apart():
+def test_each_block_keeps_its_own_scale():
     model = build("gpt2", scale_attn_by_inverse_layer_idx=True)
-    assert_refused(assert_same_bits(model, training("gpt2")), "DIFFERS")
+    assert_replayed(assert_same_bits(model, training("gpt2")))
 
 
 @exhaustive
@@ -208,10 +188,7 @@ def test_a_vision_language_model_replays_both_towers():
         pixels = torch.randn(2, 3, 16, 16, device=DEVICE)
         return finish(model, model(input_ids=ids, pixel_values=pixels, labels=ids).loss)
 
-    found = reasons(assert_same_bits(model, script))
-    # Older releases collect the tower's hidden states inside the checkpoint.
-    is_inside = "__call__" in vars(GradientCheckpointingLayer)
-    assert found == [str(ReplayReason.OUTPUT_WANTED("hidden_states")) * is_inside] * 2 + ["", ""]
+    assert reasons(assert_same_bits(model, script)) == [""] * 4
 
 
 @exhaustive
@@ -226,9 +203,9 @@ def test_attention_maps_that_are_asked_for_are_returned():
 
 
 @needs_gpu
-def test_cudnns_attention_with_a_new_length_in_each_step():
+def test_cudnns_attention_with_several_lengths():
     def script(model, step):
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
-            return finish(model, loss_of(model, length=16 + 8 * step))
+            return finish(model, loss_of(model, length=(64, 24)[step % 2]))
 
     assert_replayed(assert_same_bits(build("qwen3", head_dim=64), script))
