@@ -13,7 +13,7 @@ from benchmarks.job import tables
 
 # The background is the page's, so each colour must stand out from both white and black.
 _INK, _PEER = "#777777", "#9a9a9a"
-_OURS = {"padded": "#8fbfe0", "normswap": "#2f8fd8", "replay": "#e07b00"}
+_OURS = {"padded": "#8fbfe0", "unpadded": "#5fa7dc", "normswap": "#2f8fd8"}
 _STYLE = {
     "font.size": 11,
     "font.sans-serif": ["DejaVu Sans", "Verdana"],

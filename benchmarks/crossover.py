@@ -17,7 +17,9 @@ def measure(name: str, batch_size: int, precision: str) -> dict[str, Any]:
     recipe = Row(name, (batch_size, *MODELS[name].batch[1:]), precision)
     stock, inputs, dy = recipe.build(), recipe.inputs(), {}
     models = {"stock": stock}
-    models |= {k: normswap.patch(timing.twin(stock), kernel=k) for k in ("triton", "auto")}
+    # The limit is about the host's time, which a replay would hide.
+    for kernel in ("triton", "auto"):
+        models[kernel] = normswap.patch(timing.twin(stock), kernel=kernel, replay=False)
     steps = {label: Step(model, recipe, inputs, dy) for label, model in models.items()}
     timing.interleaved(steps, 2)
     times = {label: round(1e3 * t, 2) for label, t in timing.interleaved(steps, 25).items()}

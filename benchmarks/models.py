@@ -169,7 +169,7 @@ ROWS = [
     *[Row(n, MODELS[n].batch, "bf16-mixed") for n in ("BERT-base", "ViT-B", "T5-base encoder")],
     Row("BERT-base", (64, 512), "bf16-mixed", checkpointing=True),
     Row("BERT-base", (16, 128), "bf16-mixed"),
-    Row("BERT-base", (16, 128), "bf16-mixed", ("replay",), checkpointing=True),
+    Row("BERT-base", (16, 128), "bf16-mixed", checkpointing=True),
     Row("ViT-B", (8, 3, 224, 224), "bf16-mixed"),
     Row("ViT-B", MODELS["ViT-B"].batch, peers=_COMPILED),
 ]
@@ -182,8 +182,8 @@ def variant(model: nn.Module, name: str) -> tuple[nn.Module, Any]:
         return model, liger.Patch(model, fused_linear_cross_entropy=False).active
     if name == "before":
         baseline.package().patch(model)
-    if name in ("ours", "both", "recompute", "replay"):
-        normswap.patch(model, recompute=name == "recompute", replay=name == "replay")
+    if name in ("ours", "both", "recompute"):
+        normswap.patch(model, recompute=name == "recompute")
     if name in ("compiled", "both"):
         timing.compile_blocks(model)
     return model, contextlib.nullcontext

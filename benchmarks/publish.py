@@ -15,6 +15,7 @@ from typing import Any
 
 from benchmarks import cases, chart, experts, store
 from benchmarks.job import tables as job_tables
+from benchmarks.job.jobs import OPTIONS
 from benchmarks.models import ROWS
 
 ROOT = store.RESULTS.parent.parent
@@ -31,8 +32,8 @@ def jobs() -> dict[str, str]:
     speeds = [job_tables.speed(peers, "normswap") for peers in by_job]
     span = _span(speed.ratio for speed in speeds if speed)
     gain = f" With no option set, normswap is {span} times as fast as stock." if span else ""
-    # The padded variant shows what unpadding gains, and is no peer.
-    header, lines = job_tables.wall_times([row for row in rows if row["peer"] != "padded"])
+    # The variants with an option show what each feature gains, and are no peers.
+    header, lines = job_tables.wall_times([row for row in rows if not OPTIONS.get(row["peer"])])
     notes = job_tables.failures(rows)
     if any(job_tables.CAVEAT in cell for line in lines for cell in line):
         notes.append(f"{job_tables.CAVEAT} has a [caveat](docs/performance.md#whole-jobs).")
@@ -73,11 +74,6 @@ def backbones() -> dict[str, str]:
                 f"{held['ours']:.1f} patched. With `recompute=True` it holds "
                 f"{held['recompute']:.1f}, and takes {wall['recompute']:.0f} ms."
             )
-    notes += [
-        f"{row['row']} takes {cell(row, 'replay')} ms with replay."
-        for row in rows
-        if "replay" in row["milliseconds"]
-    ]
     speeds = {r["row"]: r["milliseconds"]["stock"] / r["milliseconds"]["ours"] for r in rows}
     worst = min(speeds, key=speeds.__getitem__)
     return {
@@ -117,25 +113,11 @@ def first_step() -> dict[str, str]:
     return {"first_step": _paragraph(f"{text} {_machine('first_step')}")}
 
 
-def replay() -> dict[str, str]:
-    parts = {row["part"]: row for row in _rows("replay")}
-    if parts.keys() != {"start", "memory"}:
+def from_start() -> dict[str, str]:
+    if not (rows := _rows("job_from_start")):
         return {}
-    seconds, reserved = parts["start"]["seconds"], parts["memory"]["reserved_gib"]
-    weights, activations = parts["memory"]["block_gib"], parts["memory"]["activations_gib"]
-    added = [sum(seconds["replay"][:count]) - sum(seconds["ours"][:count]) for count in (2, 4)]
-    ours, graphs = reserved["ours"], reserved["replay"]
-    more = (
-        f"{growth:.2f} GiB more" if (growth := round(graphs[1] - graphs[0], 2)) > 0 else "no more"
-    )
-    text = (
-        f"Replay adds {added[0]:.1f} s to the first two micro-batches, and {added[1]:.1f} s to "
-        f"the first four. Four layers reserve {graphs[0]:.2f} GiB after 100 new shapes, against "
-        f"{ours[0]:.2f} without replay, and {more} after 1,000. "
-        f"One block's weights are {weights:.2f} GiB, "
-        f"and its activations {activations:.2f}."
-    )
-    return {"replay": _paragraph(f"{text} {_machine('replay')}")}
+    notes = [_machine("job_from_start", "torch", "triton"), *job_tables.notes(rows)]
+    return {"from_start": _join(_table(*job_tables.from_start(rows)), _bullets(notes))}
 
 
 def lora_convergence() -> dict[str, str]:
@@ -208,7 +190,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.publish", description=__doc__)
     parser.add_argument("--check", action="store_true", help="only name the pages that are stale")
     checks, census = parser.parse_args().check, store.load("census")
-    made = {**jobs(), **backbones(), **kernels(), **first_step(), **replay(), **lora_convergence()}
+    made = {**jobs(), **backbones(), **kernels(), **first_step(), **lora_convergence()}
+    made |= from_start()
     made |= {"experts": experts.table()} if _rows("experts") else {}
     made["reach"] = _paragraph(census_pages.headline(census))
     texts = {page: fill(page.read_text("utf-8"), made) for page in PAGES}

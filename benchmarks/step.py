@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
+import gc
 import re
 import statistics
 from collections import Counter
@@ -38,6 +39,16 @@ class Step:
         self.parameters = [
             p for n, p in model.named_parameters() if p.requires_grad and "pooler" not in n
         ]
+        self.pool_bytes = 0
+
+    def warm_up(self) -> None:
+        """Replay captures a block in its third pass."""
+        gc.collect()
+        torch.cuda.empty_cache()
+        before = timing.with_pools(0)
+        for _ in range(3):
+            self()
+        self.pool_bytes = timing.with_pools(0) - before
 
     def forward(self) -> torch.Tensor:
         is_mixed = self.row.precision != "bf16-true"
@@ -52,23 +63,21 @@ class Step:
             torch.autograd.grad(out, self.parameters, self.dy[out.dtype], allow_unused=True)
 
     def held_gib(self) -> float:
-        """The memory that the forward keeps for the backward."""
+        """The memory that the forward keeps for the backward, with all of a pool of graphs."""
         before = torch.cuda.memory_allocated()
         with self.context():
             out = self.forward()
-        return round((torch.cuda.memory_allocated() - before - out.nbytes) / 2**30, 3)
+        held = torch.cuda.memory_allocated() - before - out.nbytes
+        return round((held + self.pool_bytes) / 2**30, 3)
 
 
-def build_steps(
-    row: Row, variants: list[str], warmups: int, is_shallow: bool = False
-) -> dict[str, Step]:
+def build_steps(row: Row, variants: list[str], is_shallow: bool = False) -> dict[str, Step]:
     model, inputs, dy = row.build(is_shallow), row.inputs(is_shallow), {}
     steps = {}
     for label in variants:
         changed, context = variant(model, label)
         steps[label] = Step(changed, row, inputs, dy, context)
-    for step in [*steps.values()] * warmups:
-        step()
+        steps[label].warm_up()
     return steps
 
 
@@ -80,10 +89,10 @@ def prepare(row: Row, options: argparse.Namespace) -> Callable[[], dict[str, Any
         if (v != "before" or baseline.package()) and not re.search(options.without, v)
     ]
     # A few layers compile all that the whole model needs, in a fraction of the memory.
-    build_steps(row, variants, 2, is_shallow=True)
+    build_steps(row, variants, is_shallow=True)
 
     def measure() -> dict[str, Any]:
-        steps = build_steps(row, variants, 3 if "replay" in variants else 2)
+        steps = build_steps(row, variants)
         # Short steps are noisier, and get more rounds.
         is_short = timing.seconds(steps["stock"]) < 0.1
         wall = timing.interleaved(steps, options.rounds * (2 if is_short else 1))

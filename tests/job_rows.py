@@ -19,6 +19,10 @@ def timed(job, peer, milliseconds=400, **changes):
         "peak_gib": 20.0,
         "reserved_gib": 21.5,
         "graphs_compiled_while_timed": 0,
+        "graphs_captured_while_timed": 0,
+        "warm_up_batches": 8,
+        "warmed_up_alone": False,
+        "pool_gib": 0.0,
         "autocast": True,
         "padding_free": False,
     }

@@ -13,6 +13,9 @@ from benchmarks.job import __main__ as command
 from benchmarks.job import agreement, batches, floor, schedule, tables
 from benchmarks.job.jobs import JOBS
 from benchmarks.job.stages import Stage
+from normswap.cli import timing
+from normswap.replay.reasons import ReplayReason
+from normswap.unpad.packing import bucket
 from tests.job_rows import failed, timed
 
 LORA, UNPADDED, QLORA, _, FULL, SINGLE, DPO, PACKED, BERT, VIT, SMOL = JOBS
@@ -75,6 +78,14 @@ def test_the_peers_train_to_the_losses_of_stock(run, job, peer):
     status, out = run("--only", job.label, "--peers", "stock", peer, "--timeout", "900")
     assert (status, out.count("agrees with stock")) == (0, 1), out
     assert "includes compiling" not in out
+
+
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("measure")
+def test_a_job_is_timed_from_its_start(run):
+    status, out = run("--only", "BERT", "--from-start", "100", "--peers", "stock", "normswap")
+    assert (status, out.count("agrees with stock")) == (0, 1), out
+    assert (out.count("warm-up 0.0 s"), out.count("pool at step 100")) == (2, 2)
 
 
 @pytest.mark.exhaustive
@@ -147,6 +158,9 @@ def test_a_peer_that_hangs_or_dies_is_given_up(run, tmp_path, code, timeout, rea
         (["--peers", "stock=("], "no regular expression"),
         (["--peers", "ours"], "takes only"),
         (["--turns", "1"], "from 2 to 50"),
+        (["--peers", "replay"], "takes only"),
+        (["--from-start"], "times one job"),
+        (["--from-start", "25", "--only", "ViT"], "a multiple of 10"),
         (["--unsloth-path", "nowhere"], "is no folder"),
         (["--peers", "before"], "benchmarks.baseline"),
     ],
@@ -175,13 +189,27 @@ def test_the_warm_up_has_other_batches_and_the_timed_lengths_if_they_are_few(job
     assert tokens[0] == pytest.approx(tokens[1], rel=0.04)
 
 
+@pytest.mark.parametrize("job", [LORA, UNPADDED, QLORA, FULL, SINGLE, DPO, BERT, SMOL], ids=label)
+def test_the_warm_up_meets_the_largest_bucket_and_then_all_that_are_timed(job):
+    warm_up, measured, _ = ([bucket(sum(b)) for b in part] for part in batches.plan(job))
+    assert warm_up[4] == max(warm_up[4:])
+    assert set(measured) <= set(warm_up[4:])
+
+
+def test_a_job_from_its_start_has_its_steps_in_random_order_and_no_warm_up():
+    (job, _), *_ = command.parse(["--tiny", "--only", "1.7B", "--from-start"]).tasks
+    warm_up, measured, profiled = batches.plan(job)
+    assert (warm_up, len(measured), profiled) == ([], 300 * job.accumulation, [])
+    assert abs(statistics.correlation(range(len(measured)), [*map(sum, measured)])) < 0.1
+
+
 @pytest.mark.parametrize(
     ("free", "wave"), [(200, "aaabbc"), (110, "aaac"), (70, "bbc"), (20, "c"), (5, "a")]
 )
 def test_whole_jobs_run_side_by_side_as_far_as_they_fit(free, wave):
     sizes = {"a": 30, "b": 25, "c": 12}
     jobs = [LORA._replace(label=name, gib=sizes[name]) for name in "aaabbc"]
-    workers = [SimpleNamespace(job=job, failed=False) for job in jobs]
+    workers = [SimpleNamespace(job=job, gib=job.gib, failed=False) for job in jobs]
     assert "".join(one.job.label for one in schedule.next_wave(workers, free)) == wave
     assert len(schedule.next_wave(workers[:3], 70)) == 2
 
@@ -225,6 +253,33 @@ def test_the_spread_is_that_of_the_ratio_and_not_of_the_batches():
     peers = {peer: {"turn_milliseconds": times} for peer, times in turns.items()}
     assert tables.speed(peers, "padded") == (2, 0)
     assert tables.speed(peers, "normswap") == pytest.approx((2, 0.1))
+
+
+def test_the_peak_counts_what_is_free_in_a_pool_of_graphs(monkeypatch):
+    keys = "segment_pool_id", "total_size", "allocated_size"
+    segments = [dict(zip(keys, s, strict=True)) for s in [((0, 0), 900, 500), ((0, 3), 80, 10)]]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "memory_snapshot", lambda: segments)
+    assert (timing.pool_bytes(), timing.with_pools(510)) == (80, 580)
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_a_replay_that_other_processes_may_have_misled_has_a_caveat(alone):
+    reasons = [f"replay: {ReplayReason.NO_GAIN}"]
+    ours = timed(LORA.label, "normswap", reasons=reasons, warmed_up_alone=alone)
+    assert len(tables.remarks(ours, timed(LORA.label, "stock"))) == (not alone)
+
+
+def test_a_job_from_its_start_is_published_with_its_pool():
+    pytest.importorskip("matplotlib")
+    from benchmarks import publish
+
+    for peer, time, pools in [("stock", 400, [0] * 30), ("normswap", 100, [*range(1, 31)])]:
+        row = timed(LORA.label, peer, seconds=0.6 * time, turn_milliseconds=[time] * 30)
+        row |= {"warm_up_batches": 0, "turn_pool_gib": pools, "pool_gib": pools[-1]}
+        store.update("job_from_start", row, ("job", "peer"))
+    cells = "| 240.0 s for 300 steps | 60.0 s for 300 steps (4.00), pool 10.00 / 30.00 GiB |"
+    assert cells in publish.from_start()["from_start"]
 
 
 def test_stored_rows_are_published_with_all_that_went_wrong(monkeypatch, tmp_path):

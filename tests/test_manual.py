@@ -67,14 +67,15 @@ def publish_jobs(tmp_path, monkeypatch):
 def test_the_headline_and_the_chart_follow_the_results(publish_jobs):
     passages, chart = publish_jobs(
         *[timed(job, "stock", 600) for job in (FIRST, SECOND)],
-        timed(FIRST, "normswap", 400),
+        timed(FIRST, "normswap", 200, unpad_share=1.0, replay_share=0.5, pool_gib=0.75),
         timed(SECOND, "normswap", 500),
         timed(FIRST, "padded", 450),
-        timed(FIRST, "replay", 200, replay_share=1.0),
+        timed(FIRST, "unpadded", 400),
         timed(FIRST, "Unsloth", 300, padding_free=True, versions={"trl": "1"}),
     )
-    assert "normswap is 1.2 to 1.5 times as fast" in passages["headline"]
-    assert f"| {FIRST} | 600 | 300† | 400 | 200 |" in passages["headline"]
+    assert "normswap is 1.2 to 3.0 times as fast" in passages["headline"]
+    assert f"| {FIRST} | 600 | 300† | 200 |" in passages["headline"]
+    assert "unpadded and 50% replayed, from a pool of 0.75 GiB" in passages["jobs"]
     assert "Unsloth: it joins a batch's sequences without padding" in passages["jobs"]
     assert "Libraries: trl 2; Unsloth with trl 1." in passages["jobs"]
     assert {"1.20", "1.50", "2.00†", "3.00"} <= set(re.findall(r">([^<]+)</text>", chart))

@@ -19,7 +19,7 @@ import torch
 
 from benchmarks import baseline, store
 from benchmarks.job import agreement, schedule, tables
-from benchmarks.job.jobs import JOBS, PEERS
+from benchmarks.job.jobs import JOBS, PEERS, STEPS_A_TURN
 from benchmarks.job.schedule import Row
 
 _FIGURES = {
@@ -30,6 +30,9 @@ _FIGURES = {
     "warm_up_seconds": "warm-up {} s",
     "unpad_share": "{:.0%} unpadded",
     "replay_share": "{:.0%} replayed",
+    "last_replay_share": "{:.0%} in the last pass",
+    "pool_gib": "pool {:.2f} GiB",
+    "graphs_captured_while_timed": "{} captures while timed",
     "failure": "FAILED: {}",
 }
 
@@ -41,12 +44,20 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add(
         "--peers",
         nargs="+",
-        default=["stock", "normswap"],
+        default=["stock", "padded", "normswap"],
         help=f"of {', '.join(PEERS)}; 'Unsloth=QLoRA' runs a peer on the jobs that match",
     )
     add("--turns", type=int, default=8, help="timed stretches, of 2 micro-batches; 5 in Lightning")
     add("--lead-in", type=int, default=2, help="steps on random batches that begin the warm-up")
-    add("--alone", action="store_true", help="warm up one at a time, which shows its true cost")
+    add("--alone", nargs="*", choices=PEERS, help="warm up these peers, or all, one at a time")
+    add(
+        "--from-start",
+        type=int,
+        nargs="?",
+        const=300,
+        metavar="STEPS",
+        help="time all the steps of one job, 300 by default, with no warm-up",
+    )
     add("--unsloth-path", type=Path, help="a folder of packages for Unsloth's processes alone")
     add("--timeout", type=float, default=200, help="seconds to warm up; a fifth of it for a turn")
     add("--logs", type=Path, help="a folder for each process's output")
@@ -59,9 +70,17 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if not (2 <= options.turns <= 50 and 1 <= options.lead_in <= 500):
         parser.error("--turns must be from 2 to 50, and --lead-in from 1 to 500")
     jobs = [job._replace(turns=options.turns, lead_in=options.lead_in) for job in JOBS]
+    jobs = [job.tiny() if options.tiny else job for job in jobs]
+    if options.from_start is not None:
+        options.turns, rest = divmod(options.from_start, STEPS_A_TURN)
+        if rest or options.turns < 2:
+            parser.error(
+                f"--from-start takes a multiple of {STEPS_A_TURN}, and at least twice that"
+            )
+        jobs = [job._replace(turns=options.turns, from_start=True) for job in jobs]
     try:
         options.tasks = [
-            (job.tiny() if options.tiny else job, peer)
+            (job, peer)
             for job in jobs
             for peer, pattern in dict(peers).items()
             if job.admits(peer) and all(re.search(p, job.label) for p in (options.only, pattern))
@@ -70,6 +89,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"{error.pattern!r} is no regular expression: {error}")
     if not options.tasks:
         parser.error(f"--only and --peers match none of {[job.label for job in JOBS]}")
+    if options.from_start and len({job.label for job, _ in options.tasks}) > 1:
+        parser.error("--from-start times one job; choose it with --only")
     if options.unsloth_path and not options.unsloth_path.is_dir():
         parser.error(f"--unsloth-path {options.unsloth_path} is no folder")
     if "before" in dict(peers) and not baseline.package():
@@ -81,6 +102,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def describe(row: Row) -> str:
     figures = [text.format(row[key]) for key, text in _FIGURES.items() if key in row]
+    if (pool := tables.pool_at(row, tables.EARLY_STEP)) is not None:
+        figures.append(f"pool at step {tables.EARLY_STEP} {pool:.2f} GiB")
     if "peak_gib" in row:
         figures.append(f"peak {row['peak_gib'] - row['weights_gib']:.2f} GiB")
     return f"{row['peer']}: {', '.join(figures)}"
@@ -118,18 +141,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     logs.mkdir(parents=True, exist_ok=True)
     print(f"Each process's output is in {logs}.", flush=True)
     unsloth_path = options.unsloth_path and options.unsloth_path.absolute()
-    settings = schedule.Settings(logs, options.timeout, options.alone, unsloth_path)
+    alone = () if options.alone is None else options.alone or PEERS
+    settings = schedule.Settings(logs, options.timeout, alone, unsloth_path)
+    name = "job_from_start" if options.from_start else "job"
     setup = {
         "run": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         "cpu": _cpu(),
-        "plan": [options.lead_in, options.turns],
+        "plan": [0 if options.from_start else options.lead_in, options.turns],
     }
     start, rows = time.monotonic(), {}
     for row in schedule.run(options.tasks, settings):
         rows[row["job"], row["peer"]] = row
         print(f"[{time.monotonic() - start:3.0f} s] {row['job']}: {describe(row)}", flush=True)
         if not options.tiny:
-            store.update("job", row | setup, ("job", "peer"))
+            store.update(name, row | setup, ("job", "peer"))
     print(f"\nOn {setup['cpu']}, in {time.monotonic() - start:.0f} s:")
     return int(not summarize(list(rows.values())))
 

@@ -17,6 +17,8 @@ Batch = list[int]
 _SIGMA = 0.6
 _CANDIDATES = 2000
 _LEAST_TURNS = 3
+_LEAST_LEAD_IN = 4
+"""Micro-batches. A peer may watch the first few before it plans or captures for any size."""
 _FINEST_TOKENS = 64
 
 
@@ -36,6 +38,8 @@ def plan(job: Job) -> Plan:
     The exception is a job that is padded to no multiple: each timed batch has a new length.
     """
     draws = _draws(job)
+    if job.from_start:
+        return Plan([], list(itertools.islice(draws, job.turns * job.turn)), [])
     candidates = list(itertools.islice(draws, _CANDIDATES))
     timed: list[Batch] = []
     while len(timed) < job.turns * job.turn:
@@ -45,11 +49,11 @@ def plan(job: Job) -> Plan:
     lengths = set(map(max, timed))
     others = [batch for batch in candidates if job.multiple > 1 or max(batch) not in lengths]
 
-    warm_up = [others.pop() for _ in range(job.lead_in * job.accumulation)]
-    warm_up += _cover(job, timed, others)
-    while len(warm_up) % job.accumulation or len(warm_up) < _LEAST_TURNS * job.turn:
-        warm_up.append(others.pop())
-    return Plan(warm_up, timed, _typical_pair(job, timed))
+    lead_in = [others.pop() for _ in range(max(job.lead_in * job.accumulation, _LEAST_LEAD_IN))]
+    rest = _cover(job, timed, others)
+    while len(rest) % job.accumulation or len(lead_in + rest) < _LEAST_TURNS * job.turn:
+        rest.append(others.pop())
+    return Plan(lead_in + _largest_first(job, rest), timed, _typical_pair(job, timed))
 
 
 def prompt_length(chosen: int, rejected: int) -> int:
@@ -79,18 +83,21 @@ def _sizes(job: Job, batch: Batch) -> set[tuple[str, int]]:
 
 
 def _cover(job: Job, timed: list[Batch], others: list[Batch]) -> list[Batch]:
-    """A few of `others` that have every size of `timed`.
-
-    The largest comes first, so that the allocator can reuse its blocks for the rest.
-    """
+    """A few of `others` that have every size of `timed`."""
     missing = set().union(*[_sizes(job, batch) for batch in timed])
     offers, cover = [(_sizes(job, batch), batch) for batch in others], []
     while True:
         sizes, batch = max(offers, key=lambda offer: len(offer[0] & missing))
         if not sizes & missing:
-            return sorted(cover, key=lambda batch: -_padded_length(job, batch))
+            return cover
         missing -= sizes
         cover.append(batch)
+
+
+def _largest_first(job: Job, batches: list[Batch]) -> list[Batch]:
+    """Then the rest can reuse its memory. It has the most tokens, and the next the longest rows."""
+    by_tokens = sorted(batches, key=sum, reverse=True)
+    return by_tokens[:1] + sorted(by_tokens[1:], key=lambda batch: -_padded_length(job, batch))
 
 
 def _typical_pair(job: Job, timed: list[Batch]) -> list[Batch]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, Literal, NamedTuple
 
 OPTIONS: dict[str, dict[str, bool]] = {
-    "padded": {"unpad": False},
+    "padded": {"unpad": False, "replay": False},
+    "unpadded": {"replay": False},
     "normswap": {},
-    "replay": {"replay": True},
 }
 """The peers that are this commit of normswap, and their arguments to `NormSwap`."""
 
@@ -16,6 +16,8 @@ PEERS = (*PUBLISHED, "before")
 """The last is the earlier commit of `benchmarks.baseline`."""
 
 RANK = 16
+STEPS_A_TURN = 10
+"""In a job that is timed from its start."""
 
 
 class Job(NamedTuple):
@@ -24,13 +26,14 @@ class Job(NamedTuple):
     Attributes:
         model: a key of `benchmarks.models.MODELS`, whose config `changes` overrides.
         batch_size: sequences in a micro-batch; pairs in DPO, and rows when packed.
-        gib: a bound on one peer's GPU memory. It decides how many run side by side.
+        gib: a bound on one peer's GPU memory without graphs. It decides how many run side by side.
         dropout: LoRA's.
         multiple: what a batch's length is padded to a multiple of.
         packed: the length of a packed row, or 0.
         noisy: whether a step's loss depends much on dropout's masks, or on rounding.
         lead_in: how many steps on random batches the warm-up begins with.
         turns: how many stretches are timed.
+        from_start: whether they are the whole job, with no warm-up.
     """
 
     label: str
@@ -49,6 +52,7 @@ class Job(NamedTuple):
     longest: int = 1024
     lead_in: int = 2
     turns: int = 8
+    from_start: bool = False
 
     @property
     def accumulation(self) -> int:
@@ -57,7 +61,15 @@ class Job(NamedTuple):
     @property
     def turn(self) -> int:
         """How many micro-batches a timed stretch has."""
+        if self.from_start:
+            return STEPS_A_TURN * self.accumulation
         return 5 if self.trainer == "Lightning" else self.accumulation
+
+    def gib_of(self, peer: str) -> int:
+        """Without checkpointing, replay wants room for a second set of activations."""
+        if peer != "normswap":
+            return self.gib
+        return self.gib + (self.gib if self.trainer == "Lightning" else 2)
 
     def admits(self, peer: str) -> bool:
         if self.trainer == "Lightning":

@@ -14,6 +14,7 @@ from collections.abc import Generator, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -39,15 +40,17 @@ def measure(job: Job, peer: str, link: Link, folder: Path) -> None:
     if job.multiple <= 8:
         torch.backends.cuda.enable_cudnn_sdp(False)
     plan, start = batches.plan(job), time.perf_counter()
-    _rehearse(build(job.shallow(), peer, plan.warm_up, folder / "shallow"))
+    warm_up = batches.plan(job._replace(from_start=False)).warm_up
+    _rehearse(build(job.shallow(), peer, warm_up, folder / "shallow"))
     seconds = round(time.perf_counter() - start, 1)
     link.finish(Stage.REHEARSED, versions=_versions(peer), rehearsal_seconds=seconds)
 
     run = build(job, peer, plan.batches, folder / "whole")
     torch.cuda.empty_cache()
-    steps = _Meter(job, peer, plan, run, link).steps()
-    next(steps)
-    run.train(after_step=functools.partial(next, steps, None))
+    meter = _Meter(job, peer, plan, run, link)
+    with meter.counting_captures():
+        next(steps := meter.steps())
+        run.train(after_step=functools.partial(next, steps, None))
 
 
 def build(job: Job, peer: str, lengths: list[batches.Batch], folder: Path) -> Any:
@@ -95,11 +98,20 @@ class _Meter:
         self.autocast: set[bool] = set()
         # The embedding is inside the model, and outside all that a peer fuses or compiles.
         run.model.get_input_embeddings().register_forward_pre_hook(self._note_autocast)
-        self.ran_eagerly = False
+        self.ran_eagerly, self.captures = False, 0
         if peer == "compiled":
             block = timing.blocks(run.model)[-1]
             linear = next(module for module in block.modules() if isinstance(module, nn.Linear))
             linear.register_forward_pre_hook(self._note_eager)
+
+    def counting_captures(self) -> Any:
+        begin = torch.cuda.CUDAGraph.capture_begin
+
+        def counted(*args: Any, **kwargs: Any) -> None:
+            self.captures += 1
+            begin(*args, **kwargs)
+
+        return mock.patch.object(torch.cuda.CUDAGraph, "capture_begin", counted)
 
     def _note_eager(self, *_: Any) -> None:
         if not torch.compiler.is_compiling():
@@ -111,7 +123,8 @@ class _Meter:
     def steps(self) -> Iterator[None]:
         """The whole measurement. Each `yield` lets the trainer take one optimizer step."""
         seconds = yield from self._train(len(self.plan.warm_up))
-        self._check_setup()
+        if self.plan.warm_up:
+            self._check_setup()
         # A full collection takes as long as a step, and would hit one peer and not another.
         gc.collect()
         if DEVICE == "cuda":
@@ -120,10 +133,12 @@ class _Meter:
             Stage.WARM, warm_up_seconds=round(seconds, 1), warm_up_batches=len(self.plan.warm_up)
         )
 
-        graphs, turns, reports = _graphs(), [], []
+        graphs, captures = _graphs(), self.captures
+        turns, pools, reports = [], [], []
         for _ in range(self.job.turns):
             seconds = yield from self._train(self.job.turn)
             turns.append(round(1e3 * seconds / self.job.turn, 2))
+            pools.append(round(timing.pool_bytes() / 2**30, 3))
             # A report tells only of the latest batch.
             if self.peer in OPTIONS and self.peer != "padded":
                 reports.append(normswap.report(self.run.model))
@@ -136,8 +151,11 @@ class _Meter:
             **(_memory(self.run.model) if DEVICE == "cuda" else {}),
             **(_shares(reports) if reports else {}),
             graphs_compiled_while_timed=_graphs() - graphs,
+            graphs_captured_while_timed=self.captures - captures,
+            turn_pool_gib=pools,
+            pool_gib=pools[-1],
         )
-        if DEVICE == "cuda":
+        if DEVICE == "cuda" and self.plan.profiled:
             yield from self._profile()
 
     def _train(self, micro_batches: int) -> Generator[None, None, float]:
@@ -167,12 +185,13 @@ class _Meter:
             raise RuntimeError("a block that should be compiled ran eagerly")
 
     def _times(self, turns: list[float]) -> dict[str, Any]:
-        """Each is the mean for a micro-batch."""
+        """All but the total `seconds` are means for a micro-batch."""
         timed = self.run.batches[len(self.plan.warm_up) :][: len(self.plan.timed)]
         flops = statistics.fmean(floor.flops(self.job, self.run.model.config, b) for b in timed)
         return {
             "milliseconds": round(statistics.fmean(turns), 1),
             "turn_milliseconds": turns,
+            "seconds": round(sum(turns) * self.job.turn / 1e3, 2),
             "tokens": round(statistics.fmean(map(sum, timed)), 1),
             "floor_milliseconds": round(1e3 * flops / floor.FLOPS_A_SECOND, 1),
         }
@@ -191,7 +210,7 @@ def _memory(model: nn.Module) -> dict[str, float]:
     scales = [w.quant_state.absmax for w in weights if getattr(w, "quant_state", None)]
     sizes = {
         "weights_gib": sum(tensor.nbytes for tensor in weights + scales),
-        "peak_gib": torch.cuda.max_memory_allocated(),
+        "peak_gib": timing.with_pools(torch.cuda.max_memory_allocated()),
         "reserved_gib": torch.cuda.max_memory_reserved(),
     }
     return {name: round(size / 2**30, 3) for name, size in sizes.items()}
@@ -202,10 +221,14 @@ def _shares(reports: list[normswap.Report]) -> dict[str, Any]:
     figures: dict[str, Any] = {"report": reports[-1].summary, "reasons": []}
     for feature in ("unpad", "replay"):
         if sites := [s for report in reports for s in report.sites if s.computes == feature]:
-            taken = [bool(site.backend and not site.reason) for site in sites]
-            figures[f"{feature}_share"] = round(statistics.fmean(taken), 3)
+            last = [site for site in reports[-1].sites if site.computes == feature]
+            figures |= {f"{feature}_share": _taken(sites), f"last_{feature}_share": _taken(last)}
             figures["reasons"] += sorted({f"{feature}: {s.reason}" for s in sites if s.reason})
     return figures
+
+
+def _taken(sites: list[Any]) -> float:
+    return round(sum(bool(site.backend and not site.reason) for site in sites) / len(sites), 3)
 
 
 def _gpu_times(profile: torch.profiler.profile, micro_batches: int) -> dict[str, Any]:

@@ -53,11 +53,16 @@ _REHEARSAL_GIB = 5
 
 
 class Settings(NamedTuple):
-    """`unsloth_path` goes first on the import path of Unsloth's workers alone."""
+    """What holds for a whole run.
+
+    Attributes:
+        alone: the peers that have the machine to themselves while they warm up.
+        unsloth_path: goes first on the import path of Unsloth's workers alone.
+    """
 
     logs: Path
     timeout: float
-    alone: bool = False
+    alone: Sequence[str] = ()
     unsloth_path: Path | None = None
 
 
@@ -66,8 +71,7 @@ class Worker:
 
     def __init__(self, job: Job, peer: str, settings: Settings, context: Any) -> None:
         self.job, self.peer, self.timeout = job, peer, settings.timeout
-        # Replay times the GPU while it warms up, and would find it busy with the others.
-        self.alone = settings.alone or peer == "replay"
+        self.gib, self.alone = job.gib_of(peer), peer in settings.alone
         self.row: Row = {"job": job.label, "peer": peer, "warmed_up_alone": self.alone}
         self.running: Stage | None = None
         self.folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
@@ -167,9 +171,11 @@ def next_wave(workers: Sequence[Worker], free_gib: float) -> list[Worker]:
     """All the peers of as many jobs as fit. If no job does, as many of the first one's as do."""
     wave: list[Worker] = []
     for peers in _by_job(workers):
-        if sum(worker.job.gib for worker in wave + peers if not worker.failed) <= free_gib:
+        if sum(worker.gib for worker in wave + peers if not worker.failed) <= free_gib:
             wave += peers
-    return wave or _by_job(workers)[0][: max(1, int(free_gib // workers[0].job.gib))]
+    first = _by_job(workers)[0]
+    fitting = sum(gib <= free_gib for gib in itertools.accumulate(each.gib for each in first))
+    return wave or first[: max(1, fitting)]
 
 
 def _warm_up(wave: Sequence[Worker], waiting: Sequence[Worker]) -> None:
@@ -199,7 +205,9 @@ def _time(wave: Sequence[Worker]) -> Iterator[Row]:
 
 def _profile(wave: Sequence[Worker]) -> Iterator[Row]:
     """A kernel's time needs only the GPU to itself, so each reads its trace while the next runs."""
-    timed = [worker for worker in wave if not worker.failed and _has_gpu()]
+    timed = [worker for worker in wave if not (worker.failed or worker.job.from_start)]
+    if not _has_gpu():
+        return
     _advance(timed, Stage.ARMED)
     for worker in timed:
         _advance([worker], Stage.PROFILED)

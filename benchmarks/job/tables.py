@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from benchmarks.job import agreement
-from benchmarks.job.jobs import JOBS, OPTIONS, PUBLISHED
+from benchmarks.job.jobs import JOBS, OPTIONS, PUBLISHED, STEPS_A_TURN
+from normswap.replay.reasons import ReplayReason
 
 Row = dict[str, Any]
 Peers = dict[str, Row]
@@ -16,6 +17,9 @@ Table = tuple[list[str], list[list[str]]]
 
 FAILED = "did not run"
 CAVEAT = "†"
+EARLY_STEP = 100
+_MISLED_BY_OTHERS = {f"replay: {reason}" for reason in (ReplayReason.NO_GAIN, ReplayReason.MEMORY)}
+"""Replay times the GPU and reads its free memory, and other processes change both."""
 
 
 class Speed(NamedTuple):
@@ -89,7 +93,7 @@ def throughput(rows: Sequence[Row]) -> Table:
 
 
 def memory(rows: Sequence[Row]) -> Table:
-    """Peak allocated / reserved GiB, above the weights."""
+    """Peak used / reserved GiB, above the weights. Both include the graphs' pool."""
 
     def cell(peers: Peers, peer: str) -> str:
         row = peers[peer]
@@ -105,6 +109,26 @@ def warm_ups(rows: Sequence[Row]) -> Table:
     return _table(
         rows, lambda peers, p: "{rehearsal_seconds:.0f} + {warm_up_seconds:.0f}".format(**peers[p])
     )
+
+
+def from_start(rows: Sequence[Row]) -> Table:
+    """Seconds for all steps, the multiple of stock's speed, and the pool early and at the end."""
+
+    def cell(peers: Peers, peer: str) -> str:
+        row, multiple = peers[peer], peer != "stock" and speed(peers, peer)
+        text = f"{row['seconds']:.1f} s for {STEPS_A_TURN * len(row['turn_milliseconds'])} steps"
+        text += (f" ({multiple.ratio:.2f})" if multiple else "") + caveat(peers, peer)
+        sizes = [size for size in (pool_at(row, EARLY_STEP), row["pool_gib"]) if size is not None]
+        pools = " / ".join(f"{size:.2f}" for size in sizes)
+        return f"{text}, pool {pools} GiB" if any(sizes) else text
+
+    return _table(rows, cell)
+
+
+def pool_at(row: Row, step: int) -> float | None:
+    """In GiB, if the job was timed from its start and got that far."""
+    pools, turn = row.get("turn_pool_gib", []), step // STEPS_A_TURN
+    return pools[turn - 1] if row.get("warm_up_batches") == 0 and turn <= len(pools) else None
 
 
 def failures(rows: Sequence[Row]) -> list[str]:
@@ -134,7 +158,7 @@ def notes(rows: Sequence[Row]) -> list[str]:
     found += _grouped(
         rows, lambda peers, peer: "; ".join(remarks(peers[peer], peers.get("stock", {})))
     )
-    found += _grouped(rows, _unpadded)
+    found += _grouped(rows, _shares)
     if mixed := [job for job, peers in jobs.items() if len({r["run"] for r in peers.values()}) > 1]:
         found.append(f"{_jobs(mixed, jobs)}: the figures come from more than one run.")
     found.append(f"CPU: {'; '.join(sorted({row['cpu'] for row in rows}))}.")
@@ -151,16 +175,22 @@ def remarks(row: Row, stock: Row) -> list[str]:
         found.append("it ran without autocast")
     if row["padding_free"]:
         found.append("it joins a batch's sequences without padding")
-    if row["peer"] == "replay" and (share := row.get("replay_share", 0)) < 1:
-        found.append(f"{share:.0%} of the blocks were replayed")
+    if _MISLED_BY_OTHERS & {*row.get("reasons", [])} and row["warm_up_batches"]:
+        if not row["warmed_up_alone"]:
+            found.append("it declined to replay while other processes shared the GPU")
     return found
 
 
-def _unpadded(peers: Peers, peer: str) -> str:
+def _shares(peers: Peers, peer: str) -> str:
     row = peers[peer]
     if "losses" not in row or peer not in OPTIONS or peer == "padded":
         return ""
-    return f"{row.get('unpad_share', 0):.0%} of the blocks were unpadded"
+    text = f"{row.get('unpad_share', 0):.0%} of the blocks were unpadded"
+    if "replay_share" in row:
+        text += f" and {row['replay_share']:.0%} replayed, from a pool of {row['pool_gib']:.2f} GiB"
+    if row["warm_up_batches"] and (captures := row["graphs_captured_while_timed"]):
+        text += f"; its time includes capturing {captures} CUDA graphs"
+    return text
 
 
 def _versions(jobs: Iterable[Peers]) -> list[str]:

@@ -63,6 +63,17 @@ def peak_bytes(step: Step) -> int:
     return torch.cuda.max_memory_allocated()
 
 
+def pool_bytes(key: str = "total_size") -> int:
+    """The memory that CUDA graphs keep for themselves, or with "allocated_size" its tensors'."""
+    segments = torch.cuda.memory_snapshot() if torch.cuda.is_available() else []
+    return sum(segment[key] for segment in segments if any(segment["segment_pool_id"]))
+
+
+def with_pools(allocated: int) -> int:
+    """A replay also uses memory that the allocator counts as free."""
+    return allocated + pool_bytes() - pool_bytes("allocated_size")
+
+
 def twin(model: nn.Module) -> nn.Module:
     """A copy of the modules that shares the parameters, so that a variant costs no memory."""
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
