@@ -103,19 +103,17 @@ class Replay:
         return "" if is_same else "the block or a global setting had changed"
 
     def _run_own_code(self, upstream: Sequence[Tensor | None]) -> Gradients:
-        """A checkpoint would recompute the block as it is now; without one, it is as it was."""
+        """The forward runs as it was. A checkpoint then recomputes the block as it is now."""
         call, creates_graph = self.call, self._creates_graph()
-        with contextlib.ExitStack() as forward:
-            forward.enter_context(rewound(self.graphs.arena.pool.generator, self.state))
-            if self.graphs.keeps:
-                forward.enter_context(self.guards.snapshot.reverted())
-                forward.enter_context(flags.set_to(call.flags))
-            inputs = self.inputs
-            if creates_graph:
-                # A clone that `forward` made has no history.
-                pairs = zip(inputs, call.tensors, strict=True)
-                inputs = [t if t is own else t + (own - own.detach()) for t, own in pairs]
-            run = Run(call, self.guards, inputs, stays_connected=creates_graph)
+        inputs, guards = self.inputs, self.guards
+        if creates_graph:
+            # A clone that `forward` made has no history.
+            pairs = zip(inputs, call.tensors, strict=True)
+            inputs = [t if t is own else t + (own - own.detach()) for t, own in pairs]
+        with guards.snapshot.reverted() if self.graphs.keeps else contextlib.nullcontext():
+            run = Run(call, guards, inputs, stays_connected=creates_graph)
+        generator = self.graphs.arena.pool.generator
+        with rewound(generator, self.state), guards.snapshot.reverted(), flags.set_to(call.flags):
             run.forward()
         return run.backward(upstream, autocast_dtype(call.device.type), create_graph=creates_graph)
 
