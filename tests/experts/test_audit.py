@@ -8,7 +8,6 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from normswap.replay.effects import Observer
 from peft.tuners.lora import layer as lora
 from torch.utils.checkpoint import checkpoint
 from transformers.integrations import moe
@@ -16,6 +15,7 @@ from transformers.integrations import moe
 import normswap
 from normswap.experts import interface, peft
 from normswap.experts.audit import Audit
+from normswap.replay.guards import Guards
 from tests.experts.support import (
     GPT_OSS,
     Mixture,
@@ -230,11 +230,11 @@ def test_another_formula_in_peft_counts_once_it_is_on(setting, monkeypatch):
 def test_replay_notices_a_replaced_function_that_the_fused_call_skips(holder, name, monkeypatch):
     model = patched(with_lora(Mixture()))
     model(*(given := inputs(model)))
-    with (observer := Observer(model.experts)).following():
+    with (guards := Guards(model.experts, True, lambda _: None)).following():
         model.experts(*given)
-    assert observer.effect is None and observer.snapshot.holds()
+    assert guards.effect is None and guards.hold()
     monkeypatch.setattr(holder, name, skipping_calls(getattr(holder, name)))
-    assert not observer.snapshot.holds()
+    assert not guards.hold()
 
 
 def test_a_first_call_under_a_transform_leaves_no_verdict(monkeypatch):

@@ -9,6 +9,8 @@ from torch.nn.utils import parametrize
 
 import normswap
 from normswap.replay.audit import audit
+from normswap.replay.call import BlockCall, Checkpointing
+from normswap.replay.guards import Guards
 from tests.experts.support import (
     BF16,
     BOTH,
@@ -111,7 +113,10 @@ def test_second_order_gradients():
 def test_an_adapter_passes_replays_audit(merges):
     model = patched(with_lora(Mixture(**GPT_OSS)))
     given = inputs(model)
-    audit(lambda: [model(*given)], [*given, *model.parameters()], [])
+    call = BlockCall(model, given, {}, Checkpointing.NONE)
+    with (guards := Guards(model, True, lambda _: None)).following():
+        model(*given)
+    audit(call, guards, call.tensors, lambda: None)
     assert not merges
 
 

@@ -94,7 +94,7 @@ def test_blocks_are_replayed_whatever_the_routing(model_type, has_lora):
     stock = language_model(model_type, BF16, num_hidden_layers=4)
     checkpointed(stock)
     stock = with_lora(stock) if has_lora else stock
-    plain, replayed = patched(stock), patched(stock, replay=True)
+    plain, replayed = patched(stock, replay=False), patched(stock, replay=True)
     for _ in range(6):
         given = batch(16)
         assert_same_bits(models.step(replayed, given), models.step(plain, given))

@@ -5,6 +5,7 @@ import functools
 import random
 
 import numpy
+import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -15,6 +16,11 @@ from tests import models
 from tests.support import DEVICE
 
 WIDTH = 32
+MODES = {False: "plain", True: "reentrant", None: "none"}
+"""The kinds of checkpointing, by the value of `reentrant`."""
+
+in_every_mode = pytest.mark.parametrize("reentrant", MODES, ids=MODES.get)
+with_and_without_checkpoints = pytest.mark.parametrize("reentrant", [False, None], ids=MODES.get)
 
 
 class Block(GradientCheckpointingLayer):
@@ -33,11 +39,13 @@ class Block(GradientCheckpointingLayer):
 
 
 class Tower(nn.Module):
+    """With `reentrant=None`, it does not checkpoint."""
+
     def __init__(self, block=Block, depth=3, reentrant=False):
         super().__init__()
         self.stem = nn.Linear(WIDTH, WIDTH)
         self.layers = nn.ModuleList(block(index) for index in range(depth))
-        for layer in self.layers:
+        for layer in () if reentrant is None else self.layers:
             layer.gradient_checkpointing = True
             layer._gradient_checkpointing_func = functools.partial(
                 checkpoint, use_reentrant=reentrant
@@ -61,7 +69,8 @@ def autocast(enabled=True):
 
 def checkpointed(model, reentrant=False):
     enable = getattr(model, "activation_checkpointing_enable", None)
-    (enable or model.gradient_checkpointing_enable)({"use_reentrant": reentrant})
+    if reentrant is not None:
+        (enable or model.gradient_checkpointing_enable)({"use_reentrant": reentrant})
     return model.train()
 
 
@@ -85,6 +94,18 @@ def finish(model, loss, **options):
 
 def plain_step(model, step):
     return finish(model, model(inputs()))
+
+
+def trained(model, steps=3):
+    """Three steps take a block to its first replay."""
+    for step in range(steps):
+        plain_step(model, step)
+    return model
+
+
+def replays(model):
+    """Whether this is the copy that was patched with replay."""
+    return any("normswap.replay" in module._forward_pre_hooks for module in model.modules())
 
 
 def assert_same_bits(model, script=plain_step, steps=5, prepare=None, **options):

@@ -1,7 +1,6 @@
 """Where the GPU is busy without replay, its copies would only add to the time."""
 
 import copy
-import types
 import warnings
 import weakref
 
@@ -10,9 +9,8 @@ import torch
 
 import normswap
 from normswap import patcher
-from normswap.replay import capture, feature, graphs, stack
+from normswap.replay import capture, feature, graphs, runner, stack
 from normswap.replay.reasons import ReplayReason
-from tests.replay.stand_in import Timer
 from tests.replay.support import (
     WIDTH,
     Block,
@@ -21,71 +19,78 @@ from tests.replay.support import (
     assert_replayed,
     assert_same_bits,
     finish,
+    in_every_mode,
     inputs,
-    plain_step,
     reasons,
+    replays,
+    trained,
+    with_and_without_checkpoints,
 )
 from tests.support import DEVICE, needs_gpu
 
 HOUR = 3600.0
 
 
+def by_default(model):
+    """What `replay=None` gives on a GPU, on any device."""
+    if found := stack.Stack.of(model):
+        found.is_forced, found.is_on = False, lambda owner: True
+    return model
+
+
 @pytest.fixture
 def captures(monkeypatch):
     lengths, capture_block = [], graphs.Graphs.__init__
 
-    def counted(self, pool, call, hidden):
-        lengths.append(call.tensors[0].shape[1])
-        capture_block(self, pool, call, hidden)
+    def counted(self, arena, tape, call, *rest):
+        capture_block(self, arena, tape, call, *rest)
+        type(self).lengths.append(call.tensors[0].shape[1])
 
+    monkeypatch.setattr(graphs.Graphs, "lengths", lengths, raising=False)
     monkeypatch.setattr(graphs.Graphs, "__init__", counted)
     return lengths
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_only_the_batches_that_gain_are_replayed(reentrant, captures, monkeypatch):
-    lengths, found = [20, 20, 20, 8, 30, 20, 16, 8, 16, 12], []
-
-    def script(model, step):
-        monkeypatch.setattr(Timer, "seconds", HOUR * (lengths[step] >= 16))
-        result = finish(model, model(inputs(lengths[step])))
-        if "normswap.replay" in model._forward_pre_hooks:
-            found.append(reasons(model))
-        return result
-
-    assert_same_bits(Tower(reentrant=reentrant), script, steps=len(lengths))
-    assert found[2:] == [[str(ReplayReason.NO_GAIN) * (length >= 16)] * 3 for length in lengths[2:]]
-    assert captures == [20, 8, 16, 8, 12]
-
-
-def test_a_gpu_that_was_busy_with_other_work_gets_another_chance(monkeypatch):
-    monkeypatch.setattr(stack, "_LONGEST_WAIT", 8)
-    model = normswap.patch(Tower(), replay=True)
-    for step in range(7):
-        monkeypatch.setattr(Timer, "seconds", HOUR * (step < 3))
-        plain_step(model, step)
-    assert_refused(model, ReplayReason.NO_GAIN)
-    plain_step(model, 7)
-    assert_replayed(model)
-
-
 def step_at(model, length, is_slow, **kwargs):
     with pytest.MonkeyPatch.context() as patched:
-        patched.setattr(Timer, "seconds", HOUR * is_slow)
-        finish(model, model(inputs(length), **kwargs))
+        patched.setattr(capture.Pool, "seconds", staticmethod(lambda replay: HOUR * is_slow))
+        return finish(model, model(inputs(length), **kwargs))
 
 
 def declining(block=Block, **kwargs):
-    model = normswap.patch(Tower(block), replay=True)
+    model = by_default(normswap.patch(Tower(block), replay=True))
     for _ in range(3):
         step_at(model, 16, True, **kwargs)
     assert_refused(model, ReplayReason.NO_GAIN)
     return model
 
 
-def test_a_slow_run_at_a_small_size_leaves_a_larger_one_that_gained():
+@in_every_mode
+def test_only_the_batches_that_gain_are_replayed(reentrant, captures):
+    lengths, found = [20, 20, 20, 8, 8, 20, 16, 16, 8, 16], []
+
+    def script(model, step):
+        result = step_at(model, lengths[step], lengths[step] >= 16)
+        found.extend(set(reasons(model)) if replays(model) else [])
+        return result
+
+    assert_same_bits(Tower(reentrant=reentrant), script, len(lengths), by_default)
+    busy, new = str(ReplayReason.NO_GAIN), str(ReplayReason.NEW_SHAPE)
+    assert found[2:] == [busy, new, "", busy, new, busy, "", busy]
+    # One block speaks for its class.
+    assert (captures.count(20), captures.count(16)) == (1, 1)
+
+
+def test_replay_that_was_asked_for_is_used_anyway():
     model = normswap.patch(Tower(), replay=True)
-    for length in (16, 16, 16, 8, 16):
+    for _ in range(3):
+        step_at(model, 16, True)
+    assert_replayed(model)
+
+
+def test_a_slow_run_at_a_small_size_leaves_a_larger_one_that_gained():
+    model = by_default(normswap.patch(Tower(), replay=True))
+    for length in (16, 16, 16, 8, 8, 16):
         step_at(model, length, length == 8)
     assert_replayed(model)
 
@@ -96,17 +101,17 @@ def test_every_argument_counts_towards_the_size():
             return h + memory.mean()
 
     model = declining(Attends, memory=torch.ones(100, WIDTH, device=DEVICE))
-    step_at(model, 16, False, memory=torch.ones(2, WIDTH, device=DEVICE))
+    for _ in range(2):
+        step_at(model, 16, False, memory=torch.ones(2, WIDTH, device=DEVICE))
     assert_replayed(model)
 
 
-def test_a_block_that_is_examined_meanwhile_finds_its_siblings():
+def test_a_block_that_had_a_hook_meanwhile_is_replayed_with_the_others():
     model = declining()
     with model.layers[1].up.register_forward_hook(lambda *_: None):
         step_at(model, 16, True)
-    for _ in range(3):
-        step_at(model, 16, True)
-    step_at(model, 8, False)
+    for length in (16, 16, 16, 8, 8):
+        step_at(model, length, length == 16)
     assert_replayed(model)
 
 
@@ -126,8 +131,26 @@ def test_replaced_weights_and_the_pool_are_freed(monkeypatch):
     assert weight() is None
 
 
-@pytest.mark.parametrize("lengths", [[16] * 8, [16] * 4 + [8] + [16] * 3])
-def test_the_callback_waits_for_a_smaller_batch_before_it_warns(lengths, monkeypatch):
+def test_shapes_that_do_not_recur_are_never_captured(captures):
+    model = normswap.patch(Tower(), replay=True)
+    for length in range(4, 12):
+        finish(model, model(inputs(length)))
+    assert_refused(model, ReplayReason.NEW_SHAPE)
+    assert not captures
+
+
+@with_and_without_checkpoints
+def test_the_number_of_graphs_is_bounded(reentrant, captures, monkeypatch):
+    monkeypatch.setattr(runner, "MOST_GRAPHS", 3)
+    model = trained(normswap.patch(Tower(reentrant=reentrant), replay=True))
+    for length in [7] * 3 + [6] * 4 + [5] * 6:
+        finish(model, model(inputs(length)))
+    assert_refused(model, ReplayReason.TOO_MANY_GRAPHS)
+    assert len(captures) == 3 * 3
+
+
+@pytest.mark.parametrize("lengths", [[4, 5, 6, 7, 8, 9, 10, 11], [4, 5, 6, 7, 8, 8, 10, 11]])
+def test_the_callback_waits_for_a_shape_to_recur_before_it_warns(lengths, monkeypatch):
     monkeypatch.setattr(patcher, "GPU", DEVICE)
     monkeypatch.setattr(feature, "_PATIENCE", 6)
     model, callback = Tower(), patcher.Patcher(replay=True)
@@ -135,15 +158,14 @@ def test_the_callback_waits_for_a_smaller_batch_before_it_warns(lengths, monkeyp
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for length in lengths:
-            step_at(model, length, length == 16)
+            finish(model, model(inputs(length)))
             callback._after_step(torch.device(DEVICE), is_main=True)
-    assert sum(str(ReplayReason.NO_GAIN) in str(w.message) for w in caught) == (8 not in lengths)
+    assert sum(str(ReplayReason.NEW_SHAPE) in str(w.message) for w in caught) == (9 in lengths)
 
 
 @needs_gpu
 @pytest.mark.parametrize(("host_seconds", "reason"), [(0, str(ReplayReason.NO_GAIN)), (HOUR, "")])
 def test_the_gpus_own_clock_decides(host_seconds, reason, monkeypatch):
-    ticks = (host_seconds * tick for tick in range(1000))
-    monkeypatch.setattr(graphs, "time", types.SimpleNamespace(perf_counter=ticks.__next__))
-    monkeypatch.setattr(capture.Pool, "timer", capture.Timer)
-    assert reasons(assert_same_bits(Tower())) == [reason] * 3
+    given = property(lambda _: host_seconds, lambda *_: None)
+    monkeypatch.setattr(graphs.Graphs, "host_seconds", given, raising=False)
+    assert reasons(trained(normswap.patch(Tower()))) == [reason] * 3

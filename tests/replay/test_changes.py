@@ -5,7 +5,6 @@ import copy
 import functools
 import gc
 import pickle
-import random
 import weakref
 
 import pytest
@@ -17,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import normswap
 from normswap.reasons import Reason
 from normswap.replay import capture, graphs
+from normswap.replay.interruptions import no_collections
 from normswap.replay.reasons import ReplayReason
 from tests.replay.support import (
     WIDTH,
@@ -27,17 +27,14 @@ from tests.replay.support import (
     assert_same_bits,
     autocast,
     finish,
+    in_every_mode,
     inputs,
     plain_step,
     reasons,
+    trained,
+    with_and_without_checkpoints,
 )
-from tests.support import DEVICE, needs_gpu
-
-
-def trained(model, steps=3):
-    for step in range(steps):
-        plain_step(model, step)
-    return model
+from tests.support import DEVICE
 
 
 def replace_weight(model):
@@ -51,74 +48,129 @@ def replace_data(model):
 
 def checkpoint_anew(model):
     for layer in model.layers:
+        layer.gradient_checkpointing = True
         layer._gradient_checkpointing_func = functools.partial(checkpoint, use_reentrant=True)
 
 
-@pytest.mark.parametrize(
-    ("change", "replayed"),
-    [
-        (replace_weight, [0, 1, 2]),
-        (replace_data, [0, 1, 2]),
-        (checkpoint_anew, [0, 1, 2]),
-        (lambda model: setattr(model.layers[1].drop, "p", 0.5), [0, 2]),
-        (lambda model: setattr(model.layers[1].norm, "eps", 0.5), [0, 2]),
-        (lambda model: setattr(model.layers[1], "drop", nn.Identity()), [0, 2]),
-        (lambda model: model.layers[1].drop.eval(), [0, 2]),
-        (lambda model: model.layers[1].up.requires_grad_(False), [0, 2]),
-        (lambda model: model.stem.requires_grad_(False), [1, 2]),
-        (lambda model: model.layers.pop(0), [0, 1]),
-    ],
-)
-def test_a_change_takes_effect_at_once(change, replayed):
+def stop_checkpointing(model):
+    model.layers[1].gradient_checkpointing = False
+
+
+def move_away_and_back(model):
+    """As Lightning does between two fits. Other tensors take the memory that was freed."""
+    model.to("cpu", torch.float64)
+    model.squatters = [torch.full(p.shape, torch.nan, device=DEVICE) for p in model.parameters()]
+    model.to(DEVICE, torch.float32)
+
+
+def free_and_refill(model):
+    """As FSDP and offloading do: the storage stays, and its memory moves."""
+    weight = model.layers[1].up.weight
+    values, storage = weight.detach().clone(), weight.untyped_storage()
+    storage.resize_(0)
+    model.squatter = torch.full_like(values, torch.nan)
+    storage.resize_(values.nbytes)
+    weight.data.copy_(values + 1)
+
+
+def transpose_in_memory(model):
+    weight = model.layers[1].up.weight
+    weight.data = weight.data.view(weight.shape[::-1]).T
+
+
+def load_by_assignment(model):
+    model.load_state_dict({k: v + 1 for k, v in model.state_dict().items()}, assign=True)
+
+
+CHANGES = {
+    "weight": replace_weight,
+    "data": replace_data,
+    "moved": move_away_and_back,
+    "refilled": free_and_refill,
+    "strides": transpose_in_memory,
+    "assigned": load_by_assignment,
+    "checkpoint": checkpoint_anew,
+    "no checkpoint": stop_checkpointing,
+    "dropout": lambda model: setattr(model.layers[1].drop, "p", 0.5),
+    "eps": lambda model: setattr(model.layers[1].norm, "eps", 0.5),
+    "child": lambda model: setattr(model.layers[1], "drop", nn.Identity()),
+    "eval": lambda model: model.layers[1].drop.eval(),
+    "frozen": lambda model: model.layers[1].up.requires_grad_(False),
+    "frozen input": lambda model: model.stem.requires_grad_(False),
+    "fewer blocks": lambda model: model.layers.pop(0),
+}
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("change", CHANGES)
+@with_and_without_checkpoints
+def test_a_change_takes_effect_at_once(change, reentrant):
     def script(model, step):
         if step == 3:
-            change(model)
+            CHANGES[change](model)
         return plain_step(model, step)
 
-    found = reasons(assert_same_bits(Tower(), script, steps=6))
-    assert [index for index, reason in enumerate(found) if not reason] == replayed
+    assert_replayed(assert_same_bits(Tower(reentrant=reentrant), script, steps=7))
 
 
-def test_autocast_turned_on_and_off():
+@in_every_mode
+def test_autocast_turned_on_and_off(reentrant):
     def script(model, step):
         with autocast(3 <= step < 6):
             loss = model(inputs())
         return finish(model, loss)
 
-    assert_replayed(assert_same_bits(Tower(), script, steps=9))
+    assert_replayed(assert_same_bits(Tower(reentrant=reentrant), script, steps=9))
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
+@in_every_mode
 def test_accumulation_with_two_forwards_before_each_backward(reentrant):
     def script(model, step):
         (model(inputs()) + model(inputs())).backward()
-        return finish(model, model(inputs(8 + step)) - model(inputs()))
+        return finish(model, model(inputs(8 + step % 2)) - model(inputs()))
 
-    assert_replayed(assert_same_bits(Tower(reentrant=reentrant), script, steps=2))
+    model = assert_same_bits(Tower(reentrant=reentrant), script, steps=4)
+    assert reasons(model) == [str(ReplayReason.PENDING) * (reentrant is None)] * 3
 
 
-def test_two_forwards_that_share_autocasts_cache_are_refused():
-    def script(model, step):
-        with autocast():
-            loss = model(inputs()) - model(inputs())
+def shared_casts(model, loss_of):
+    """A graph casts afresh. So it is exact without autocast's cache, and rounds otherwise with it."""
+
+    def script(model, step, caches=False):
+        with torch.autocast(DEVICE, torch.bfloat16, cache_enabled=caches):
+            loss = loss_of(model)
         return finish(model, loss)
 
-    assert_refused(assert_same_bits(Tower(), script), "SHARED_CAST")
+    results = []
+    for replay in (False, True):
+        patched = normswap.patch(copy.deepcopy(model), replay=replay)
+        for step in range(4):
+            patched.load_state_dict(model.state_dict())
+            torch.manual_seed(step)
+            result = script(patched, step, caches=True)
+        results.append(result)
+    usual, replayed = results
+    assert replayed["loss"].equal(usual["loss"])
+    for name, gradient in usual["gradients"].items():
+        error = (replayed["gradients"][name] - gradient).norm()
+        assert error <= 2 * torch.finfo(torch.bfloat16).eps * gradient.norm(), name
+    return assert_same_bits(model, script)
 
 
-def test_blocks_that_share_a_weight_under_autocast_are_refused():
-    def script(model, step):
-        with autocast():
-            loss = model(inputs())
-        return finish(model, loss)
+def test_two_forwards_that_share_autocasts_cache():
+    assert_replayed(shared_casts(Tower(), lambda model: model(inputs()) + model(inputs())))
 
-    model = Tower()
+
+@with_and_without_checkpoints
+def test_blocks_that_share_a_weight_under_autocast(reentrant):
+    model = Tower(reentrant=reentrant)
     for layer in model.layers:
         layer.up = model.layers[0].up
-    assert_refused(assert_same_bits(model, script), "SHARED_CAST")
+    assert_replayed(shared_casts(model, lambda model: model(inputs())))
 
 
-def test_gradient_hooks_and_partial_and_repeated_backwards():
+@with_and_without_checkpoints
+def test_gradient_hooks_and_partial_and_repeated_backwards(reentrant):
     def script(model, step):
         seen, weight = [], model.layers[1].up.weight
         with weight.register_hook(lambda gradient: seen.append(gradient.clone())):
@@ -126,16 +178,20 @@ def test_gradient_hooks_and_partial_and_repeated_backwards():
             partial = torch.autograd.grad(loss, weight, retain_graph=True)
             return partial, finish(model, loss), seen
 
-    assert_replayed(assert_same_bits(Tower(), script))
+    found = reasons(assert_same_bits(Tower(reentrant=reentrant), script))
+    # Without a checkpoint, a block's backward overwrites the activations of the blocks after it.
+    overwritten = ReplayReason.EAGER_BACKWARD("its activations had been overwritten")
+    assert found == ["", "", str(overwritten) * (reentrant is None)]
 
 
-def test_a_second_derivative():
+@with_and_without_checkpoints
+def test_a_second_derivative(reentrant):
     def script(model, step):
         x = inputs().requires_grad_()
         (slope,) = torch.autograd.grad(model(x), x, create_graph=True)
         return slope.detach(), torch.autograd.grad(slope.square().sum(), x)
 
-    model = Tower()
+    model = Tower(reentrant=reentrant)
     results = []
     for replay in (False, True):
         patched = normswap.patch(copy.deepcopy(model), replay=replay)
@@ -145,7 +201,8 @@ def test_a_second_derivative():
     assert_refused(patched, ReplayReason.EAGER_BACKWARD)
 
 
-def test_a_gradient_of_another_layout_is_recomputed():
+@with_and_without_checkpoints
+def test_a_gradient_of_another_layout_is_recomputed(reentrant):
     class Summing(Tower):
         def forward(self, x):
             x = self.stem(x)
@@ -153,10 +210,11 @@ def test_a_gradient_of_another_layout_is_recomputed():
                 x = layer(x)
             return x.sum()
 
-    assert "another layout" in reasons(assert_same_bits(Summing()))[-1]
+    assert "another layout" in reasons(assert_same_bits(Summing(reentrant=reentrant)))[-1]
 
 
-def test_outputs_and_gradients_lie_outside_the_graphs():
+@with_and_without_checkpoints
+def test_outputs_and_gradients_lie_outside_the_graphs(reentrant):
     kept = []
 
     class Keeping(Tower):
@@ -168,11 +226,12 @@ def test_outputs_and_gradients_lie_outside_the_graphs():
                 x.register_hook(lambda gradient: kept.append((gradient, gradient.clone())))
             return x.square().mean()
 
-    assert_replayed(trained(normswap.patch(Keeping(), replay=True), steps=5))
+    assert_replayed(trained(normswap.patch(Keeping(reentrant=reentrant), replay=True), steps=5))
     assert all(tensor.equal(then) for tensor, then in kept)
 
 
-def test_an_input_that_is_changed_in_place_raises_as_usual():
+@with_and_without_checkpoints
+def test_an_input_that_is_changed_in_place_raises_as_usual(reentrant):
     class Overwriting(Tower):
         def forward(self, x, overwrites=False):
             first = x = self.stem(x)
@@ -181,13 +240,14 @@ def test_an_input_that_is_changed_in_place_raises_as_usual():
             first.mul_(2) if overwrites else None
             return x.square().mean()
 
-    model = trained(normswap.patch(Overwriting(), replay=True))
+    model = trained(normswap.patch(Overwriting(reentrant=reentrant), replay=True))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         model(inputs(), overwrites=True).backward()
     assert_replayed(model)
 
 
-def test_expanded_and_strided_arguments():
+@with_and_without_checkpoints
+def test_expanded_and_strided_arguments(reentrant):
     class Masked(Block):
         def extra(self, h, mask):
             return h * mask
@@ -196,9 +256,10 @@ def test_expanded_and_strided_arguments():
         mask = torch.randn(2, 1, 4 * WIDTH, device=DEVICE)[..., ::2].expand(2, 8, -1)
         return finish(model, model(inputs(), mask=mask))
 
-    assert_replayed(assert_same_bits(Tower(Masked), script))
+    assert_replayed(assert_same_bits(Tower(Masked, reentrant=reentrant), script))
 
 
+@with_and_without_checkpoints
 @pytest.mark.parametrize(
     ("context", "reason"),
     [
@@ -206,17 +267,18 @@ def test_expanded_and_strided_arguments():
         (torch.autograd.graph.save_on_cpu, ReplayReason.NESTED),
     ],
 )
-def test_what_must_see_each_operator_or_saved_tensor_does(context, reason):
+def test_what_must_see_each_operator_or_saved_tensor_does(context, reason, reentrant):
     def script(model, step):
         with context() if step == 3 else contextlib.nullcontext():
             return plain_step(model, step)
 
-    model = assert_same_bits(Tower(), script, steps=4)
-    assert all(reasons(model))
+    model = assert_same_bits(Tower(reentrant=reentrant), script, steps=4)
+    assert_refused(model, reason)
     assert_replayed(trained(model, steps=4))
 
 
-def test_under_ddp(tmp_path):
+@with_and_without_checkpoints
+def test_under_ddp(reentrant, tmp_path):
     store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
     backend = "nccl" if DEVICE == "cuda" else "gloo"
     torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
@@ -227,17 +289,21 @@ def test_under_ddp(tmp_path):
         return plain_step(model, step)
 
     try:
-        assert_replayed(assert_same_bits(Tower(), script, 3, nn.parallel.DistributedDataParallel))
+        model = Tower(reentrant=reentrant)
+        assert_replayed(assert_same_bits(model, script, 3, nn.parallel.DistributedDataParallel))
     finally:
         torch.distributed.destroy_process_group()
 
 
-def test_one_capture_serves_all_siblings(monkeypatch):
-    model, captures = trained(normswap.patch(Tower(depth=6), replay=True)), []
-    original = capture.Pool.capture
-    monkeypatch.setattr(capture.Pool, "capture", lambda *a: captures.append(1) or original(*a))
-    assert_replayed(trained(model, steps=1))
-    assert len(captures) == 2
+@with_and_without_checkpoints
+def test_graphs_are_kept_across_steps_and_shapes(reentrant, monkeypatch):
+    model = trained(normswap.patch(Tower(reentrant=reentrant), replay=True))
+    for length in (6, 6, 4, 4):
+        finish(model, model(inputs(length)))
+    monkeypatch.setattr(capture.Pool, "capture", None)
+    for length in (8, 4, 6, 8):
+        finish(model, model(inputs(length)))
+        assert_replayed(model)
 
 
 def test_the_report_before_the_first_replay():
@@ -250,11 +316,11 @@ def test_the_report_before_the_first_replay():
     ]
     assert rows == [
         ("layers.0", None, ""),
-        ("layers.1", None, "NOT_CHECKPOINTED"),
+        ("layers.1", None, ""),
         ("layers.2", None, "excluded by 'layers.2'"),
     ]
     assert reasons(trained(model, steps=1))[0] == str(ReplayReason.WARMING_UP)
-    assert reasons(trained(model))[0] == "NO_SIBLING"
+    assert reasons(trained(model)) == ["", "", "excluded by 'layers.2'"]
 
 
 def test_another_kind_of_checkpoint_is_left_alone():
@@ -279,12 +345,13 @@ def snapshot(model):
     ]
 
 
-def test_unpatch_and_a_patch_without_replay_leave_nothing():
-    model = Tower()
+@with_and_without_checkpoints
+def test_unpatch_and_a_patch_without_replay_leave_nothing(reentrant):
+    model = Tower(reentrant=reentrant)
     before = snapshot(model)
     assert_replayed(trained(normswap.patch(model, replay=True)))
     assert snapshot(normswap.unpatch(model)) == before
-    normswap.patch(normswap.patch(model, replay=True), unpad=False)
+    normswap.patch(normswap.patch(model, replay=True), replay=False, unpad=False)
     assert not model._forward_pre_hooks and not model._forward_hooks
 
 
@@ -316,36 +383,20 @@ def test_a_copy_starts_afresh_and_replays(duplicate):
     assert results[0].equal(results[1])
 
 
-def test_a_loss_that_is_kept_keeps_no_graph(monkeypatch):
-    model, made = trained(normswap.patch(Tower(), replay=True)), weakref.WeakSet()
-    replay = graphs.Graphs.replay
-    monkeypatch.setattr(graphs.Graphs, "replay", lambda g, *a: made.add(g) or replay(g, *a))
-    gc.disable()
-    try:
+@with_and_without_checkpoints
+def test_a_loss_that_is_kept_keeps_no_graph(reentrant, monkeypatch):
+    model, used = (
+        trained(normswap.patch(Tower(reentrant=reentrant), replay=True)),
+        weakref.WeakSet(),
+    )
+    forward = graphs.Graphs.forward
+    monkeypatch.setattr(graphs.Graphs, "forward", lambda g, *a: used.add(g) or forward(g, *a))
+    with no_collections():
         loss = model(inputs())
-        assert len(made) == 1
+        normswap.unpatch(model)
+        assert len(used) == 3
         loss.backward()
-        assert not made
-    finally:
-        gc.enable()
-
-
-@needs_gpu
-def test_memory_is_level_over_new_shapes_and_unpatch_frees_it():
-    def pooled():
-        segments = torch.cuda.memory_snapshot()
-        return sum(s["total_size"] for s in segments if tuple(s["segment_pool_id"]) != (0, 0))
-
-    gc.collect()
-    torch.cuda.empty_cache()
-    before, model, sizes = pooled(), normswap.patch(Tower(), replay=True), []
-    for length in [16000] * 3 + random.Random(0).sample(range(9000, 16000), 60):
-        model(inputs(length)).backward()
-        sizes.append(pooled())
-    assert_replayed(model)
-    assert before < sizes[-1] <= 1.1 * sizes[30]
-    normswap.unpatch(model)
-    assert pooled() <= before
+        assert not used
 
 
 def test_another_librarys_callback_for_garbage_collections_is_no_effect_of_a_block(monkeypatch):

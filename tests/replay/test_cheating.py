@@ -30,11 +30,14 @@ from tests.replay.support import (
     assert_refused,
     assert_replayed,
     assert_same_bits,
-    autocast,
     finish,
+    in_every_mode,
     inputs,
     plain_step,
     reasons,
+    replays,
+    trained,
+    with_and_without_checkpoints,
 )
 from tests.support import DEVICE, needs_gpu
 
@@ -310,6 +313,7 @@ def everything(model, step, length=None):
     )
 
 
+@with_and_without_checkpoints
 @pytest.mark.parametrize(
     ("block", "reason"),
     [
@@ -325,11 +329,7 @@ def everything(model, step, length=None):
         (LogsInItsBackward, ReplayReason.CHANGES_STATE),
         (LogsLongGradients, ReplayReason.CHANGES_STATE),
         (LogsInTheBackwardOfLongInputs, ReplayReason.CHANGES_STATE),
-        (HidesATensorFromTheCheckpoint, ReplayReason.KEEPS_TENSOR),
         (ReadsAGlobalTensor, ReplayReason.OUTSIDE_TENSOR),
-        (ScalesByLayer, "DIFFERS"),
-        (ScalesLongInputsByLayer, "DIFFERS"),
-        (ScalesByItsDictionary, "DIFFERS"),
         (BranchesOnItsData, ReplayReason.WAITS),
         (DrawsInPython, ReplayReason.HOST_GENERATOR),
         (DrawsInNumpy, ReplayReason.HOST_GENERATOR),
@@ -338,12 +338,29 @@ def everything(model, step, length=None):
         (CountsInASlot, ReplayReason.CHANGES_STATE),
         (CountsOnAFunction, ReplayReason.CHANGES_STATE),
         (SumsItsGradients, ReplayReason.OUTSIDE_TENSOR),
-        (SumsLongInputs, ReplayReason.OUTSIDE_TENSOR),
+        (SumsLongInputs, ReplayReason.WRITES_TENSOR),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_it_behaves_as_without_replay_and_the_report_says_why(block, reason):
-    assert_refused(assert_same_bits(Tower(block), everything, steps=6, prepare=reset), reason)
+def test_it_behaves_as_without_replay_and_the_report_says_why(block, reason, reentrant):
+    model = Tower(block, reentrant=reentrant)
+    assert_refused(assert_same_bits(model, everything, steps=7, prepare=reset), reason)
+
+
+@pytest.mark.sampled(4)
+@in_every_mode
+@pytest.mark.parametrize("block", [ScalesByLayer, ScalesLongInputsByLayer, ScalesByItsDictionary])
+def test_blocks_that_differ_each_replay_their_own_code(block, reentrant):
+    model = Tower(block, reentrant=reentrant)
+    assert_replayed(assert_same_bits(model, everything, steps=6, prepare=reset))
+
+
+@with_and_without_checkpoints
+def test_a_tensor_that_is_kept_on_autograds_context(reentrant):
+    """It only matters to a checkpoint, whose recomputation would not renew it."""
+    model = Tower(HidesATensorFromTheCheckpoint, reentrant=reentrant)
+    found = reasons(assert_same_bits(model, everything, steps=7, prepare=reset))
+    assert found == ["" if reentrant is None else str(ReplayReason.KEEPS_TENSOR)] * 3
 
 
 class LogsWhenRecomputed(Block):
@@ -358,6 +375,9 @@ class SumsLongGradients(Block):
         return Summed.apply(h) if h.shape[1] > 10 else h
 
 
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("first", [8, 12])
+@with_and_without_checkpoints
 @pytest.mark.parametrize(
     "block",
     [
@@ -368,31 +388,36 @@ class SumsLongGradients(Block):
         SumsLongGradients,
     ],
 )
-@pytest.mark.parametrize("first", [8, 12])
-def test_an_effect_that_comes_after_several_harmless_shapes(block, first):
+def test_an_effect_that_comes_after_several_harmless_shapes(block, reentrant, first):
     """If the first batches are long, the forward's code is known, and only the backward's new."""
+    lengths = [first, first, 7, 7, 9, 9, 12, 12, 12, 12]
 
     def script(model, step):
-        return everything(model, step, [first, first, 7, 8, 9, 10, 12][step])
+        return everything(model, step, lengths[step])
 
-    assert reasons(assert_same_bits(Tower(block), script, steps=7, prepare=reset))[0]
+    model = assert_same_bits(Tower(block, reentrant=reentrant), script, len(lengths), reset)
+    is_harmless = block is LogsWhenRecomputed and reentrant is None
+    assert [not reason for reason in reasons(model)] == [is_harmless] * 3
 
 
-def test_a_backward_that_first_runs_when_an_argument_is_unfrozen():
+@with_and_without_checkpoints
+def test_a_backward_that_first_runs_when_an_argument_is_unfrozen(reentrant):
     class Reads(Block):
         def extra(self, h, memory):
             return h + Logging.apply(memory)
 
     def script(model, step):
-        memory = torch.ones(2 * WIDTH, device=DEVICE, requires_grad=step > 4)
-        result = finish(model, model(inputs(4 + step), memory=memory))
+        memory = torch.ones(2 * WIDTH, device=DEVICE, requires_grad=step > 3)
+        result = finish(model, model(inputs(), memory=memory))
         return result, list(LOG)
 
-    assert_same_bits(Tower(Reads), script, steps=7, prepare=reset)
+    model = assert_same_bits(Tower(Reads, reentrant=reentrant), script, steps=8, prepare=reset)
+    assert_refused(model, ReplayReason.CHANGES_STATE)
 
 
+@with_and_without_checkpoints
 @pytest.mark.parametrize("is_trained", [False, True])
-def test_an_undeclared_write_that_a_second_one_undoes(is_trained):
+def test_an_undeclared_write_that_a_second_one_undoes(is_trained, reentrant):
     class Toggles(Block):
         def __init__(self, index):
             super().__init__(index)
@@ -406,12 +431,21 @@ def test_an_undeclared_write_that_a_second_one_undoes(is_trained):
     def script(model, step):
         return model(inputs()).detach(), [layer.sign.clone() for layer in model.layers]
 
-    model = Tower(Toggles).requires_grad_(is_trained)
+    model = Tower(Toggles, reentrant=reentrant).requires_grad_(is_trained)
     assert_refused(assert_same_bits(model, script), ReplayReason.WRITES_TENSOR)
 
 
+def mixed_step(model, step, mixed=True):
+    """A graph casts afresh. With autocast's cache, two uses of a cast would add up in bf16."""
+    with torch.autocast(DEVICE, torch.bfloat16, mixed, cache_enabled=False):
+        loss = model(inputs())
+    return finish(model, loss)
+
+
+@pytest.mark.sampled(4)
+@in_every_mode
 @pytest.mark.parametrize("order", [[0, 1, 2] * 2, [0, 1, 2] * 3, [0, 1, 2, 0, 1]])
-def test_layers_that_run_several_times_under_autocast(order):
+def test_layers_that_run_several_times_under_autocast(order, reentrant):
     class Looped(Tower):
         def forward(self, x):
             x = self.stem(x).float()
@@ -419,28 +453,19 @@ def test_layers_that_run_several_times_under_autocast(order):
                 x = self.layers[index](x)
             return x.square().mean()
 
-    def script(model, step):
-        with autocast():
-            loss = model(inputs())
-        return finish(model, loss)
-
-    assert reasons(assert_same_bits(Looped(), script))[:2] == ["SHARED_CAST"] * 2
+    assert_replayed(assert_same_bits(Looped(reentrant=reentrant), mixed_step, steps=6))
 
 
-def test_a_weight_that_is_shared_with_a_refused_block():
+@with_and_without_checkpoints
+def test_a_weight_that_is_shared_with_a_refused_block(reentrant):
     def tie(model):
         for layer, other in zip(model.layers[:2], model.layers[2:], strict=True):
             other.up.weight = layer.up.weight
             other.down.register_forward_hook(lambda *_: None)
         return model
 
-    def script(model, step):
-        with autocast():
-            loss = model(inputs())
-        return finish(model, loss)
-
-    model = assert_same_bits(Tower(depth=4), script, prepare=tie)
-    assert reasons(model)[:2] == ["SHARED_CAST"] * 2
+    model = assert_same_bits(Tower(depth=4, reentrant=reentrant), mixed_step, prepare=tie)
+    assert reasons(model) == ["", ""] + [str(ReplayReason.HOOKED("`down`"))] * 2
 
 
 def test_a_block_that_logs_long_inputs_only_in_a_reentrant_checkpoints_first_run():
@@ -450,14 +475,16 @@ def test_a_block_that_logs_long_inputs_only_in_a_reentrant_checkpoints_first_run
                 log(h)
             return h
 
-    model = assert_same_bits(Tower(LogsOnce, reentrant=True), everything, steps=6, prepare=reset)
+    model = assert_same_bits(Tower(LogsOnce, reentrant=True), everything, steps=7, prepare=reset)
     assert_refused(model, ReplayReason.CHANGES_STATE)
 
 
+@pytest.mark.sampled(2)
+@with_and_without_checkpoints
 @pytest.mark.parametrize(
     "container", [list, set, dict, collections.deque, collections.OrderedDict, collections.Counter]
 )
-def test_what_a_trial_puts_into_an_empty_container_is_taken_out(container):
+def test_what_a_trial_puts_into_an_empty_container_is_taken_out(container, reentrant):
     class Collects(Block):
         def __init__(self, index):
             super().__init__(index)
@@ -472,25 +499,30 @@ def test_what_a_trial_puts_into_an_empty_container_is_taken_out(container):
     def script(model, step):
         return everything(model, step), [len(layer.seen) for layer in model.layers]
 
-    model = assert_same_bits(Tower(Collects), script, steps=5, prepare=reset)
+    model = assert_same_bits(Tower(Collects, reentrant=reentrant), script, steps=5, prepare=reset)
     assert_refused(model, ReplayReason.CHANGES_STATE)
 
 
-def test_a_block_that_counts_in_a_thread_local():
+@with_and_without_checkpoints
+def test_a_block_that_counts_in_a_thread_local(reentrant):
     # On a GPU the block would run again in autograd's thread, which has no such counter.
     with torch.autograd.set_multithreading_enabled(False):
-        model = assert_same_bits(Tower(CountsInAThread), everything, steps=6, prepare=reset)
+        model = assert_same_bits(
+            Tower(CountsInAThread, reentrant=reentrant), everything, steps=7, prepare=reset
+        )
     assert_refused(model, ReplayReason.CHANGES_STATE)
 
 
-def test_a_block_that_prints_goes_on_printing(capsys):
+@with_and_without_checkpoints
+def test_a_block_that_prints_goes_on_printing(reentrant, capsys):
     def script(model, step):
         return plain_step(model, step), capsys.readouterr().out.count("called")
 
-    assert_refused(assert_same_bits(Tower(Prints), script), ReplayReason.CALLS)
+    assert_refused(assert_same_bits(Tower(Prints, reentrant=reentrant), script), ReplayReason.CALLS)
 
 
-def test_a_function_of_pytorchs_that_is_replaced_later(monkeypatch):
+@with_and_without_checkpoints
+def test_a_function_of_pytorchs_that_is_replaced_later(reentrant, monkeypatch):
     def logging(x, *args, linear=nn.functional.linear):
         LOG.append(x.shape[-1])
         return linear(x, *args)
@@ -501,7 +533,7 @@ def test_a_function_of_pytorchs_that_is_replaced_later(monkeypatch):
                 replaced.setattr(nn.functional, "linear", logging)
             return plain_step(model, step), len(LOG)
 
-    assert_same_bits(Tower(), script, steps=7, prepare=reset)
+    assert_same_bits(Tower(reentrant=reentrant), script, steps=7, prepare=reset)
 
 
 def test_what_another_thread_draws_is_not_taken_back(monkeypatch):
@@ -537,9 +569,8 @@ def test_a_signal_is_not_lost(owner, name, monkeypatch):
         SETTINGS.scale = 0
         raise TimeoutError
 
-    model = normswap.patch(Tower(Ordinary), replay=True)
-    for step in range(3):
-        plain_step(model, step)
+    # The next call captures.
+    model = trained(normswap.patch(Tower(Ordinary), replay=True), steps=2)
     before = signal.signal(signal.SIGUSR1, stop)
     send = then(lambda: signal.raise_signal(signal.SIGUSR1), getattr(owner, name))
     monkeypatch.setattr(owner, name, send)
@@ -551,10 +582,9 @@ def test_a_signal_is_not_lost(owner, name, monkeypatch):
     assert SETTINGS.scale == 0
 
 
-def test_a_deleted_model_is_freed_without_a_collection():
-    model = normswap.patch(Tower(), replay=True)
-    for step in range(4):
-        plain_step(model, step)
+@with_and_without_checkpoints
+def test_a_deleted_model_is_freed_without_a_collection(reentrant):
+    model = trained(normswap.patch(Tower(reentrant=reentrant), replay=True), steps=4)
     gc.collect()
     weight = weakref.ref(model.layers[0].up.weight)
     with no_collections():
@@ -562,25 +592,30 @@ def test_a_deleted_model_is_freed_without_a_collection():
         assert weight() is None
 
 
-def test_a_global_takes_effect_at_once():
+@with_and_without_checkpoints
+def test_a_global_takes_effect_at_once(reentrant):
     def script(model, step):
         SETTINGS.scale = 1.0 if step < 4 else 0.5
         return plain_step(model, step)
 
-    assert_replayed(assert_same_bits(Tower(Ordinary), script, steps=7, prepare=reset))
+    assert_replayed(
+        assert_same_bits(Tower(Ordinary, reentrant=reentrant), script, steps=7, prepare=reset)
+    )
 
 
-def test_a_global_that_singles_one_block_out():
+@with_and_without_checkpoints
+def test_a_global_that_singles_one_block_out(reentrant):
     def script(model, step):
         if step == 3:
             SETTINGS.table[model.layers[2]] = 3
         return plain_step(model, step)
 
-    model = assert_same_bits(Tower(Ordinary), script, steps=5, prepare=reset)
-    assert reasons(model) == ["", "", str(ReplayReason.REPLAY_DIFFERS)]
+    model = assert_same_bits(Tower(Ordinary, reentrant=reentrant), script, steps=5, prepare=reset)
+    assert_replayed(model)
 
 
-def test_a_global_that_the_model_sets_for_each_block():
+@with_and_without_checkpoints
+def test_a_global_that_the_model_sets_for_each_block(reentrant):
     class ScalesLongInputs(Block):
         def extra(self, h):
             return h * SETTINGS.scale if h.shape[1] > 10 else h
@@ -593,14 +628,17 @@ def test_a_global_that_the_model_sets_for_each_block():
             return x.square().mean()
 
     def script(model, step):
-        return model(inputs(8 if step < 4 else 12)).detach()
+        return finish(model, model(inputs(8 if step < 4 else 12)))
 
-    model = assert_same_bits(Stepping(ScalesLongInputs), script, steps=6, prepare=reset)
-    assert_refused(model, "NO_SIBLING")
+    model = Stepping(ScalesLongInputs, reentrant=reentrant)
+    found = reasons(assert_same_bits(model, script, steps=7, prepare=reset))
+    # Each recomputation reads the last block's value.
+    assert [not reason for reason in found] == [reentrant is None] * 2 + [True]
 
 
+@with_and_without_checkpoints
 @pytest.mark.parametrize("where", ["child", "block", "backward", "global"])
-def test_a_hook_added_on_the_tenth_step(where):
+def test_a_hook_added_on_the_tenth_step(where, reentrant):
     def hook(module, args, output):
         LOG.append(1)
         return tuple(g * 2 for g in args) if where == "backward" else output * 2
@@ -618,17 +656,15 @@ def test_a_hook_added_on_the_tenth_step(where):
         }[where]
         with register(hook):
             result = plain_step(model, step), len(LOG)
-            assert not replays(model) or "has a hook" in reasons(model)[1]
+            # A hook on the block itself may run around the replay.
+            assert where == "block" or not replays(model) or "has a hook" in reasons(model)[1]
         return result
 
-    assert_replayed(assert_same_bits(Tower(), script, steps=14, prepare=reset))
+    assert_replayed(assert_same_bits(Tower(reentrant=reentrant), script, steps=14, prepare=reset))
 
 
-def replays(model):
-    return "normswap.replay" in model._forward_pre_hooks
-
-
-def test_tensors_that_are_neither_parameters_nor_buffers_get_slots():
+@with_and_without_checkpoints
+def test_tensors_that_are_neither_parameters_nor_buffers(reentrant):
     class Scaled(Block):
         def __init__(self, index):
             super().__init__(index)
@@ -637,10 +673,11 @@ def test_tensors_that_are_neither_parameters_nor_buffers_get_slots():
         def extra(self, h):
             return h * self.scale
 
-    assert_replayed(assert_same_bits(Tower(Scaled)))
+    assert_replayed(assert_same_bits(Tower(Scaled, reentrant=reentrant)))
 
 
-def test_tensors_inside_another_object_are_refused():
+@with_and_without_checkpoints
+def test_tensors_inside_another_object(reentrant):
     class Quantised(Block):
         def __init__(self, index):
             super().__init__(index)
@@ -649,10 +686,19 @@ def test_tensors_inside_another_object_are_refused():
         def extra(self, h):
             return h * self.state.scale
 
-    assert_refused(assert_same_bits(Tower(Quantised)), ReplayReason.OUTSIDE_TENSOR)
+    def script(model, step):
+        state = model.layers[1].state
+        if step == 3:
+            state.scale.mul_(2)
+        if step == 4:
+            state.scale = state.scale + 1
+        return plain_step(model, step)
+
+    assert_replayed(assert_same_bits(Tower(Quantised, reentrant=reentrant), script, steps=7))
 
 
-def test_keys_that_one_layer_leaves_for_the_next():
+@with_and_without_checkpoints
+def test_keys_that_one_layer_leaves_for_the_next(reentrant):
     class Sharing(Block):
         def extra(self, h, shared):
             before, shared["keys"] = shared.get("keys", 0), h.detach()
@@ -661,25 +707,26 @@ def test_keys_that_one_layer_leaves_for_the_next():
     def script(model, step):
         return finish(model, model(inputs(), shared={}))
 
-    assert_refused(assert_same_bits(Tower(Sharing), script), ArgumentReason.CHANGED)
+    assert_refused(
+        assert_same_bits(Tower(Sharing, reentrant=reentrant), script), ArgumentReason.CHANGED
+    )
 
 
-@pytest.mark.parametrize(("mixed", "reentrant"), [(False, False), (True, False), (True, True)])
+@in_every_mode
+@pytest.mark.parametrize("mixed", [False, True])
 def test_a_weight_that_is_used_twice(mixed, reentrant):
     class Twice(Block):
         def extra(self, h):
             return self.up(self.down(h))
 
     def script(model, step):
-        with autocast(mixed):
-            loss = model(inputs())
-        return finish(model, loss)
+        return mixed_step(model, step, mixed)
 
-    model = assert_same_bits(Tower(Twice, reentrant=reentrant), script)
-    assert reasons(model) == ["SHARED_CAST" * mixed] * 3
+    assert_replayed(assert_same_bits(Tower(Twice, reentrant=reentrant), script))
 
 
-def test_an_error_in_the_block_is_raised_as_usual():
+@with_and_without_checkpoints
+def test_an_error_in_the_block_is_raised_as_usual(reentrant):
     class Failing(Block):
         def extra(self, h):
             if h.shape[1] > 10:
@@ -687,42 +734,45 @@ def test_an_error_in_the_block_is_raised_as_usual():
             return h
 
     def script(model, step):
-        if step == 3:
+        if step in (3, 4):
             with pytest.raises(KeyError, match="too long"):
                 model(inputs(12))
         return plain_step(model, step)
 
-    assert_replayed(assert_same_bits(Tower(Failing), script, steps=7))
+    assert_replayed(assert_same_bits(Tower(Failing, reentrant=reentrant), script, steps=8))
 
 
 @needs_gpu
-def test_a_capture_that_cuda_gives_up_leaves_all_usable():
+@with_and_without_checkpoints
+def test_a_capture_that_cuda_gives_up_leaves_all_usable(reentrant):
     class Waits(Block):
         def extra(self, h):
-            if h.shape[1] > 10:
+            if h.shape[1] > 10 and is_capturing():
                 torch.cuda.current_stream().synchronize()
             return h
 
     def script(model, step):
-        result = finish(model, model(inputs(12 if step == 3 else 8)))
-        if step == 3 and replays(model):
+        result = finish(model, model(inputs(12 if step in (3, 4) else 8)))
+        if step == 4 and replays(model):
             assert_refused(model, ReplayReason.CAPTURE_FAILED)
         torch.cuda.empty_cache()
         return result
 
-    assert_replayed(assert_same_bits(Tower(Waits), script, steps=7))
+    assert_replayed(assert_same_bits(Tower(Waits, reentrant=reentrant), script, steps=8))
 
 
 @needs_gpu
-def test_a_number_that_is_drawn_on_the_cpu():
+@with_and_without_checkpoints
+def test_a_number_that_is_drawn_on_the_cpu(reentrant):
     class Draws(Block):
         def extra(self, h):
             return h * torch.rand(())
 
-    assert_refused(assert_same_bits(Tower(Draws)), ReplayReason.HOST_GENERATOR)
+    assert_refused(assert_same_bits(Tower(Draws, reentrant=reentrant)), ReplayReason.HOST_GENERATOR)
 
 
-def test_a_capture_that_raises_loses_nothing():
+@with_and_without_checkpoints
+def test_a_capture_that_raises_loses_nothing(reentrant):
     class Uncapturable(Block):
         def extra(self, h):
             if h.shape[1] > 10 and is_capturing():
@@ -730,13 +780,13 @@ def test_a_capture_that_raises_loses_nothing():
             return h
 
     def script(model, step):
-        result = finish(model, model(inputs(12 if step == 3 else 8)))
-        if step == 3 and replays(model):
+        result = finish(model, model(inputs(12 if step in (3, 4) else 8)))
+        if step == 4 and replays(model):
             failed = ReplayReason.CAPTURE_FAILED("RuntimeError", "not in a capture")
             assert reasons(model) == [str(failed)] * 3
         return result
 
-    assert_replayed(assert_same_bits(Tower(Uncapturable), script, steps=6))
+    assert_replayed(assert_same_bits(Tower(Uncapturable, reentrant=reentrant), script, steps=8))
 
 
 def is_capturing():
@@ -754,7 +804,4 @@ def test_watching_runs_none_of_the_users_code():
     factory = Factory(name=1)
     for layer in model.layers:
         layer.factory = factory
-    normswap.patch(model, replay=True)
-    for step in range(3):
-        plain_step(model, step)
-    assert_replayed(model)
+    assert_replayed(trained(normswap.patch(model, replay=True)))

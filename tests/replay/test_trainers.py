@@ -13,17 +13,21 @@ import normswap
 from normswap import patcher
 from normswap.cli import _parser, bench, replaying, run
 from normswap.cli.errors import UsageError
+from normswap.replay.graphs import Graphs
 from normswap.replay.reasons import ReplayReason
 from tests import models
 from tests.folders import offline, save_model  # noqa: F401
 from tests.recipes import runs
 from tests.replay.support import (
+    Block,
     Tower,
-    assert_refused,
     assert_replayed,
     assert_same_bits,
     checkpointed,
     finish,
+    plain_step,
+    reasons,
+    with_and_without_checkpoints,
 )
 from tests.support import DEVICE, needs_gpu
 
@@ -52,18 +56,24 @@ def train(model, folder, replay, **options):
     return model
 
 
+class Waits(Block):
+    def extra(self, h):
+        return h * h.max().item()
+
+
 def replay_warnings(caught):
     return [str(w.message) for w in caught if "no block was replayed" in str(w.message)]
 
 
 @pytest.mark.exhaustive
-def test_the_trainer_ends_at_the_same_weights(tmp_path, monkeypatch):
+@pytest.mark.parametrize("checkpoints", [True, False])
+def test_the_trainer_ends_at_the_same_weights(checkpoints, tmp_path, monkeypatch):
     monkeypatch.setattr(patcher, "GPU", DEVICE)
     model = models.build("qwen3", attention_dropout=0.1)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         usual, replayed = [
-            train(copy.deepcopy(model), tmp_path, replay, gradient_checkpointing=True)
+            train(copy.deepcopy(model), tmp_path, replay, gradient_checkpointing=checkpoints)
             for replay in (False, True)
         ]
     assert_replayed(replayed)
@@ -72,7 +82,7 @@ def test_the_trainer_ends_at_the_same_weights(tmp_path, monkeypatch):
 
 
 @pytest.mark.exhaustive
-def test_the_chat_recipe_has_the_same_losses(tmp_path, monkeypatch, capsys):
+def test_the_chat_recipe_has_the_same_losses(tmp_path, monkeypatch):
     """Its batches are short enough for attention's backward to repeat its bits."""
     pytest.importorskip("trl")
     from recipes import finetune_chat
@@ -80,15 +90,19 @@ def test_the_chat_recipe_has_the_same_losses(tmp_path, monkeypatch, capsys):
     if DEVICE == "cpu":
         # Its weights lie where the checkpoint's file has them.
         monkeypatch.setattr("normswap.replay.tensors._ALIGNMENT", 1)
-    draw, steps = random.Random(0), 200 if DEVICE == "cuda" else 6
+    replays, forward = [], Graphs.forward
+    monkeypatch.setattr(Graphs, "forward", lambda *a: replays.append(1) or forward(*a))
+    draw, steps = random.Random(0), 200 if DEVICE == "cuda" else 12
     numbers = [str(draw.getrandbits(draw.randint(8, 80))) for _ in range(200)]
     rows = [{"instruction": number, "output": number[::-1]} for number in numbers]
     arguments = ["--model", save_model(tmp_path / "model", num_hidden_layers=3), "--checkpointing"]
     arguments += ["--data", runs.write_lines(tmp_path / "rows.jsonl", rows), "--steps", steps]
-    replayed = runs.run(finetune_chat, *arguments, output=tmp_path / "replayed")
-    assert "replay: 3 taken, 0 left" in capsys.readouterr().out
-    monkeypatch.setattr(normswap, "NormSwap", lambda replay, cls=normswap.NormSwap: cls())
-    usual = runs.run(finetune_chat, *arguments, output=tmp_path / "usual")
+    callback, outcomes = normswap.NormSwap, []
+    for replay in (True, False):
+        monkeypatch.setattr(normswap, "NormSwap", lambda on=replay, **_: callback(replay=on))
+        outcomes.append(runs.run(finetune_chat, *arguments, output=tmp_path / str(replay)))
+    replayed, usual = outcomes
+    assert len(replays) >= (steps if DEVICE == "cuda" else 3)
     assert len(usual["losses"]) == steps
     assert replayed["losses"] == usual["losses"]
     assert replayed["validation_loss_after"] == usual["validation_loss_after"]
@@ -97,8 +111,7 @@ def test_the_chat_recipe_has_the_same_losses(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: Tower(depth=1), "NO_SIBLING"),
-        (lambda: models.build("llama"), "NOT_CHECKPOINTED"),
+        (lambda: Tower(Waits), "it waits for the GPU"),
         (lambda: torch.nn.LayerNorm(8), ReplayReason.NO_BLOCKS),
     ],
 )
@@ -159,28 +172,35 @@ def test_beside_ligers_kernels():
 
 
 @pytest.mark.exhaustive
-def test_quantised_weights_are_refused():
+@with_and_without_checkpoints
+def test_quantised_weights(reentrant):
     bitsandbytes = pytest.importorskip("bitsandbytes")
-    model = Tower()
+    model = Tower(reentrant=reentrant)
     for layer in model.layers:
         layer.down = bitsandbytes.nn.Linear4bit(64, 32, quant_type="nf4").to(DEVICE)
-    assert_refused(assert_same_bits(model), ReplayReason.TENSOR_KIND)
+    assert_replayed(assert_same_bits(model))
 
 
 @pytest.mark.exhaustive
-def test_blocks_that_fsdp2_shards_are_refused(tmp_path):
+@with_and_without_checkpoints
+def test_blocks_that_fsdp2_shards_keep_their_bits(reentrant, tmp_path):
     from torch.distributed.fsdp import fully_shard
+
+    def shard(model):
+        for module in (*model.layers, model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    def script(model, step):
+        result = plain_step(model, step)
+        return result | {"gradients": {k: g.to_local() for k, g in result["gradients"].items()}}
 
     store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
     backend = "nccl" if DEVICE == "cuda" else "gloo"
     torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
     try:
-        model = normswap.patch(Tower(), replay=True)
         mesh = torch.distributed.init_device_mesh(DEVICE, (1,))
-        for module in (*model.layers, model):
-            fully_shard(module, mesh=mesh)
-        for _ in range(4):
-            model(torch.randn(2, 8, 32, device=DEVICE)).backward()
-        assert_refused(model, ReplayReason.HOOKED)
+        model = assert_same_bits(Tower(reentrant=reentrant), script, steps=12, prepare=shard)
+        assert not any("failed" in reason for reason in reasons(model))
     finally:
         torch.distributed.destroy_process_group()

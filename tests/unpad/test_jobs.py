@@ -426,15 +426,17 @@ def test_nothing_but_reading_the_mask_waits_for_the_gpu(recwarn):
     [
         (193e6, 4096, (1000, 300, 400, 500, 200, 700, 350, 420), True),
         (193e6, 4096, (1000, 990, 995, 1000), False),
-        (50e6, 2048, (1024, 200, 100, 300), False),
-        (7e6, 768, (256, *[60] * 31), False),
+        (50e6, 2048, (1024, 200, 100, 300), True),
+        (50e6, 2048, (1024, 1020), True),
+        (7e6, 768, (256, *[60] * 31), True),
+        (7e6, 768, (512, *[500] * 255), False),
     ],
 )
-def test_it_pays_for_large_blocks_with_much_padding(weights, width, lengths, pays, monkeypatch):
+def test_it_pays_with_much_padding_or_a_gpu_that_waits(weights, width, lengths, pays, monkeypatch):
     monkeypatch.setattr(gain, "flops_per_second", lambda *_: 660e12)
     kept = text(lengths)["attention_mask"].bool()
     sequences, x = masks.read(kept, ~kept), torch.empty(*kept.shape, width, device="meta")
-    assert pays == (gain.keeps_gpu_busy(weights, x) and gain.saves_enough(weights, x, sequences))
+    assert pays == gain.pays(weights, x, sequences)
 
 
 @pytest.mark.parametrize("checkpoints", [False, True])
@@ -447,9 +449,10 @@ def test_the_default_takes_the_batches_that_pay(checkpoints, monkeypatch):
     ours = train_beside(stock, [text((200, 9, 9))] * 2, unpad=None, kernel="auto")
     assert_unpadded(ours)
     for lengths, reason in [
-        ((19, 5), UnpadReason.TOO_SMALL),
+        ((19, 5), ""),
         ((200, 199), UnpadReason.NO_GAIN),
-        ((400,), UnpadReason.NO_PADDING),
+        ((400,), UnpadReason.NO_GAIN),
+        ((200, 200), UnpadReason.NO_PADDING),
         ((150, 9, 30), ""),
     ]:
         assert_same_step(ours, stock, text(lengths))
@@ -458,9 +461,9 @@ def test_the_default_takes_the_batches_that_pay(checkpoints, monkeypatch):
 
 
 @needs_gpu
-def test_a_tiny_model_is_too_small_for_a_real_card():
+def test_a_tiny_model_leaves_a_real_card_waiting_and_is_unpadded():
     ours = train_beside(language_model(), [text()] * 2, unpad=None, kernel="auto")
-    assert_padded(ours, UnpadReason.TOO_SMALL)
+    assert_unpadded(ours)
 
 
 def test_a_mask_that_was_made_in_inference_mode():
@@ -483,9 +486,9 @@ def test_a_bad_option():
         normswap.patch(language_model(), unpad="auto")
 
 
-def test_it_leaves_the_blocks_to_replay():
-    ours = train_beside(checkpointed(language_model()), [text()] * 2, replay=True)
-    assert_padded(ours, UnpadReason.REPLAYED)
+@pytest.mark.parametrize("replay", [False, True])
+def test_it_does_not_depend_on_replay(replay):
+    assert_unpadded(train_beside(checkpointed(language_model()), [text()] * 2, replay=replay))
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
