@@ -17,7 +17,6 @@ from torch.utils.checkpoint import checkpoint
 from normswap.blocks.arguments import (
     ArgumentReason,
     Skeleton,
-    Withheld,
     bucket_among,
     flatten,
     unflatten,
@@ -25,6 +24,7 @@ from normswap.blocks.arguments import (
 from normswap.integrations import output_capturing
 from normswap.reasons import Unsupported
 from normswap.replay import flags
+from normswap.replay.deferred import Deferred
 from normswap.replay.guards import Guards
 from normswap.replay.reasons import ReplayReason
 from normswap.replay.tensors import layouts
@@ -80,8 +80,8 @@ class BlockCall:
         result, collected, cached = unflatten(skeleton, [*self.tensors, *outputs], self.objects)
         for name, values in collected.items():
             output_capturing.collected()[name] += values
-        for position, layer, keys, values in cached:
-            self.objects[position].update(keys, values, layer)  # type: ignore[attr-defined]
+        for position, method, arguments in cached:
+            getattr(self.objects[position], method)(*arguments)
         return result
 
 
@@ -137,7 +137,7 @@ class Run:
 
     def forward(self, preserves_rng: bool = True) -> list[Tensor]:
         call, given = self.call, self.leaves[: len(self.call.tensors)]
-        withheld = [Withheld(value) for value in call.objects]
+        withheld = [Deferred(value) for value in call.objects]
         args, kwargs = unflatten(call.skeleton, given, withheld)
         function = functools.partial(call.function, **kwargs)
         if call.checkpointing is Checkpointing.REENTRANT and call.caches_casts:
@@ -157,14 +157,15 @@ class Run:
                 raise
         if flatten((args, kwargs), list(given), []) != before:
             raise Unsupported(ArgumentReason.CHANGED)
-        cached = [(i, *update) for i, each in enumerate(withheld) for update in each.take_updates()]
+        cached = [(i, *update) for i, each in enumerate(withheld) for update in each.take_calls()]
         found, objects = list(given), list[object](withheld)
         flatten((result, collected), found, objects)
         returned = len(found)
         self.skeleton = flatten((result, collected, cached), found, objects)
         if len(objects) > len(withheld):
             raise Unsupported(ArgumentReason.RETURNS_OBJECT(type(objects[-1]).__name__))
-        self.outputs, self.caches = found[len(given) :], [update[:2] for update in cached]
+        self.outputs = found[len(given) :]
+        self.caches = [(i, passed[2]) for i, method, passed in cached if method == "update"]
         self.is_cached = [i >= returned for i in range(len(given), len(found))]
         return self.outputs
 

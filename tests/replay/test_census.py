@@ -65,6 +65,8 @@ def census(model, batch, is_mixed=False):
 @pytest.mark.parametrize("kind", REPLAYED + MIXTURES + OTHERS)
 def test_a_popular_type(kind, is_checkpointed):
     model, batch = small_model(kind)
+    # A recurrent layer reads its cache, which only checkpointing turns off.
+    batch |= {"use_cache": False} if kind == "qwen3_5_text" else {}
     found = census(checkpointed(model) if is_checkpointed else model, batch)
     assert set(found) == {""} or kind not in REPLAYED, found
 

@@ -1,0 +1,40 @@
+"""What a block stores in an argument becomes an output, and is stored after each replay."""
+
+from __future__ import annotations
+
+from collections.abc import MutableMapping
+from typing import Any
+
+from torch import Tensor
+
+from normswap.blocks.arguments import Withheld
+
+
+class Deferred(Withheld):
+    """Stands in for an empty cache, or for a mapping that later blocks may read."""
+
+    _items: list[tuple[object, object]]
+
+    def __init__(self, value: object) -> None:
+        super().__init__(value)
+        vars(self)["_items"] = []
+
+    def __setitem__(self, key: object, value: object) -> None:  # type: ignore[override]
+        if not issubclass(self.__class__, MutableMapping):
+            self._refuse()
+        if self._updates is not None:
+            self._items.append((key, value))
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
+        # Attention's bits depend on the layout, and a real cache returns contiguous tensors.
+        if type(self.original) is not Withheld:
+            keys, values = keys.contiguous(), values.contiguous()
+        is_shared = keys.untyped_storage() is values.untyped_storage()
+        super().update(keys.clone() if is_shared else keys, values, *args, **kwargs)
+        return keys, values
+
+    def take_calls(self) -> list[tuple[str, tuple[Any, ...]]]:
+        """The methods to call on the argument itself, each with its arguments."""
+        items, vars(self)["_items"] = self._items, []
+        updates = [("update", (keys, values, layer)) for layer, keys, values in self.take_updates()]
+        return [*updates, *[("__setitem__", item) for item in items]]
