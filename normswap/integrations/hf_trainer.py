@@ -10,8 +10,9 @@ from typing import Any
 
 from torch import nn
 
-from normswap.integrations import trl
+from normswap.integrations import hf_walks, trl
 from normswap.integrations.arguments import first_instance, ignore
+from normswap.spec import Kernel
 
 _EVENTS = "transformers.trainer_callback"
 
@@ -23,6 +24,7 @@ class Hooks:
     They take any arguments, because a loop on Fabric may call hooks of the same names.
     """
 
+    options: Any
     _patch: Callable[..., None]
     _patch_once: Callable[..., None]
     _pair: Callable[..., None]
@@ -35,15 +37,22 @@ class Hooks:
         if state is None or not isinstance(model, nn.Module):
             return
         self._patch(model, state.is_world_process_zero)
-        trainer = calling_trainer()
-        if trainer is not None and trainer.state is state:
+        if (trainer := _trainer_of(state)) is not None:
             for reference in trl.reference_models(trainer):
                 self._patch(reference, state.is_world_process_zero)
                 self._pair(model, reference)
             trl.call_before_references_run(trainer, _prepare)
 
-    # `train` calls `model_init` again, and the user may have added layers since.
-    on_train_begin = on_init_end
+    def on_train_begin(self, /, *args: object, **kwargs: object) -> None:
+        """`train` calls `model_init` again, and the user may have added layers since."""
+        Hooks.on_init_end(self, *args, **kwargs)
+        is_on = self.options.fuse and self.options.kernel is not Kernel.PYTORCH
+        if is_on and (trainer := _trainer_of(*args, *kwargs.values())):
+            hf_walks.install(trainer)
+
+    def on_train_end(self, /, *args: object, **kwargs: object) -> None:
+        if trainer := _trainer_of(*args, *kwargs.values()):
+            hf_walks.remove(trainer)
 
     def on_step_end(self, /, *args: object, **kwargs: object) -> None:
         values = (*args, *kwargs.values())
@@ -61,6 +70,12 @@ class Hooks:
 
 def _state_in(*values: object) -> Any:
     return first_instance(values, "TrainerState", _EVENTS)
+
+
+def _trainer_of(*values: object) -> Any:
+    """The calling trainer, if its state is among an event's arguments."""
+    trainer, state = calling_trainer(), _state_in(*values)
+    return trainer if state is not None and getattr(trainer, "state", None) is state else None
 
 
 def calling_trainer() -> Any:
