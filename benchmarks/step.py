@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
-import gc
 import re
 import statistics
 from collections import Counter
@@ -41,15 +40,6 @@ class Step:
         ]
         self.pool_bytes = 0
 
-    def warm_up(self) -> None:
-        """Replay captures a block in its third pass."""
-        gc.collect()
-        torch.cuda.empty_cache()
-        before = timing.with_pools(0)
-        for _ in range(3):
-            self()
-        self.pool_bytes = timing.with_pools(0) - before
-
     def forward(self) -> torch.Tensor:
         is_mixed = self.row.precision != "bf16-true"
         with self.row.attention(), torch.autocast("cuda", torch.bfloat16, is_mixed):
@@ -76,8 +66,8 @@ def build_steps(row: Row, variants: list[str], is_shallow: bool = False) -> dict
     steps = {}
     for label in variants:
         changed, context = variant(model, label)
-        steps[label] = Step(changed, row, inputs, dy, context)
-        steps[label].warm_up()
+        steps[label] = step = Step(changed, row, inputs, dy, context)
+        step.pool_bytes = timing.warm_up(step)
     return steps
 
 

@@ -203,9 +203,7 @@ def main(argv: list[str] | None = None) -> None:
         eval_dataset=validation,
         processing_class=tokenizer,
         peft_config=None if options.full else lora,
-        callbacks=[meter]
-        if options.stock
-        else [meter, normswap.NormSwap(replay=options.checkpointing)],
+        callbacks=[meter] if options.stock else [meter, normswap.NormSwap()],
     )
     before = trainer.evaluate()["eval_loss"]
     trainer.train(checkpoint and str(checkpoint))

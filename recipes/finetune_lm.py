@@ -212,9 +212,8 @@ def main(argv: list[str] | None = None) -> None:
         auto_insert_metric_name=False,
         enable_version_counter=False,
     )
-    swap = normswap.NormSwap(replay=options.checkpointing)
     trainer = L.Trainer(
-        callbacks=[meter, saver] if options.stock else [meter, saver, swap],
+        callbacks=[meter, saver] if options.stock else [meter, saver, normswap.NormSwap()],
         accelerator="cuda" if gpu else "cpu",
         precision=half if gpu else "32-true",
         strategy=options.strategy,

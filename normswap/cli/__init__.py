@@ -86,7 +86,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument("--checkpointing", action="store_true", help="checkpoint each block")
     bench.add_argument("--recompute", action="store_true", help="as in normswap.patch")
-    bench.add_argument("--replay", action="store_true", help="also time replay=True")
+    bench.add_argument(
+        "--replay",
+        action=argparse.BooleanOptionalAction,
+        help="time replay on and off; or only off",
+    )
     bench.add_argument("--unpad", action=argparse.BooleanOptionalAction, help="needs --min-length")
     bench.add_argument("--liger", action="store_true", help="also time all of Liger-Kernel")
 
@@ -106,7 +110,7 @@ def _parser() -> argparse.ArgumentParser:
         "--strict", action="store_true", help="fail if a norm is skipped or nothing is patched"
     )
     run.add_argument("--recompute", action="store_true", help="as in normswap.patch")
-    run.add_argument("--replay", action="store_true", help="as in normswap.patch")
+    run.add_argument("--replay", action=argparse.BooleanOptionalAction, help="as in normswap.patch")
     run.add_argument("--unpad", action=argparse.BooleanOptionalAction, help="as in normswap.patch")
     run.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
     run.add_argument(

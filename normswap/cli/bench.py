@@ -39,7 +39,7 @@ class Job:
     lora: bool = False
     checkpointing: bool = False
     recompute: bool = False
-    replay: bool = False
+    replay: bool | None = None
     unpad: bool | None = None
     liger: bool = False
     lora_dropout: float = 0.0
@@ -48,8 +48,6 @@ class Job:
     def __post_init__(self) -> None:
         if self.lora_dropout and not self.lora:
             raise UsageError("--lora-dropout is the dropout of LoRA's adapters; add --lora.")
-        if self.replay and not self.checkpointing:
-            raise UsageError("--replay replays checkpointed blocks; add --checkpointing.")
         if self.min_length and self.min_length > self.length:
             raise UsageError(f"--min-length is {self.min_length}, above --length {self.length}.")
 
@@ -172,12 +170,13 @@ def build_variants(model: nn.Module, job: Job) -> Variants:
         raise UsageError("--compile compiles repeated blocks with norms, and this model has none.")
     compiled = ["stock", "patched", "ceiling"]
     names = compiled + ["stock_eager", "patched_eager"] * job.compile + ["liger"] * job.liger
-    names += ["replayed"] * job.replay
+    names += ["replayed"] * bool(job.replay)
     variants = {name: Variant(timing.twin(model)) for name in names}
     hub = hub_kernels.turn_on([variant.model for variant in variants.values()])
     for name, variant in variants.items():
         if name.startswith(("patched", "replayed")):
-            replay = name == "replayed"
+            # Beside the variant that is replayed, the others are not.
+            replay = name == "replayed" if job.replay else job.replay
             patch(variant.model, recompute=job.recompute, replay=replay, unpad=job.unpad)
         elif name == "ceiling":
             timing.without_norms(variant.model)
@@ -206,25 +205,29 @@ def _measure(model: nn.Module, job: Job) -> dict[str, Any]:
         if name in ("stock", "patched", "liger")
     }
     steps = {name: training.steps_of(variant) for name, variant in variants.items()}
+    eager = "patched_eager" if job.compile else "patched"
     if job.min_length and job.unpad is not False:
-        steps["patched_eager" if job.compile else "patched"]()
+        for name in [eager, "replayed"] if job.replay else [eager]:
+            steps[name]()
         training.nudge_weights()
     with tqdm(total=len(steps) * (1 + job.rounds), disable=None, leave=False) as bar:
-        timing.interleaved(steps, 1, repeats=3, tick=bar.update)
+        pools = {}
+        for name, step in steps.items():
+            pools[name] = timing.warm_up(step)
+            bar.update()
         times = timing.interleaved(steps, job.rounds, tick=bar.update)
     unused = sum(copy.nbytes for copy in training.spare)
     peaks = {
-        name: (timing.peak_bytes(step) - unused) / 2**30
+        name: (timing.peak_bytes(step) + pools[name] - unused) / 2**30
         for name, step in steps.items()
         if training.device == "cuda"
     }
     milliseconds = {name: 1e3 * value / len(training.batches) for name, value in times.items()}
     advice = advise(milliseconds, peaks)
-    eager = "patched_eager" if job.compile else "patched"
     if job.replay:
         replay = replaying.measured(variants["replayed"].model, times["replayed"], times[eager])
     else:
-        replay = replaying.foreseen(steps[eager], times[eager], training.device)
+        replay = replaying.taken(variants[eager].model)
     return {
         **{name: value for name, value in vars(job).items() if name != "rounds"},
         "length": job.length if has_tokens(training.batches[0]) else None,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import gc
 import random
 import statistics
 import time
@@ -72,6 +73,15 @@ def pool_bytes(key: str = "total_size") -> int:
 def with_pools(allocated: int) -> int:
     """A replay also uses memory that the allocator counts as free."""
     return allocated + pool_bytes() - pool_bytes("allocated_size")
+
+
+def warm_up(step: Step) -> int:
+    """Replay captures a block in its third pass. Returns what its pool adds to the memory."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    before = with_pools(0)
+    seconds(step, repeats=3)
+    return with_pools(0) - before
 
 
 def twin(model: nn.Module) -> nn.Module:

@@ -12,7 +12,6 @@ from torch import nn
 
 from normswap.integrations import hf_walks, trl
 from normswap.integrations.arguments import first_instance, ignore
-from normswap.spec import Kernel
 
 _EVENTS = "transformers.trainer_callback"
 
@@ -46,8 +45,7 @@ class Hooks:
     def on_train_begin(self, /, *args: object, **kwargs: object) -> None:
         """`train` calls `model_init` again, and the user may have added layers since."""
         Hooks.on_init_end(self, *args, **kwargs)
-        is_on = self.options.fuse and self.options.kernel is not Kernel.PYTORCH
-        if is_on and (trainer := _trainer_of(*args, *kwargs.values())):
+        if self.options.turns_on(None) and (trainer := _trainer_of(*args, *kwargs.values())):
             hf_walks.install(trainer)
 
     def on_train_end(self, /, *args: object, **kwargs: object) -> None:

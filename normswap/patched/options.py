@@ -32,7 +32,7 @@ class Options:
                 raise TypeError(f"{name} is None, True or False, got {value!r}.")
 
     def turns_on(self, option: bool | None) -> bool:
-        """For `replay` and `unpad`."""
+        """For `replay` and `unpad`, and with `None` for whatever else is on by default."""
         return (self.fuse and self.kernel is not Kernel.PYTORCH) if option is None else option
 
     @classmethod

@@ -9,7 +9,7 @@ from torch import nn
 from transformers.models.qwen3 import modeling_qwen3
 
 import normswap
-from normswap.cli import bench, liger, main, timing
+from normswap.cli import _parser, bench, liger, main, timing
 from normswap.cli.advice import advise
 from normswap.cli.errors import UsageError
 from normswap.cli.inputs import VARIED_BATCHES
@@ -162,6 +162,25 @@ def test_compile_keeps_the_keys_and_adds_the_eager_pair(monkeypatch):
     ]
     assert [bool(normswap.report(model).swapped) for model in compiled] == [False, True, False]
     assert "patched, compiled" in bench.render(result)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"), [([], [None]), (["--no-replay"], [False]), (["--replay"], [False, True])]
+)
+def test_replay_is_left_at_its_default_turned_off_or_compared(flags, expected, monkeypatch):
+    given, replay = [], _parser().parse_args(["bench", "any", *flags]).replay
+
+    def patch(model, **keywords):
+        given.append(keywords["replay"])
+        return normswap.patch(model, **keywords)
+
+    monkeypatch.setattr(bench, "patch", patch)
+    result = bench.measure(build("llama"), options(replay=replay))
+    assert given == expected
+    assert ("replayed" in result["milliseconds"]) == bool(replay)
+    has_line = replay or (replay is None and DEVICE == "cuda")
+    assert ("of 2 blocks were replayed" in bench.render(result)) == bool(has_line)
+    assert bool(result["replay_advice"]) == bool(has_line)
 
 
 def test_compile_refuses_a_model_without_blocks():

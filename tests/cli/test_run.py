@@ -283,3 +283,16 @@ def test_under_torchrun_every_rank_is_patched_and_one_speaks(tmp_path):
     torchrun += ["--local-addr", "127.0.0.1"]
     done = python(*torchrun, *RUN, "--kernel", "triton", script, env=ON_CPU)
     assert done.stderr.count("normswap: ") == done.stderr.count("1 ran on Triton") == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "value"), [([], None), (["--replay"], True), (["--no-replay"], False)]
+)
+def test_replay_reaches_the_program_as_it_was_given(flags, value, tmp_path, monkeypatch):
+    from normswap.cli import main, run
+
+    given = {}
+    monkeypatch.setattr(run, "_turn_on", lambda options, folder: given.update(options))
+    monkeypatch.setattr(sys, "argv", sys.argv)
+    assert main(["run", *flags, str(tmp_path / "missing.py")]) == 2
+    assert given["replay"] is value

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from recipes import finetune_lm
 from tests.folders import CHAT_TEMPLATE, offline, tokenizer  # noqa: F401
 from tests.recipes.runs import assert_ran_on_triton, assert_same_losses, run, source, write_lines
-from tests.support import ON_CPU, python
+from tests.support import DEVICE, ON_CPU, python
 
 WORDS = ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
 
@@ -198,10 +198,9 @@ def test_a_text_file_is_one_document(name, tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_checkpointing_turns_replay_on_and_keeps_the_losses(recipe, small, tmp_path, capsys):
+def test_checkpointing_keeps_the_losses(recipe, small, tmp_path, capsys):
     options = [*small, "--steps", 4, "--checkpointing"]
     stock = run(recipe, *options, "--stock", output=tmp_path / "stock")
     ours = run(recipe, *options, output=tmp_path / "ours")
-    out = capsys.readouterr().out
-    assert "blocks to replay" in out and "turn gradient checkpointing on" not in out
+    assert ("blocks to replay" in capsys.readouterr().out) == (DEVICE == "cuda")
     assert_same_losses(ours, stock)

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import normswap
+from normswap.replay import stack as replay
+from normswap.unpad import stack as unpad
 from tests.models import backends, batch, build, gradients, step
 from tests.support import DEVICE
 
@@ -34,6 +36,28 @@ def test_a_released_pickle_loads_runs_and_unpatches(path):
         normswap.unpatch(model)
     assert (results[0] - results[1]).norm() <= 0.03 * results[1].norm()
     assert not any(module._forward_pre_hooks for module in model.modules())
+
+
+@pytest.mark.parametrize("path", STORED, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_a_released_pickle_replays_only_if_it_did_and_never_unpads(path):
+    stored = torch.load(path, map_location=DEVICE, weights_only=False)
+    model, did = stored["model"].train(), path.stem == "replay"
+    assert not any(map(unpad.Stack.of, model.modules()))
+    stacks = filter(None, map(replay.Stack.of, model.modules()))
+    assert [stack.is_forced for stack in stacks] == [True] * did
+    if did:
+        for _ in range(4):
+            model(stored["input"]).sum().backward()
+        assert not any("forward" in vars(block) for block in model)
+        reasons = [e.reason for e in normswap.report(model).sites if e.computes == "replay"]
+        assert reasons == [None if DEVICE == "cuda" else "the input is on cpu"] * 2
+
+
+@pytest.mark.parametrize(("option", "forced"), [(None, [False]), (True, [True]), (False, [])])
+def test_a_new_pickle_keeps_its_choice_of_replay(option, forced):
+    twin = pickle.loads(pickle.dumps(normswap.patch(build("llama"), replay=option)))
+    stacks = filter(None, map(replay.Stack.of, twin.modules()))
+    assert [stack.is_forced for stack in stacks] == forced
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
