@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import normswap
+from normswap.reasons import Reason
 from normswap.replay import stack as replay
 from normswap.unpad import stack as unpad
 from tests.models import backends, batch, build, gradients, step
@@ -50,7 +51,7 @@ def test_a_released_pickle_replays_only_if_it_did_and_never_unpads(path):
             model(stored["input"]).sum().backward()
         assert not any("forward" in vars(block) for block in model)
         reasons = [e.reason for e in normswap.report(model).sites if e.computes == "replay"]
-        assert reasons == [None if DEVICE == "cuda" else "the input is on cpu"] * 2
+        assert reasons == [None if DEVICE == "cuda" else str(Reason.NOT_CUDA("cpu"))] * 2
 
 
 @pytest.mark.parametrize(("option", "forced"), [(None, [False]), (True, [True]), (False, [])])
