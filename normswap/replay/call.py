@@ -57,7 +57,7 @@ class BlockCall:
         self.function, self.checkpointing = function, checkpointing
         self.tensors: list[Tensor] = []
         self.objects: list[object] = []
-        self.arguments, self.is_bucket = (args, kwargs), bucket_among(args, kwargs) is not None
+        self.arguments, self.bucket = (args, kwargs), bucket_among(args, kwargs)
         self.skeleton = flatten(self.arguments, self.tensors, self.objects)
         if not self.tensors:
             raise Unsupported(ArgumentReason.NO_TENSOR)

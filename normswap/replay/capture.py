@@ -62,13 +62,23 @@ class Pool:
         # A capture cannot reclaim cached memory.
         torch.cuda.empty_cache()
         self.device, self.generator = device, torch.cuda.default_generators[device.index]
-        self.is_usable, self._handle = True, torch.cuda.graph_pool_handle()
+        self._is_usable, self._handle = True, torch.cuda.graph_pool_handle()
         self._side = _capture_stream(device)
         # PyTorch closes a pool with its last graph.
         self._latest: object = None
         self._origin: philox.Origin | None = None
         if self._can_advance_generator():
             self._origin = philox.Origin(device)
+
+    def serves(self, device: torch.device) -> bool:
+        return self._is_usable and device == self.device
+
+    def reserved(self) -> int:
+        return sum(segment["total_size"] for segment in torch.cuda.memory_snapshot(self._handle))
+
+    def reserve(self, size: int) -> None:
+        """Adds one free block, which the allocator splits for tensors of any size."""
+        self.capture(lambda: torch.empty(size, dtype=torch.uint8, device=self.device)[:1].zero_())
 
     @staticmethod
     def why_not_on(device: torch.device) -> Outcome:
@@ -176,7 +186,7 @@ class Pool:
             graph.capture_end()
             self._latest = graph
         except RuntimeError:
-            self.is_usable = False
+            self._is_usable = False
             _broken.append(graph)
             abandon_capture(self.device.index, self._handle)
             # Only a capture that ends well takes the generator out of its capturing state.

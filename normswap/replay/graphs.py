@@ -61,11 +61,13 @@ class Arena:
     """A pool, and the activations that lie in it now.
 
     Attributes:
-        size: the bytes of the largest input that a graph was captured for.
+        birth: the number of the pass in which it was made.
+        size: the bytes of the largest input that it is laid out for.
+        misses: how many passes have had a larger one.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self.pool, self.size = capture.Pool(device), 0
+    def __init__(self, device: torch.device, birth: int, size: int = 0) -> None:
+        self.pool, self.birth, self.size, self.misses = capture.Pool(device), birth, size, 0
         self.activations: list[weakref.ref[Activations]] = []
 
     def in_the_way_of(self, tape: Tape, position: int) -> list[Activations]:

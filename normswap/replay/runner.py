@@ -133,14 +133,14 @@ class Runner:
         """Each block is verified once, and each new shape on the first block of a class."""
         count = self._counts.get(key, 0)
         recurs = count > 1 and count * MOST_GRAPHS >= self._total
-        if not (recurs or call.is_bucket):
+        if not (recurs or call.bucket):
             raise Unsupported(ReplayReason.NEW_SHAPE)
         if self._captures_left < 1 or (key not in self.graphs and len(self.graphs) >= MOST_GRAPHS):
             raise Unsupported(ReplayReason.TOO_MANY_GRAPHS)
         shape: Any = type(self.module), call.key
         if stack.pays.get(shape) is False:
             raise Unsupported(ReplayReason.NO_GAIN)
-        arena, tape = stack.room_for(call, is_recurring=count > 1)
+        arena, tape = stack.room_for(call)
         self._captures_left -= 1
         try:
             with interruptions.deferred_signals(), guards.without_effects():

@@ -34,8 +34,10 @@ _IDLE_PASSES = 64
 """Without a replay, after which the pool is freed."""
 _ABANDONED = 16
 """Passes, after which a forward is taken to get no backward. If one comes, it recomputes."""
-_FEW_SHAPES = 4
-"""That are cheap to capture again, for a larger batch."""
+_HEADROOM = 1.5
+"""How many times the batch that has outgrown one pool the next is made for."""
+_CAPTURES_PER_MISS, _PASSES_PER_MISS = 4, 32
+"""A larger batch runs as usual, until such misses are frequent and cost as much as a new pool."""
 
 
 class Stack(PassHook):
@@ -168,7 +170,7 @@ class Stack(PassHook):
         found = self._arena.in_the_way_of(tape, position)
         return [each for each in found if each.is_awaited and self.passes - each.age < _ABANDONED]
 
-    def room_for(self, call: BlockCall, is_recurring: bool) -> tuple[Arena, Tape]:
+    def room_for(self, call: BlockCall) -> tuple[Arena, Tape]:
         """Where the call can be captured now. Raises `Unsupported` if it cannot."""
         tape = self._tape or Tape()
         if in_the_way := self._in_the_way(tape, tape.length):
@@ -185,20 +187,33 @@ class Stack(PassHook):
                 self._refusal = ReplayReason.MEMORY
         if self._refusal:
             raise Unsupported(self._refusal)
-        arena = self._arena
-        if arena and not (arena.pool.is_usable and arena.pool.device == call.device):
+        if self._arena and not self._arena.pool.serves(call.device):
             self.close()
-        elif arena and self._tape is None and call.tensors[0].nbytes > arena.size:
-            # A larger call would fit none of the pool's free blocks, which would stay for nothing.
-            shapes = max(len(runner.graphs) for runner in self.runners.values())
-            if shapes > _FEW_SHAPES and not is_recurring:
-                self._refusal = ReplayReason.NEW_SHAPE
-                raise Unsupported(self._refusal)
-            del arena
-            self.close()
-        self._arena, self._tape = self._arena or Arena(call.device), self._tape or Tape()
+        if self._arena and self._tape is None and call.tensors[0].nbytes > self._arena.size:
+            self._arena = self._enlarged(call)
+        self._arena = self._arena or Arena(call.device, self.passes)
+        self._tape = self._tape or Tape()
         self._last_replay = self.passes
         return self._arena, self._tape
+
+    def _enlarged(self, call: BlockCall) -> Arena:
+        """A larger call would fit none of the pool's free blocks, which would stay for nothing."""
+        assert self._arena
+        self._arena.misses += 1
+        misses, age = self._arena.misses, self.passes - self._arena.birth
+        shapes = max(len(runner.graphs) for runner in self.runners.values())
+        if misses * _CAPTURES_PER_MISS < shapes or misses * _PASSES_PER_MISS < age:
+            self._refusal = ReplayReason.NEW_SHAPE
+            raise Unsupported(self._refusal)
+        # Up to the padded batch, for which the budget has found room.
+        ratio = call.bucket.padded_ratio if call.bucket else 1
+        size = int(call.tensors[0].nbytes * min(max(ratio, 1), _HEADROOM))
+        reserve = self._arena.pool.reserved() * size // (self._arena.size or size)
+        self.close()
+        arena = Arena(call.device, self.passes, size)
+        if size > call.tensors[0].nbytes:
+            arena.pool.reserve(reserve)
+        return arena
 
 
 def _why_not_now() -> Outcome:

@@ -17,7 +17,7 @@ from normswap.replay.reasons import ReplayReason
 from normswap.torch_internals import empty_strided_cuda, foreach_copy
 
 _ALIGNMENT = 16
-_LARGE = 2**22
+_LARGE = 2**21
 """From this many elements on, a copy of its own is faster than a share in a joint one."""
 
 

@@ -84,6 +84,11 @@ class Pass:
             plan = self._choose(position, block, block.module.forward, args, call.keywords)
             return plan(forward, args, call.keywords)
 
+        try:
+            Call(conventions.parameters(block.module), args, call.keywords)
+        except Unsupported as error:
+            block.outcome = error.fallback
+            return checkpoint(call, *args)
         plans: list[Plan] = []
 
         def same_on_recompute(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:

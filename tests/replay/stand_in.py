@@ -40,12 +40,21 @@ class Recorder(TorchDispatchMode):
 
 
 class RecordingPool:
-    is_usable, generator = True, torch.default_generator
+    generator = torch.default_generator
     forbidding_waits = staticmethod(contextlib.nullcontext)
     borrow = staticmethod(torch.Tensor.detach)
 
     def __init__(self, device):
         self.device = device
+
+    def serves(self, device):
+        return True
+
+    def reserved(self):
+        return 0
+
+    def reserve(self, size):
+        pass
 
     @staticmethod
     def why_not_on(device):
