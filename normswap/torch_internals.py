@@ -171,7 +171,7 @@ def is_gradient_collector(hook: Callable[..., object]) -> bool:
 class Checkpoint(NamedTuple):
     """One run of a non-reentrant checkpoint. Both runs have the same `frame`."""
 
-    frame: object
+    frame: Any
     is_recomputing: bool
 
 
@@ -179,12 +179,37 @@ def checkpoint_of(pack: Any) -> Checkpoint | None:
     """The checkpoint that a pack hook belongs to. `sees_checkpoints` tests that this works."""
     if getattr(pack, "__module__", "") != "torch.utils.checkpoint":
         return None
-    pack = getattr(pack, "__wrapped__", pack)
-    names = getattr(getattr(pack, "__code__", None), "co_freevars", ())
-    cells = dict(zip(names, getattr(pack, "__closure__", None) or (), strict=True))
+    cells = _cells_of(getattr(pack, "__wrapped__", pack))
     if "target_frame_ref" in cells:
         return Checkpoint(cells["target_frame_ref"].cell_contents(), True)
     return Checkpoint(cells["frame"].cell_contents, False) if "frame" in cells else None
+
+
+def checkpointed_function() -> object:
+    """What the innermost checkpoint is running for the first time, if it restores the generator."""
+    hooks = saved_tensor_hooks(True)
+    found = checkpoint_of(hooks[0]) if hooks else None
+    if not found or found.is_recomputing:
+        return None
+    cells = _cells_of(found.frame.recompute_fn)
+    is_plain = "preserve_rng_state" in cells and cells["preserve_rng_state"].cell_contents
+    return cells["fn"].cell_contents if is_plain and "fn" in cells else None
+
+
+@contextlib.contextmanager
+def outside_checkpoint() -> Iterator[None]:
+    """The innermost checkpoint does not learn of what is saved meanwhile."""
+    hooks = saved_tensor_hooks(True)
+    torch._C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def _cells_of(function: Any) -> dict[str, Any]:
+    names = getattr(getattr(function, "__code__", None), "co_freevars", ())
+    return dict(zip(names, getattr(function, "__closure__", None) or (), strict=True))
 
 
 @functools.cache

@@ -9,7 +9,7 @@ class ReplayReason(Reasons):
     WARMING_UP = "a block runs as usual in its first two passes, and for one after a change"
     NOT_CALLED = "its caller was compiled, or skipped it, in the latest pass"
     OTHER_CHECKPOINT = "its checkpoint offloads, is selective, or is not PyTorch's plain one"
-    NESTED = "it runs inside a checkpoint of its caller's, a backward or saved-tensor hooks"
+    NESTED = "it runs in a wider or reentrant checkpoint, a backward or saved-tensor hooks"
     ALREADY_CAPTURING = "another CUDA graph is being captured"
     OTHER_STREAM = "it runs on a stream other than the default one"
     ALLOCATOR = "graphs need NVIDIA's driver and PyTorch's native allocator"

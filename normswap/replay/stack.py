@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Hashable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -19,14 +20,18 @@ from normswap.replay import capture, interruptions
 from normswap.replay.call import BlockCall, Checkpointing
 from normswap.replay.graphs import Arena, Graphs, Tape
 from normswap.replay.memory import Budget
+from normswap.replay.node import Replay
 from normswap.replay.reasons import ReplayReason
 from normswap.replay.runner import Runner, why_failed
 from normswap.runtime.modes import blocking_mode_now
 from normswap.torch_internals import (
+    checkpointed_function,
     dispatch_mode_count,
     dispatch_modes,
+    has_foreign_hooks,
     has_global_hooks,
     is_in_backward,
+    outside_checkpoint,
     saved_tensor_hooks,
 )
 
@@ -109,7 +114,14 @@ class Stack(PassHook):
 
     def _forward(self, runner: Runner, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         usual = functools.partial(forward, *args, **kwargs)
-        return self._run(runner, usual, False, forward, args, kwargs, Checkpointing.NONE)
+        if not _is_all_of_a_checkpoint(runner.module):
+            return self._choose(runner, usual, False, forward, args, kwargs, Checkpointing.NONE)()
+        # The replay recomputes by itself, so the caller's checkpoint is left with nothing to do.
+        with outside_checkpoint():
+            run = self._choose(runner, usual, False, forward, args, kwargs, Checkpointing.PLAIN)
+            if isinstance(run, Replay):
+                return run()
+        return run()
 
     def _checkpoint(self, runner: Runner, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """For a layer's checkpointing function, which may be a wrapper around PyTorch's."""
@@ -123,12 +135,15 @@ class Stack(PassHook):
             kind = Checkpointing.REENTRANT if is_reentrant else Checkpointing.PLAIN
             bare = functools.partial(forward.func, *forward.args)
             runs_hooks = checkpointing.covers_hooks(forward)
-            return self._run(runner, usual, runs_hooks, bare, args, forward.keywords, kind)
+            return self._choose(runner, usual, runs_hooks, bare, args, forward.keywords, kind)()
 
         runner.outcome = ReplayReason.OTHER_CHECKPOINT
         return checkpointing.with_checkpoint(function, checkpoint)(*args, **kwargs)
 
-    def _run(self, runner: Runner, usual: Callable[[], Any], runs_hooks: bool, *given: Any) -> Any:
+    def _choose(
+        self, runner: Runner, usual: Callable[[], Any], runs_hooks: bool, *given: Any
+    ) -> Callable[[], Any]:
+        """What is to run. `given` are the arguments of a `BlockCall`."""
         try:
             x = next((t for t in (*given[1], *given[2].values()) if isinstance(t, Tensor)), None)
             if x is not None and self._is_first_call and not dispatch_mode_count():
@@ -152,7 +167,7 @@ class Stack(PassHook):
             # Nothing of the block's has run yet, so a fault in examining it need not end the job.
             runner.refuse(why_failed(error))
             run = usual
-        return run()
+        return run
 
     def _check_memory(self, x: Tensor, elements: int) -> None:
         """The largest batch so far may need the pool's memory."""
@@ -214,6 +229,13 @@ class Stack(PassHook):
         if size > call.tensors[0].nbytes:
             arena.pool.reserve(reserve)
         return arena
+
+
+def _is_all_of_a_checkpoint(block: nn.Module) -> bool:
+    """As after `checkpoint(block, x)`. Any other code in it would have it recompute the block."""
+    function = checkpointed_function()
+    is_own = function is block or (type(function) is MethodType and function == block.__call__)
+    return is_own and not has_foreign_hooks(block)
 
 
 def _why_not_now() -> Outcome:
