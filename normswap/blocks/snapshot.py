@@ -9,7 +9,7 @@ import sys
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from itertools import chain, compress
 from operator import attrgetter, is_not
 from types import (
@@ -95,6 +95,7 @@ class Snapshot:
         self._objects: list[object] = []
         self._followed: set[tuple[CodeType, ModuleType]] = set()
         self._variables: list[tuple[ContextVar[Any], object]] = []
+        self._locals: list[tuple[threading.local, dict[str, Any]]] = []
         self.tensors: list[Tensor] = []
         self._size = 0
         self.has_generator = self.may_draw = False
@@ -178,6 +179,7 @@ class Snapshot:
         with contextlib.suppress(AttributeError):
             if type(attributes := base.__getattribute__(value, "__dict__")) is dict:
                 self._objects.append(value)
+                self._locals += [(value, attributes)] if base is threading.local else []
                 self._keep(attributes)
                 found += [kind, *self._view(attributes.values())]
         if slots := _slots_of(kind):
@@ -226,7 +228,7 @@ class Snapshot:
             *[value for _, _, value in self._globals.values()],
             *[value for _, value in self._cells],
             *map(type, self._objects),
-            *[value for _, value in self._variables],
+            *[value for _, value in (*self._variables, *self._locals)],
         ]
         self._only_cells = [cell for cell, _ in self._cells]
 
@@ -239,6 +241,7 @@ class Snapshot:
             *map(_contents, self._only_cells),
             *map(type, self._objects),
             *[variable.get(_UNSET) for variable, _ in self._variables],
+            *[_on_this_thread(local) for local, _ in self._locals],
         ]
         if not any(map(is_not, now, self._values)):
             return True
@@ -247,22 +250,33 @@ class Snapshot:
 
     @contextlib.contextmanager
     def reverted(self) -> Iterator[None]:
-        """Puts back what the snapshot saw, for a while."""
+        """Puts back what the snapshot saw, for a while. Its context variables are in `context`."""
         if self.holds():
             yield
             return
         now = Snapshot()
         targets = [*[target for target, _ in self._copies.values()], *self._empty.values()]
+        targets += [_on_this_thread(local) for local, _ in self._locals]
         now._copies = {id(target): (target, _contents_of(target)) for target in targets}
         now._globals = {
             key: (ns, name, ns.get(name)) for key, (ns, name, _) in self._globals.items()
         }
         now._cells = [(cell, cell.cell_contents) for cell, _ in self._cells]
         self.restore()
+        for local, attributes in self._locals:
+            _restore_dict(_on_this_thread(local), attributes)
         try:
             yield
         finally:
             now.restore()
+
+    def context(self) -> Context:
+        """One in which the context variables are as the snapshot saw them."""
+        context = Context()
+        for variable, value in self._variables:
+            if value is not _UNSET:
+                context.run(variable.set, value)
+        return context
 
     def restore(self) -> None:
         """Takes back what a run that the user did not ask for has written."""
@@ -281,6 +295,10 @@ class Snapshot:
             namespace[name] = value
         for cell, value in self._cells:
             cell.cell_contents = value
+
+
+def _on_this_thread(local: threading.local) -> dict[str, Any]:
+    return threading.local.__getattribute__(local, "__dict__")
 
 
 def _contents_of(target: Any) -> Any:

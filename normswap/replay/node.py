@@ -114,7 +114,7 @@ class Replay:
             run = Run(call, guards, inputs, stays_connected=creates_graph)
         generator = self.graphs.arena.pool.generator
         with rewound(generator, self.state), guards.snapshot.reverted(), flags.set_to(call.flags):
-            run.forward()
+            guards.snapshot.context().run(run.forward)
         return run.backward(upstream, autocast_dtype(call.device.type), create_graph=creates_graph)
 
 
