@@ -48,7 +48,12 @@ def with_checkpoint(function: Any, replacement: Callable[..., Any]) -> Any:
         return functools.partial(inner, *function.args, **function.keywords)
     if type(function) is not FunctionType or not function.__closure__:
         return function
-    cells = [CellType(replacement) if _holds_checkpoint(c) else c for c in function.__closure__]
+    cells = [
+        CellType(with_checkpoint(cell.cell_contents, replacement))
+        if _holds_checkpoint(cell)
+        else cell
+        for cell in function.__closure__
+    ]
     code, defaults = function.__code__, function.__defaults__
     rebuilt = FunctionType(code, function.__globals__, None, defaults, tuple(cells))
     rebuilt.__kwdefaults__ = function.__kwdefaults__
@@ -57,9 +62,10 @@ def with_checkpoint(function: Any, replacement: Callable[..., Any]) -> Any:
 
 def _holds_checkpoint(cell: CellType) -> bool:
     try:
-        return cell.cell_contents is checkpoint
+        held = cell.cell_contents
     except ValueError:
         return False
+    return (held.func if type(held) is functools.partial else held) is checkpoint
 
 
 def is_reentrant(forward: Any, options: dict[str, Any], block: nn.Module) -> bool | None:
