@@ -145,7 +145,7 @@ class Guards:
         elif event == "c_call" and getattr(function, "__name__", "") in _EFFECTS:
             # Triton writes files when it compiles, and a capture hooks its own nodes.
             if _is_foreign(frame) or frame.f_globals.get("__name__") == "logging":
-                self.effect = ReplayReason.CALLS(function.__name__)
+                self.effect = self.effect or ReplayReason.CALLS(function.__name__)
 
     def _meet(self, code: CodeType, namespace: dict[str, Any]) -> None:
         self._codes[id(code)], home = code, str(namespace.get("__name__"))
