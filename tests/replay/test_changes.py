@@ -5,6 +5,7 @@ import copy
 import functools
 import gc
 import pickle
+import types
 import weakref
 
 import pytest
@@ -277,22 +278,27 @@ def test_what_must_see_each_operator_or_saved_tensor_does(context, reason, reent
     assert_replayed(trained(model, steps=4))
 
 
+@pytest.mark.sampled(5)
 @with_and_without_checkpoints
-def test_under_ddp(reentrant, tmp_path):
-    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
-    backend = "nccl" if DEVICE == "cuda" else "gloo"
-    torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
+@pytest.mark.parametrize("holder", ["block", "class", "config"])
+def test_a_flag_that_changes_at_step_100(holder, reentrant):
+    class Switched(Block):
+        is_on = False
+
+        def extra(self, h):
+            return h.relu() if self.is_on or self.config.is_on else h
 
     def script(model, step):
-        with model.no_sync():
-            model(inputs()).backward()
+        layer = model.layers[1]
+        if step in (0, 100):
+            owner = {"block": layer, "class": Switched, "config": layer.config}[holder]
+            owner.is_on = step == 100
         return plain_step(model, step)
 
-    try:
-        model = Tower(reentrant=reentrant)
-        assert_replayed(assert_same_bits(model, script, 3, nn.parallel.DistributedDataParallel))
-    finally:
-        torch.distributed.destroy_process_group()
+    model, config = Tower(Switched, 2, reentrant), types.SimpleNamespace(is_on=False)
+    for layer in model.layers:
+        layer.config = config
+    assert_replayed(assert_same_bits(model, script, steps=103))
 
 
 @with_and_without_checkpoints

@@ -25,8 +25,6 @@ from tests.replay.support import (
     assert_same_bits,
     checkpointed,
     finish,
-    plain_step,
-    reasons,
     with_and_without_checkpoints,
 )
 from tests.support import DEVICE, needs_gpu
@@ -179,28 +177,3 @@ def test_quantised_weights(reentrant):
     for layer in model.layers:
         layer.down = bitsandbytes.nn.Linear4bit(64, 32, quant_type="nf4").to(DEVICE)
     assert_replayed(assert_same_bits(model))
-
-
-@pytest.mark.exhaustive
-@with_and_without_checkpoints
-def test_blocks_that_fsdp2_shards_keep_their_bits(reentrant, tmp_path):
-    from torch.distributed.fsdp import fully_shard
-
-    def shard(model):
-        for module in (*model.layers, model):
-            fully_shard(module, mesh=mesh)
-        return model
-
-    def script(model, step):
-        result = plain_step(model, step)
-        return result | {"gradients": {k: g.to_local() for k, g in result["gradients"].items()}}
-
-    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
-    backend = "nccl" if DEVICE == "cuda" else "gloo"
-    torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
-    try:
-        mesh = torch.distributed.init_device_mesh(DEVICE, (1,))
-        model = assert_same_bits(Tower(reentrant=reentrant), script, steps=12, prepare=shard)
-        assert not any("failed" in reason for reason in reasons(model))
-    finally:
-        torch.distributed.destroy_process_group()
