@@ -50,8 +50,7 @@ class _Audit(TorchDispatchMode):
         self, operator: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> object:
         kwargs = kwargs or {}
-        # `lift_fresh` only says that `torch.tensor` has just built a constant.
-        if operator is not aten.lift_fresh.default:
+        if not _does_nothing(operator, args):
             if reason := self._why_not(operator, args, kwargs):
                 raise Unsupported(reason)
         result = operator(*args, **kwargs)
@@ -95,6 +94,14 @@ class _Audit(TorchDispatchMode):
     def _is_made(self, tensor: Tensor) -> bool:
         reference = self.made.get(id(storage := _storage(tensor)))
         return reference is not None and reference() is storage
+
+
+def _does_nothing(operator: Any, args: Any) -> bool:
+    # A parametrisation, which PEFT registers in each call of a router, sets its weight to itself.
+    if operator is aten.set_.source_Tensor:
+        return args[0].is_set_to(args[1])
+    # `lift_fresh` only says that `torch.tensor` has just built a constant.
+    return operator is aten.lift_fresh.default
 
 
 def _storage(tensor: Tensor) -> Any:
