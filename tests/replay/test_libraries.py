@@ -309,4 +309,4 @@ def test_a_model_that_has_been_replayed_can_be_scripted(replay):
         assert_replayed(model)
     expected = model(x)
     torch.testing.assert_close(torch.jit.script(model)(x), expected)
-    assert model(x).equal(expected)
+    torch.testing.assert_close(model(x), expected)

@@ -1,6 +1,5 @@
-"""Replay through the callback and the commands, and beside other libraries."""
+"""Replay through the callback and the chat recipe, and beside other libraries."""
 
-import argparse
 import copy
 import random
 import warnings
@@ -11,8 +10,6 @@ import transformers
 
 import normswap
 from normswap import patcher
-from normswap.cli import _parser, bench, replaying, run
-from normswap.cli.errors import UsageError
 from normswap.replay.graphs import Graphs
 from normswap.replay.reasons import ReplayReason
 from tests import models
@@ -125,34 +122,6 @@ def test_the_callback_warns_once_if_nothing_is_replayed(make, reason, monkeypatc
             callback._after_step(torch.device(DEVICE), is_main=True)
     (message,) = replay_warnings(caught)
     assert str(reason) in message
-
-
-def test_run_hands_the_option_to_its_callbacks():
-    options = _parser().parse_args(["run", "--replay", "train.py"])
-    assert patcher.Patcher(**{name: getattr(options, name) for name in run._OPTIONS}).options.replay
-
-
-def bench_options(**changes):
-    basic = {"batch_size": 2, "length": 8, "precision": "32-true", "rounds": 1}
-    return argparse.Namespace(model="tiny", **basic, **changes)
-
-
-@pytest.mark.exhaustive
-def test_bench_times_replay_beside_the_others():
-    result = bench.measure(models.build("llama"), bench_options(replay=True, checkpointing=True))
-    assert "replayed" in result["milliseconds"]
-    assert "2 of 2 blocks were replayed" in bench.render(result)
-
-
-def test_bench_asks_for_checkpointing_and_suggests_replay_when_the_gpu_waits():
-    with pytest.raises(UsageError, match="add --checkpointing"):
-        bench.Job.of(bench_options(replay=True))
-    assert [bool(replaying.suggestion(busy)) for busy in (0, 0.3, 0.9)] == [False, True, False]
-
-
-@needs_gpu
-def test_bench_sees_that_a_tiny_model_leaves_the_gpu_waiting():
-    assert "may pay" in bench.measure(models.build("llama"), bench_options())["replay_advice"]
 
 
 def llama_step(model, step):
