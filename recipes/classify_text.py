@@ -15,6 +15,7 @@ import random
 import re
 import sys
 import tempfile
+import unicodedata
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -38,10 +39,27 @@ def read_examples(options: argparse.Namespace) -> list[tuple[str, str]]:
             }
         )
     rows = data.read_rows(options, ["text", "label"], default="json")
-    examples = [to_example(place, row) for place, row in rows.items()]
-    if len(examples) < 5 or len({label for _, label in examples}) < 2:
+    examples = {place: to_example(place, row) for place, row in rows.items()}
+    empty = [place for place, (text, _) in examples.items() if not text.strip()]
+    data.leave_out(examples, empty, 'an empty "text"')
+    if len(examples) < 5 or len({label for _, label in examples.values()}) < 2:
         sys.exit(f"error: {options.data} needs at least five examples and two labels")
-    return examples
+    check_classes({place: label for place, (_, label) in examples.items()})
+    return list(examples.values())
+
+
+def check_classes(labels: dict[str, str]) -> None:
+    """A slip in typing a label would make a class of its own."""
+    counts, first = Counter(labels.values()), {}
+    for place, label in labels.items():
+        other = labels[earlier := first.setdefault(label.casefold().rstrip("."), place)]
+        if other != label:
+            sys.exit(
+                f"error: {place}: the label {label!r} is {other!r} in {earlier}; spell them alike, "
+                "or give two classes two names"
+            )
+        if counts[label] == 1:
+            print(f"note: {place}: no other row has the label {label!r}")
 
 
 def to_example(place: str, row: dict[str, Any]) -> tuple[str, str]:
@@ -52,7 +70,13 @@ def to_example(place: str, row: dict[str, Any]) -> tuple[str, str]:
     # NaN, which pandas writes for a missing label, differs from itself.
     if not isinstance(label, (str, int, float)) or label != label or not str(label).strip():
         sys.exit(f"error: {place}: the label must be a name or a number, got {label!r}")
-    return row["text"], re.sub(r"^(-?\d+)\.0+$", r"\1", str(label).strip())
+    name = unicodedata.normalize("NFKC", str(label)).strip()
+    if name.lower() in data.MISSING:
+        sys.exit(
+            f"error: {place}: the label {label!r} stands for a missing value; remove the row, or "
+            "rename the class if it is one"
+        )
+    return row["text"], re.sub(r"^(-?\d+)\.0+$", r"\1", name)
 
 
 def accuracy(prediction: Any) -> dict[str, float]:

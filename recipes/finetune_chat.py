@@ -1,7 +1,8 @@
-"""Finetune a chat model on conversations, with TRL's `SFTTrainer` and LoRA.
+"""Finetune a chat model on conversations, with TRL's `SFTTrainer` and LoRA or QLoRA.
 
     python recipes/finetune_chat.py --data chats.jsonl --steps 200
     python recipes/finetune_chat.py --data chats.jsonl --steps 200 --resume
+    python recipes/finetune_chat.py --data chats.jsonl --4bit --checkpointing
 
 The rows are OpenAI's messages, ShareGPT, Alpaca, or a prompt and a completion, and the loss is on
 the assistant's turns. Without --data, the conversations are synthetic. normswap is the one line
@@ -31,7 +32,7 @@ import normswap
 from helpers import chats, data, runs
 from helpers.templates import check_template
 
-SAME_ON_RESUME = ("full", "batch_size", "length", "accumulate")
+SAME_ON_RESUME = ("full", "4bit", "batch_size", "length", "accumulate")
 
 
 def synthetic_rows() -> data.Rows:
@@ -57,6 +58,9 @@ def read_chats(options: argparse.Namespace) -> dict[str, chats.Chat]:
             found[place] = chats.to_chat(row)
         except ValueError as error:
             sys.exit(f"error: {place}: {error}")
+    for role, cause in (("assistant", "an empty answer"), ("user", "an empty question")):
+        empty = [place for place, chat in found.items() if chat.has_empty(role)]
+        data.leave_out(found, empty, cause)
     if len(found) < 2:
         sys.exit(f"error: {options.data} needs at least two conversations, and has {len(found)}")
     print(f"{len(found)} {'' if options.data else 'synthetic '}conversations")
@@ -140,6 +144,7 @@ def parse_options(argv: list[str] | None) -> argparse.Namespace:
     add("--save-every", type=int, default=100, help="steps between checkpoints")
     add("--resume", action="store_true", help="go on from the last checkpoint in --output")
     add("--full", action="store_true", help="train all the weights, not LoRA adapters")
+    add("--4bit", action="store_true", help="QLoRA: keep the frozen weights in 4 bits")
     add("--checkpointing", action="store_true", help="save memory by running each block twice")
     add("--liger", action="store_true", help="use Liger's kernels too; needs a GPU")
     add("--stock", action="store_true", help="leave normswap out, to compare")
@@ -149,8 +154,35 @@ def parse_options(argv: list[str] | None) -> argparse.Namespace:
             parser.error(f"--{name.replace('_', '-')} must be positive")
     if options.liger and not (gpu and transformers.utils.is_liger_kernel_available()):
         parser.error("--liger needs a GPU and the package liger-kernel")
+    if vars(options)["4bit"] and options.full:
+        parser.error("--4bit freezes the weights, so it cannot go with --full")
+    if vars(options)["4bit"] and not transformers.utils.is_bitsandbytes_available():
+        parser.error("--4bit needs the package bitsandbytes")
     options.output = options.output or Path("outputs/chat" + "-stock" * options.stock)
     return options
+
+
+def load_model(options: argparse.Namespace, bf16: bool) -> Any:
+    # Weights that are trained need fp32, or small updates are rounded away.
+    settings: dict[str, Any] = {
+        "dtype": torch.bfloat16 if bf16 and not options.full else torch.float32
+    }
+    if vars(options)["4bit"]:
+        settings["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=settings["dtype"],
+        )
+        # Weights are quantised as they are loaded, so each rank loads onto its own GPU.
+        gpu = int(os.environ.get("LOCAL_RANK", "0"))
+        settings["device_map"] = {"": gpu if torch.cuda.is_available() else "cpu"}
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, **settings)
+    for layer in model.modules():
+        # On some CPUs, an evaluation would repack 4-bit weights for good, for inference only.
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
+    return model
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -160,9 +192,7 @@ def main(argv: list[str] | None = None) -> None:
     gpu = torch.cuda.is_available()
     bf16 = gpu and torch.cuda.is_bf16_supported(False)
     try:
-        # Weights that are trained need fp32, or small updates are rounded away.
-        dtype = torch.bfloat16 if bf16 and not options.full else torch.float32
-        model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
+        model = load_model(options, bf16)
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     except (OSError, ValueError) as error:
         sys.exit(f"error: cannot load {options.model}: {str(error).splitlines()[0]}")

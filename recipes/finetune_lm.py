@@ -42,6 +42,8 @@ def read_documents(options: argparse.Namespace) -> list[str]:
             sys.exit(f'error: {place}: expected a string "{field}" among {list(row)}; see --field')
     if not any(row[field].strip() for row in rows.values()):
         sys.exit(f"error: {options.data} is empty")
+    empty = [place for place, row in rows.items() if not row[field].strip()]
+    data.leave_out(rows, empty, f'an empty "{field}"')
     return [row[field] for row in rows.values()]
 
 

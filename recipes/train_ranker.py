@@ -30,7 +30,7 @@ from normswap.functional import logit_, normal_
 
 BUCKETS, EMBEDDING = 16, 16
 TRUTH = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0}
-MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "-"]
+MISSING = [*data.MISSING, "none"]
 
 
 def synthetic_clicks(rows: int = 40_000) -> pd.DataFrame:

@@ -37,6 +37,14 @@ class Chat:
     unused: list[str]
     """What the row has beside the conversation."""
 
+    def has_empty(self, role: str) -> bool:
+        """Whether a turn of this role has no text and no call. Turns of weight 0 do not count."""
+        return any(
+            not (message["content"].strip() or message.get("tool_calls"))
+            for index, message in enumerate(self.messages)
+            if message["role"] == role and (role != "assistant" or index in self.learned)
+        )
+
 
 def to_chat(row: dict[str, Any]) -> Chat:
     """Raises a `ValueError` that says what is wrong with the row."""

@@ -13,6 +13,7 @@ import contextlib
 import csv
 import gzip
 import io
+import itertools
 import json
 import lzma
 import re
@@ -31,6 +32,11 @@ FORMATS = {
     **dict.fromkeys([".xlsx", ".xls", ".ods"], "workbook"),
     ".parquet": "parquet",
 }
+MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "-", "?")
+"""What spreadsheets, R, pandas and databases write for a missing value, in lower case."""
+UNIT = re.compile(r"-?|\[.{1,12}\]|\(.{1,12}\)")
+TOTAL = re.compile(r"(grand |sub-?)?(totals?|sum|average|mean):?", re.IGNORECASE)
+AMOUNT = re.compile(r"[-+$€£]?\d[\d\s.,]*[%$€£]?|-")
 
 
 def add_options(parser: argparse.ArgumentParser, what: str) -> None:
@@ -72,6 +78,16 @@ def read_rows(options: argparse.Namespace, columns: Sequence[str], default: str)
     if kind == "csv":
         return parse_csv(text, path, columns)[0]
     return parse_json(text, path) if kind == "json" else {str(path): {columns[0]: text}}
+
+
+def leave_out(rows: dict[str, Any], places: Sequence[str], cause: str) -> None:
+    """Removes these rows, and says how many they were, why, and where the first ones are."""
+    if places:
+        count = "1 row is" if len(places) == 1 else f"{len(places)} rows are"
+        where = "; ".join([*places[:3], "..."] if len(places) > 3 else places)
+        print(f"note: {count} left out for {cause}: {where}")
+    for place in places:
+        del rows[place]
 
 
 @contextlib.contextmanager
@@ -173,4 +189,19 @@ def parse_csv(
             sys.exit(f"error: {place}: {len(cells)} cells for {len(header)} columns")
         if any(stripped) and stripped != header:
             rows[place] = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+    leave_out_units_and_totals(rows)
     return rows, separator
+
+
+def leave_out_units_and_totals(rows: Rows) -> None:
+    """A spreadsheet may have a row of units below its header, and rows of totals at its end."""
+    cells = {place: [c.strip() for c in row.values() if c.strip()] for place, row in rows.items()}
+    units = [place for place in list(rows)[:1] if all(map(UNIT.fullmatch, cells[place]))]
+    leave_out(rows, units, "holding units, not data")
+    totals = list(itertools.takewhile(lambda place: is_total(cells[place]), reversed(rows)))
+    leave_out(rows, totals[::-1], "holding totals, not data")
+
+
+def is_total(cells: list[str]) -> bool:
+    words = [cell for cell in cells if not AMOUNT.fullmatch(cell)]
+    return len(cells) > len(words) == 1 and bool(TOTAL.fullmatch(words[0]))

@@ -59,7 +59,8 @@ def prepare_output(
             if not whole:
                 sys.exit(f"error: {folder} has no checkpoint to resume from")
             for name in ("model", "data", "subset", "split", *same_on_resume):
-                if earlier.get(name) != ours[name]:
+                # A flag that is off equals one that the record lacks.
+                if (earlier.get(name) or None) != (ours[name] or None):
                     sys.exit(f"error: the run in {folder} has {name}={earlier.get(name)}")
         elif whole and not metrics.exists():
             sys.exit(f"error: {folder} holds an unfinished run; pass --resume, or delete it")

@@ -238,3 +238,19 @@ def test_the_synthetic_chats_are_well_formed():
     rows = list(finetune_chat.synthetic_rows().values())
     assert len(rows) > 100
     assert [{"messages": chats.to_chat(row).messages} for row in rows] == rows
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"instruction": "hi", "output": ""}, "answer"),
+        ({"prompt": "hi", "completion": " \n"}, "answer"),
+        ({"messages": [HI, message("assistant", []), HI, HELLO]}, "answer"),
+        ({"instruction": " ", "input": "", "output": "42"}, "question"),
+    ],
+)
+def test_an_empty_turn_is_left_out_aloud(row, cause, tmp_path, capsys):
+    unlearned = {"messages": [HI, message("assistant", "", weight=0), HI, HELLO]}
+    path = write_lines(tmp_path / "chats.jsonl", [WITH_TOOLS, row, unlearned])
+    assert list(finetune_chat.read_chats(source(path))) == [f"{path}, line {n}" for n in (1, 3)]
+    assert f"1 row is left out for an empty {cause}: {path}, line 2\n" in capsys.readouterr().out

@@ -45,3 +45,37 @@ def test_bad_arguments_are_named_before_training(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(SystemExit, match="cannot write to the folder"):
         classify_text.main(["--output", str(tmp_path / "file")])
+
+
+TABLE = "good,pos\nbad,neg\n" * 3
+
+
+@pytest.mark.parametrize(
+    ("rows", "note"),
+    [
+        (f",-\n{TABLE}", "1 row is left out for holding units, not data: .*line 2"),
+        (f"(words),[class]\n{TABLE}", "holding units, not data: .*line 2"),
+        (f"{TABLE}Total,3\nAverage:,0.5", "2 rows are left out for holding totals.*line 8; .*line 9"),
+        (f"{TABLE} ,pos", 'for an empty "text": .*line 8'),
+    ],
+)  # fmt: skip
+def test_a_row_that_is_no_example_is_left_out_aloud(rows, note, tmp_path, capsys):
+    (path := tmp_path / "data.csv").write_text(f"text,label\n{rows}")
+    assert classify_text.read_examples(source(path)) == [("good", "pos"), ("bad", "neg")] * 3
+    assert re.search(note, capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("label", "cause"),
+    [("NA", "stands for a missing"), ("#N/A", "stands for a missing"), ("Pos.", "is 'pos' in")],
+)
+def test_a_label_that_is_no_class_stops_the_run(label, cause, tmp_path):
+    (path := tmp_path / "data.csv").write_text(f"text,label\n{TABLE}fine,{label}")
+    with pytest.raises(SystemExit, match=f"line 8: the label '{label}' {cause}"):
+        classify_text.read_examples(source(path))
+
+
+def test_a_class_of_one_row_is_kept_and_pointed_out(tmp_path, capsys):
+    (path := tmp_path / "data.csv").write_text(f"text,label\n{TABLE}Total,none")
+    assert classify_text.read_examples(source(path))[-1] == ("Total", "none")
+    assert "line 8: no other row has the label 'none'" in capsys.readouterr().out

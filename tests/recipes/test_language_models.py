@@ -204,3 +204,27 @@ def test_checkpointing_keeps_the_losses(recipe, small, tmp_path, capsys):
     ours = run(recipe, *options, output=tmp_path / "ours")
     assert ("blocks to replay" in capsys.readouterr().out) == (DEVICE == "cuda")
     assert_same_losses(ours, stock)
+
+
+def test_units_totals_and_empty_rows_are_no_documents(tmp_path, capsys):
+    (path := tmp_path / "data.csv").write_text("text,size\n-,[kB]\na,1\n,2\nb,3\nTotal,6\n")
+    assert finetune_lm.read_documents(source(path, field="text")) == ["a", "b"]
+    assert capsys.readouterr().out.count("1 row is left out") == 3
+
+
+def test_qlora_learns_as_stock_does(finetune_chat, small, tmp_path, monkeypatch, capsys):
+    bnb = pytest.importorskip("bitsandbytes")
+    models, load = [], finetune_chat.load_model
+    monkeypatch.setattr(
+        finetune_chat, "load_model", lambda *a: models.append(load(*a)) or models[-1]
+    )
+    options = [*small, "--steps", 3, "--4bit"]
+    stock = run(finetune_chat, *options, "--stock", output=tmp_path / "stock")
+    ours = run(finetune_chat, *options, output=tmp_path / "ours")
+    assert sum(isinstance(m, bnb.nn.Linear4bit) for m in models[-1].modules()) == 7
+    assert_same_losses(ours, stock)
+    assert ours["validation_loss_after"] < ours["validation_loss_before"]
+    assert (tmp_path / "ours" / "adapter_model.safetensors").is_file()
+    with pytest.raises(SystemExit):
+        finetune_chat.parse_options(["--4bit", "--full"])
+    assert "cannot go with --full" in capsys.readouterr().err
