@@ -28,7 +28,7 @@ class Patcher:
     """Patches a trainer's models, and says once what came of it."""
 
     listener: ClassVar[Callable[[nn.Module, Report], None] | None] = None
-    """Set by `normswap run`, to hear of each model when it is patched and after its first step."""
+    """Set by `normswap run`, to hear of each model once it is patched and after steps 1, 2, 4..."""
     expects_norm: ClassVar[bool] = True
     """Whether a model without a norm to swap is a cause for complaint."""
 
@@ -96,9 +96,11 @@ class Patcher:
         self._steps += 1
         if is_main:
             self._warn_of_idle_features(device)
+        # Replay and unpadding take some steps to start, so the listener hears of later ones too.
+        is_due = self._steps.bit_count() == 1 if Patcher.listener else self._steps == 1
+        reports = [self._report(model) for model in self._models] if is_due else []
         if self._steps > 1:
             return
-        reports = [self._report(model) for model in self._models]
         entries = [entry for each in reports for entry in (*each.swapped, *each.skipped)]
         if is_main and device.type == "cpu" and (problem := machine.why_gpu_is_unusable()):
             self._warn(f"normswap: this job runs on the CPU, because {problem}.")

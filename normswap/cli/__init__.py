@@ -59,6 +59,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     common.add_argument("--json", action="store_true", help="print JSON for scripts")
     common.add_argument("--trust-remote-code", action="store_true", help="run the model's own code")
+    common.add_argument("--lora", action="store_true", help="train adapters on all linear layers")
+    common.add_argument("--checkpointing", action="store_true", help="checkpoint each block")
 
     parser = argparse.ArgumentParser(prog="normswap", description="Fused norms for any model.")
     parser.add_argument("--version", action="version", version=f"normswap {normswap.__version__}")
@@ -80,11 +82,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument("--rounds", type=_positive, default=10)
     bench.add_argument("--compile", action="store_true", help="also with each block compiled")
-    bench.add_argument("--lora", action="store_true", help="train adapters on all linear layers")
+    bench.add_argument(
+        "--4bit", dest="four_bit", action="store_true", help="QLoRA: --lora on 4-bit weights"
+    )
     bench.add_argument(
         "--lora-dropout", type=_probability, default=0.0, metavar="P", help="the adapters' dropout"
     )
-    bench.add_argument("--checkpointing", action="store_true", help="checkpoint each block")
     bench.add_argument("--recompute", action="store_true", help="as in normswap.patch")
     bench.add_argument(
         "--replay",
@@ -112,6 +115,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--recompute", action="store_true", help="as in normswap.patch")
     run.add_argument("--replay", action=argparse.BooleanOptionalAction, help="as in normswap.patch")
     run.add_argument("--unpad", action=argparse.BooleanOptionalAction, help="as in normswap.patch")
+    run.add_argument("--report", action="store_true", help="print the report's table at the end")
     run.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
     run.add_argument(
         "program", nargs=argparse.REMAINDER, help="a script or a module, and its arguments"

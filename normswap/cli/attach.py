@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 from types import ModuleType
 
-from torch import nn
+from torch import distributed, nn
 
 import normswap
 from normswap.cli import settings
@@ -26,16 +27,19 @@ class _LoopCallback(_Callback):
 
 
 def _record(model: nn.Module, report: Report) -> None:
-    """Leaves the model's summary for the first process to print."""
+    """Leaves the model's report for the first process to print."""
     # A model with inline norms only has no swapped norm, but has sites that are not left alone.
     if not report.swapped and all(site.reason and not site.backend for site in report.sites):
         return
     line = report.summary
     if any(entry.backend for entry in report.swapped):
         line += f"; {sum(entry.backend == 'triton' for entry in report.swapped)} ran on Triton"
+    is_ranked = distributed.is_available() and distributed.is_initialized()
+    record = {"rank": distributed.get_rank() if is_ranked else 0, "line": line}
+    record["table"] = str(report).partition("\n")[2]
     # The folder is gone if this process has outlived the first, or is on another machine.
     with contextlib.suppress(FileNotFoundError):
-        (settings.folder() / f"{os.getpid()}-{id(model)}").write_text(line)
+        (settings.folder() / f"{os.getpid()}-{id(model)}").write_text(json.dumps(record))
 
 
 def attach(module: ModuleType) -> None:

@@ -14,16 +14,27 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from normswap import machine
-from normswap.cli import checkpointing, folders, hub_kernels, liger, models, peft, replaying, timing
+from normswap.cli import (
+    checkpointing,
+    folders,
+    hub_kernels,
+    inputs,
+    liger,
+    models,
+    peft,
+    quantization,
+    replaying,
+    timing,
+)
 from normswap.cli.advice import NOISE, advise
 from normswap.cli.errors import UsageError, explain
-from normswap.cli.inputs import VARIED_BATCHES, example_inputs, has_tokens, varied_batches
 from normswap.swap.patching import patch
 from normswap.swap.reporting import report
 
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _GRAPHS = 256
 """How many graphs Dynamo may keep for one function. Beyond that, it runs the function eagerly."""
+_UNCHECKPOINTED = "patched_no_checkpointing"
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,7 @@ class Job:
     liger: bool = False
     lora_dropout: float = 0.0
     min_length: int | None = None
+    four_bit: bool = False
 
     def __post_init__(self) -> None:
         if self.lora_dropout and not self.lora:
@@ -54,7 +66,8 @@ class Job:
     @classmethod
     def of(cls, options: argparse.Namespace) -> Job:
         names = {one.name for one in fields(cls)}
-        return cls(**{name: value for name, value in vars(options).items() if name in names})
+        given = {name: value for name, value in vars(options).items() if name in names}
+        return cls(**(given | {"lora": True} if given.get("four_bit") else given))
 
     @property
     def autocast(self) -> torch.dtype | None:
@@ -90,9 +103,9 @@ class Training:
 
     def __init__(self, model: nn.Module, job: Job) -> None:
         if job.min_length:
-            self.batches = varied_batches(model, job.batch_size, job.min_length, job.length)
+            self.batches = inputs.varied_batches(model, job.batch_size, job.min_length, job.length)
         else:
-            self.batches = [example_inputs(model, job.batch_size, job.length)]
+            self.batches = [inputs.example_inputs(model, job.batch_size, job.length)]
         self.autocast = job.autocast
         self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.spare = [parameter.detach().clone() for parameter in self.trained]
@@ -100,10 +113,8 @@ class Training:
         self.device = self.trained[0].device.type
 
     def loss(self, model: nn.Module, batch: int = 0) -> Tensor:
-        inputs = self.batches[batch]
         with torch.autocast(self.device, self.autocast, enabled=self.autocast is not None):
-            output = model(**inputs)
-        return output.loss if "labels" in inputs else output[0].float().square().mean()
+            return inputs.loss(model, self.batches[batch])
 
     def steps_of(self, variant: Variant) -> timing.Step:
         """One step on each batch, so that every timing covers the same lengths."""
@@ -135,7 +146,7 @@ class Training:
 
 def run(options: argparse.Namespace) -> int:
     Job.of(options)  # Options that contradict each other are refused before anything is loaded.
-    folders.require_transformers_model(options.model)
+    folders.require_transformers_model(options.model, "time")
     models.load_config(options.model, options.trust_remote_code)
     if problem := machine.why_gpu_is_unusable():
         raise UsageError(f"{problem}.")
@@ -146,7 +157,10 @@ def run(options: argparse.Namespace) -> int:
         )
     torch.manual_seed(0)
     try:
-        model = models.load(options.model, options.trust_remote_code, "cuda")
+        if options.four_bit:
+            model = models.load_without_weights(options.model, options.trust_remote_code)
+        else:
+            model = models.load(options.model, options.trust_remote_code, "cuda")
         result = measure(model, options)
     except torch.OutOfMemoryError:
         raise UsageError("out of GPU memory; lower --batch-size or --length.") from None
@@ -157,6 +171,8 @@ def run(options: argparse.Namespace) -> int:
 def prepare(model: Any, job: Job) -> nn.Module:
     """Sets `model` up for the job, in place."""
     model.to(job.weights)
+    if job.four_bit:
+        quantization.to_4bit(model, job.weights, "cuda" if torch.cuda.is_available() else "cpu")
     if job.lora:
         model = peft.add_lora(model, in_fp32=job.autocast is not None, dropout=job.lora_dropout)
     if job.checkpointing:
@@ -204,10 +220,43 @@ def _measure(model: nn.Module, job: Job) -> dict[str, Any]:
         for name, variant in variants.items()
         if name in ("stock", "patched", "liger")
     }
-    steps = {name: training.steps_of(variant) for name, variant in variants.items()}
     eager = "patched_eager" if job.compile else "patched"
+    times, peaks = _time(variants, training, job)
+    advice = advise(times, peaks)
+    if job.replay:
+        replay = replaying.measured(variants["replayed"].model, times["replayed"], times[eager])
+    else:
+        replay = replaying.taken(variants[eager].model)
+    trade = ""
+    if job.checkpointing:
+        name = "replayed" if job.replay else eager
+        trade = _try_without_checkpointing(variants[name], peaks.get(name), training, job)
+    return {
+        **{name: value for name, value in vars(job).items() if name != "rounds"},
+        "length": job.length if inputs.has_tokens(training.batches[0]) else None,
+        "environment": timing.environment(),
+        "hub_kernels": hub._asdict(),
+        "report": report(variants["patched"].model).summary,
+        "milliseconds": times,
+        "peak_gib": peaks,
+        "loss": losses,
+        "loss_difference": abs(losses["patched"] - losses["stock"]),
+        "speedup": times["stock"] / times["patched"],
+        "helps": times["stock"] / times["patched"] >= NOISE,
+        "advice": advice._asdict(),
+        "replay_advice": replay,
+        "checkpointing_advice": trade,
+    }
+
+
+def _time(
+    variants: dict[str, Variant], training: Training, job: Job
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Each variant's milliseconds a step, and on a GPU its peak in GiB."""
+    steps = {name: training.steps_of(variant) for name, variant in variants.items()}
     if job.min_length and job.unpad is not False:
-        for name in [eager, "replayed"] if job.replay else [eager]:
+        eager = "patched_eager" if job.compile else "patched"
+        for name in sorted({eager, "replayed", _UNCHECKPOINTED} & steps.keys()):
             steps[name]()
         training.nudge_weights()
     with tqdm(total=len(steps) * (1 + job.rounds), disable=None, leave=False) as bar:
@@ -222,27 +271,22 @@ def _measure(model: nn.Module, job: Job) -> dict[str, Any]:
         for name, step in steps.items()
         if training.device == "cuda"
     }
-    milliseconds = {name: 1e3 * value / len(training.batches) for name, value in times.items()}
-    advice = advise(milliseconds, peaks)
-    if job.replay:
-        replay = replaying.measured(variants["replayed"].model, times["replayed"], times[eager])
-    else:
-        replay = replaying.taken(variants[eager].model)
-    return {
-        **{name: value for name, value in vars(job).items() if name != "rounds"},
-        "length": job.length if has_tokens(training.batches[0]) else None,
-        "environment": timing.environment(),
-        "hub_kernels": hub._asdict(),
-        "report": report(variants["patched"].model).summary,
-        "milliseconds": milliseconds,
-        "peak_gib": peaks,
-        "loss": losses,
-        "loss_difference": abs(losses["patched"] - losses["stock"]),
-        "speedup": times["stock"] / times["patched"],
-        "helps": times["stock"] / times["patched"] >= NOISE,
-        "advice": advice._asdict(),
-        "replay_advice": replay,
-    }
+    return {name: 1e3 * value / len(training.batches) for name, value in times.items()}, peaks
+
+
+def _try_without_checkpointing(
+    patched: Variant, peak: float | None, training: Training, job: Job
+) -> str:
+    """It comes last, since it may not fit, and takes turns with `patched` alone."""
+    checkpointing.turn_off(model := timing.twin(patched.model))
+    try:
+        times, peaks = _time({"with": patched, _UNCHECKPOINTED: Variant(model)}, training, job)
+    except torch.OutOfMemoryError:
+        return "Without checkpointing, the patched step runs out of GPU memory."
+    speed = times["with"] / times[_UNCHECKPOINTED]
+    line = f"Without checkpointing, the patched step is {speed:.2f} times as fast"
+    memory = f", in {peaks[_UNCHECKPOINTED]:.2f} GiB against {peak:.2f}" if peak else ""
+    return f"{line}{memory}."
 
 
 def _first_loss(name: str, variant: Variant, training: Training) -> float:
@@ -259,10 +303,11 @@ def render(result: dict[str, Any]) -> str:
     settings = [f"batch {result['batch_size']}"]
     if result["min_length"]:
         span = f"{result['min_length']} to {result['length']}"
-        settings.append(f"lengths {span} in {VARIED_BATCHES} batches")
+        settings.append(f"lengths {span} in {inputs.VARIED_BATCHES} batches")
     elif result["length"]:
         settings.append(f"length {result['length']}")
     settings += [result["precision"], *[f"LoRA of rank {peft.RANK}"] * result["lora"]]
+    settings += ["4-bit weights"] * result["four_bit"]
     settings += [f"dropout {result['lora_dropout']:g}"] if result["lora_dropout"] else []
     settings += [name for name in ("checkpointing", "recompute") if result[name]]
     lines = [
@@ -285,7 +330,7 @@ def render(result: dict[str, Any]) -> str:
     lines += [
         "",
         f"The loss differs by {result['loss_difference']:.1e}, of {result['loss']['stock']:.4g}.",
-        *filter(None, [result["replay_advice"]]),
+        *filter(None, [result["replay_advice"], result["checkpointing_advice"]]),
         result["advice"]["line"],
     ]
     return "\n".join(lines)

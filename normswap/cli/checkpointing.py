@@ -1,4 +1,4 @@
-"""transformers' gradient checkpointing: turning it on, and compiling inside it."""
+"""transformers' gradient checkpointing: turning it on and off, and compiling inside it."""
 
 from __future__ import annotations
 
@@ -20,6 +20,11 @@ def turn_on(model: Any) -> None:
         (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
     except ValueError as error:
         raise explain("cannot use --checkpointing", error) from None
+
+
+def turn_off(model: Any) -> None:
+    disable = getattr(model, "activation_checkpointing_disable", None)
+    (disable or model.gradient_checkpointing_disable)()
 
 
 def layers(block: nn.Module) -> list[nn.Module]:

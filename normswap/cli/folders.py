@@ -25,8 +25,10 @@ def load_on_meta(name: str, trust_remote_code: bool) -> nn.Module:
     return models.load(name, trust_remote_code, "meta")
 
 
-def require_transformers_model(name: str) -> None:
+def require_transformers_model(name: str, verb: str) -> None:
     if peft.owns(Path(name)):
-        raise UsageError(f"cannot time {name!r}: it is an adapter. Give its base model and --lora.")
+        raise UsageError(
+            f"cannot {verb} {name!r}: it is an adapter. Give its base model and --lora."
+        )
     if diffusers.owns(Path(name)):
-        raise UsageError(f"cannot time {name!r}: bench has no inputs for a diffusers model.")
+        raise UsageError(f"cannot {verb} {name!r}: normswap has no inputs for a diffusers model.")

@@ -55,6 +55,11 @@ def example_inputs(model: Any, batch_size: int, length: int) -> dict[str, Tensor
     return inputs
 
 
+def loss(model: Any, inputs: dict[str, Tensor]) -> Tensor:
+    output = model(**inputs)
+    return output.loss if "labels" in inputs else output[0].float().square().mean()
+
+
 def has_tokens(inputs: dict[str, Tensor]) -> bool:
     return any(name in inputs for name in _TOKENS)
 
@@ -71,10 +76,10 @@ def varied_batches(
         [draw.randint(shortest, longest) for _ in range(batch_size)] for _ in range(VARIED_BATCHES)
     ]
     lengths[0][0] = longest
-    return [_padded_batch(model, batch) for batch in lengths]
+    return [padded_batch(model, batch) for batch in lengths]
 
 
-def _padded_batch(model: Any, lengths: list[int]) -> dict[str, Tensor]:
+def padded_batch(model: Any, lengths: list[int]) -> dict[str, Tensor]:
     inputs = example_inputs(model, len(lengths), max(lengths))
     if not has_tokens(inputs):
         raise UsageError(

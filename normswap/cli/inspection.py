@@ -5,18 +5,19 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
+import textwrap
 from typing import Any
 
 import torch
 from torch import nn
 
-from normswap.cli import checklist, folders
+from normswap.cli import checklist, checkpointing, dry_run, folders, models, peft
 from normswap.cli.errors import UsageError
 from normswap.cli.verify import Unchecked
 from normswap.patched.options import Options
 from normswap.spec import Kernel
 from normswap.swap import patching
-from normswap.swap.reporting import report
+from normswap.swap.reporting import Entry, report
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -30,16 +31,39 @@ class Verification:
 
 
 def run(options: argparse.Namespace) -> int:
-    model = folders.load_on_meta(options.model, options.trust_remote_code)
+    if is_job := options.lora or options.checkpointing:
+        folders.require_transformers_model(options.model, "examine the blocks of")
+    model = _set_up(folders.load_on_meta(options.model, options.trust_remote_code), options)
     patching.apply(model, Options(Kernel.AUTO))
+    blocks, note = _examine_blocks(options) if is_job else ([], "")
     found = report(model)
+    found.sites.extend(blocks)
     checks = _verify(model) if options.verify else Verification()
     if options.json:
         extra = dataclasses.asdict(checks) if options.verify else {}
+        extra |= {"blocks_note": note} if note else {}
         print(json.dumps({"model": options.model, **dataclasses.asdict(found), **extra}, indent=2))
     else:
-        print("\n".join([str(found), *_render(checks)]))
+        paragraph = ["", *textwrap.wrap(note, 100)] if note else []
+        print("\n".join([str(found), *paragraph, *_render(checks)]))
     return int(not all(check["passed"] for check in checks.verified))
+
+
+def _set_up(model: nn.Module, options: argparse.Namespace) -> nn.Module:
+    if options.lora:
+        model = peft.add_lora(model, in_fp32=True)
+    if options.checkpointing:
+        checkpointing.turn_on(model)
+    return model.train()
+
+
+def _examine_blocks(options: argparse.Namespace) -> tuple[list[Entry], str]:
+    """Their entries, and a note on what those show."""
+    try:
+        model = models.load_without_weights(options.model, options.trust_remote_code)
+        return dry_run.examine(_set_up(model, options)), dry_run.NOTE
+    except UsageError as error:
+        return [], f"The blocks were not examined for replay and unpadding: {error}"
 
 
 def _verify(model: nn.Module) -> Verification:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from normswap.cli.errors import UsageError, explaining
+from normswap.cli.errors import UsageError, explaining, require
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -76,3 +77,28 @@ def load(name: str, trust_remote_code: bool, device: str) -> nn.Module:
     config = load_config(name, trust_remote_code)
     with explaining(f"cannot build a model from the config of {name!r}"), torch.device(device):
         return build(config, trust_remote_code)
+
+
+def load_without_weights(name: str, trust_remote_code: bool) -> nn.Module:
+    """Its parameters are on the meta device, and its buffers have their values."""
+    with require("accelerate", "building a model without its weights").init_empty_weights(False):
+        model: Any = load(name, trust_remote_code, "cpu")
+    model.tie_weights()
+    return model
+
+
+def replace_weights(
+    model: nn.Module, make: Callable[[nn.Module, nn.Parameter], nn.Parameter]
+) -> None:
+    """Tied weights stay tied."""
+    made: dict[nn.Parameter, nn.Parameter] = {}
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if weight not in made:
+                made[weight] = make(module, weight)
+            setattr(module, name, made[weight])
+
+
+def noise(shape: Sequence[Any], dtype: torch.dtype, device: str) -> torch.Tensor:
+    """A random weight. A vector may be a norm's gain, so it lies around one."""
+    return torch.empty(shape, dtype=dtype, device=device).normal_(float(len(shape) < 2), 0.02)

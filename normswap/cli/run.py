@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.util
+import json
 import os
 import shutil
 import sys
@@ -46,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
     finally:
         # A process that the program has forked comes through here too.
         if os.getpid() == first_process:
-            lines = _summaries(folder)
+            lines = _summaries(folder, options.report)
             shutil.rmtree(folder, ignore_errors=True)
             if fails or (is_main and target):
                 nothing = f"normswap: {'--strict, but' if fails else 'warning:'} {_NOTHING}"
@@ -63,14 +65,20 @@ def _check(options: argparse.Namespace) -> str:
     return ""
 
 
-def _summaries(folder: Path) -> list[str]:
-    """Each process has left a file for each of its models. Ranks repeat each other."""
-    models: dict[str, Counter[str]] = defaultdict(Counter)
+def _summaries(folder: Path, with_tables: bool = False) -> list[str]:
+    """Each process has left a file for each of its models. Of several ranks, the first speaks."""
+    records = []
     for path in folder.iterdir():
-        process = path.name.partition("-")[0]
-        models[path.read_text()][process] += 1
-    counts = {line: max(processes.values()) for line, processes in sorted(models.items())}
-    return [line + f" ({count} models)" * (count > 1) for line, count in counts.items()]
+        # A process may have been killed as it wrote.
+        with contextlib.suppress(ValueError):
+            records.append((path.name.partition("-")[0], json.loads(path.read_text())))
+    first = min((record["rank"] for _, record in records), default=0)
+    models: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for process, record in records:
+        if record["rank"] == first:
+            models[record["line"], f"\n{record['table']}" * with_tables][process] += 1
+    counts = {texts: max(processes.values()) for texts, processes in sorted(models.items())}
+    return [line + f" ({n} models)" * (n > 1) + table for (line, table), n in counts.items()]
 
 
 def _refuse(problem: str) -> int:

@@ -20,5 +20,5 @@ def options() -> dict[str, Any]:
 
 
 def folder() -> Path:
-    """Where each process leaves its models' summaries."""
+    """Where each process leaves its models' reports."""
     return Path(json.loads(os.environ[_VARIABLE])["folder"])

@@ -9,7 +9,7 @@ from torch import nn
 from transformers.models.qwen3 import modeling_qwen3
 
 import normswap
-from normswap.cli import _parser, bench, liger, main, timing
+from normswap.cli import _parser, bench, checkpointing, liger, main, models, timing
 from normswap.cli.advice import advise
 from normswap.cli.errors import UsageError
 from normswap.cli.inputs import VARIED_BATCHES
@@ -48,6 +48,7 @@ def test_bench_makes_up_inputs_and_ends_with_advice(family):
     text = bench.render(result)
     assert text.splitlines()[-1].startswith(f"Advice: {result['advice']['choice']}.")
     assert ("length 8" in text) == (family != "vit")
+    assert "checkpointing" not in text
 
 
 @pytest.mark.parametrize(
@@ -384,3 +385,43 @@ def compiled(stock, patched, stock_compiled, both):
 def test_the_advice_follows_the_measurements(times, peaks, choice, words):
     advice = advise(times, peaks)
     assert (advice.choice, words in advice.line) == (choice, True)
+
+
+def test_4bit_trains_adapters_on_quantised_layers(tmp_path):
+    bnb = pytest.importorskip("bitsandbytes")
+    build("qwen3", tie_word_embeddings=True).save_pretrained(tmp_path)
+    model = models.load_without_weights(str(tmp_path), False)
+    four_bit = _parser().parse_args(["bench", "any", "--4bit"]).four_bit
+    given = options(four_bit=four_bit, precision="bf16-mixed", checkpointing=True, min_length=4)
+    result = bench.measure(model, given)
+    states = [m.weight.quant_state for m in model.modules() if isinstance(m, bnb.nn.Linear4bit)]
+    assert [(state.quant_type, state.nested) for state in states] == [("nf4", True)] * 14
+    assert (
+        sum(isinstance(m, sys.modules["peft"].tuners.lora.Linear4bit) for m in model.modules())
+        == 14
+    )
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert {"lora_" in name for name, p in model.named_parameters() if p.requires_grad} == {True}
+    assert result["loss_difference"] < 2**-7 * result["loss"]["stock"]
+    assert "LoRA of rank 16, 4-bit weights" in bench.render(result)
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_checkpointing_is_weighed_against_none(fits, monkeypatch):
+    def interleaved(steps, *_, **__):
+        return {name: step() for name, step in steps.items()}
+
+    def steps_of(training, variant):
+        def step():
+            is_checkpointed = bool(checkpointing.layers(variant.model))
+            if not (fits or is_checkpointed):
+                raise torch.OutOfMemoryError
+            return 5.0 if is_checkpointed else 4.0
+
+        return step
+
+    monkeypatch.setattr(timing, "interleaved", interleaved)
+    monkeypatch.setattr(bench.Training, "steps_of", steps_of)
+    text = bench.render(bench.measure(build("llama"), options(checkpointing=True)))
+    words = "is 1.25 times as fast" if fits else "runs out of GPU memory"
+    assert f"Without checkpointing, the patched step {words}" in text

@@ -296,3 +296,24 @@ def test_replay_reaches_the_program_as_it_was_given(flags, value, tmp_path, monk
     monkeypatch.setattr(sys, "argv", sys.argv)
     assert main(["run", *flags, str(tmp_path / "missing.py")]) == 2
     assert given["replay"] is value
+
+
+LOOP = """
+import torch
+from accelerate import Accelerator
+
+accelerator = Accelerator()
+model = accelerator.prepare(torch.nn.Sequential(torch.nn.LayerNorm(8)))
+for step in range(1, 6):
+    x = torch.randn(2, 8, device=accelerator.device)
+    accelerator.backward(model(x[:0] if step == 4 else x).sum())
+"""
+
+
+def test_report_prints_the_table_of_a_late_step(tmp_path):
+    pytest.importorskip("accelerate")
+    (script := tmp_path / "loop.py").write_text(LOOP)
+    printed = python(*RUN, "--report", "--kernel", "triton", script).stderr
+    summary, header, row = printed[printed.index("normswap: ") :].splitlines()[:3]
+    assert summary.endswith("; 0 ran on Triton")
+    assert header.startswith("layers") and row.endswith("pytorch  a tensor holds no data")
