@@ -110,6 +110,11 @@ class Patcher:
             why = "; ".join(f"{reason} ({count} norms)" for reason, count in reasons.most_common(3))
             self._warn(f"normswap: no norm ran on Triton in the first step: {why}.")
 
+    def _after_training(self) -> None:
+        for model in self._models:
+            for feature, module in itertools.product(FEATURES, model.modules()):
+                feature.release(module)
+
     def _warn_of_idle_features(self, device: torch.device) -> None:
         """A feature may take some steps to warm up, so each is asked until it can tell."""
         for i in list(self._unjudged):

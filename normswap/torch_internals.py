@@ -401,6 +401,10 @@ def allocating_in(device: int, pool: Any) -> Iterator[None]:
         torch._C._cuda_endAllocateToPool(device, pool)
 
 
+def caches_parametrizations() -> bool:
+    return bool(torch.nn.utils.parametrize._cache_enabled)
+
+
 def abandon_capture(device: int, pool: object) -> None:
     """Takes the allocator out of a capture that CUDA has given up. PyTorch may leave it there."""
     with contextlib.suppress(AttributeError, RuntimeError):

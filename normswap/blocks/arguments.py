@@ -47,18 +47,18 @@ class Withheld:
     _updates: list[tuple[int, Tensor, Tensor]] | None
 
     def __init__(self, value: object) -> None:
-        vars(self).update(original=value, _updates=[])
+        vars(self).update(original=value, _cls=value.__class__, _updates=[])
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # type: ignore[override]
         """`isinstance` takes the same branch as with the argument itself."""
-        return vars(self)["original"].__class__
+        return vars(self)["_cls"]
 
     def _refuse(self, *_: object) -> NoReturn:
         raise Unsupported(ArgumentReason.USES_OBJECT(self.__class__.__name__))
 
     __getattr__ = __setattr__ = __getitem__ = __setitem__ = _refuse
-    __bool__ = __iter__ = __len__ = __call__ = _refuse
+    __bool__ = __iter__ = __len__ = __call__ = __eq__ = __ne__ = __hash__ = __str__ = _refuse
 
     @classmethod
     def __torch_function__(cls, *_: object, **__: object) -> NoReturn:

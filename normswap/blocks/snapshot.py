@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import random
 import sys
 import threading
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from contextvars import Context, ContextVar
@@ -24,6 +26,7 @@ from types import (
 )
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, nn
 
@@ -96,6 +99,9 @@ class Snapshot:
         self._followed: set[tuple[CodeType, ModuleType]] = set()
         self._variables: list[tuple[ContextVar[Any], object]] = []
         self._locals: list[tuple[threading.local, dict[str, Any]]] = []
+        self._arrays: list[tuple[numpy.ndarray[Any, Any], bytes]] = []
+        self._modules: list[ModuleType] = []
+        self._codes: list[CodeType] = []
         self.tensors: list[Tensor] = []
         self._size = 0
         self.has_generator = self.may_draw = False
@@ -119,6 +125,13 @@ class Snapshot:
         self.may_draw |= is_foreign and "random" in code.co_names
         if is_foreign or home.startswith(_LAYERS):
             self._add_names(code, namespace)
+        if is_foreign:
+            self._codes.append(code)
+            self.add(vars(os.environ) if {"environ", "getenv"} & {*code.co_names} else None)
+            # It may import these itself.
+            for name in code.co_names:
+                self.add(sys.modules.get(name))
+                self.add(sys.modules.get(f"{namespace.get('__package__')}.{name}"))
 
     def _add_names(self, code: CodeType, namespace: dict[str, Any]) -> None:
         """Of a trusted module, only the functions are watched, which a user may replace."""
@@ -161,6 +174,16 @@ class Snapshot:
         if kind is ContextVar:
             self._variables.append((value, now := value.get(_UNSET)))
             return [now]
+        if kind is weakref.ref:
+            return [value()]
+        if kind is numpy.ndarray:
+            self._size += value.nbytes // 64
+            self._arrays.append((value, value.tobytes() if self._size < _LIMIT else b""))
+        if kind is ModuleType and package_of(value.__name__) not in TRUSTED:
+            self._modules.append(value)
+        if kind in weakref.ProxyTypes or hasattr(kind, "__next__"):
+            # Neither shows what it will give next.
+            self._size = _LIMIT
         if kind is MethodType:
             return value.__self__, value.__func__
         if kind is functools.partial:
@@ -217,6 +240,10 @@ class Snapshot:
 
     def seal(self) -> None:
         """Lays the snapshot out in flat lists, so that `holds` runs no Python for each entry."""
+        # A module that was found as a value may be read by any of the code. The list may grow.
+        for module in self._modules:
+            for code in self._codes:
+                self._add_names(code, vars(module))
         self.is_complete = self._size < _LIMIT
         self._bare = [*self._empty.values(), *[view for view, items in self._views if not items]]
         self._full = [view for view, items in self._views if items]
@@ -231,8 +258,14 @@ class Snapshot:
             *[value for _, value in (*self._variables, *self._locals)],
         ]
         self._only_cells = [cell for cell, _ in self._cells]
+        self._ids = set(map(id, self._values))
+
+    def reaches(self, value: object) -> bool:
+        return id(value) in self._ids
 
     def holds(self) -> bool:
+        if any(array.tobytes() != saved for array, saved in self._arrays):
+            return False
         if any(self._bare) or list(map(len, self._full)) != self._lengths:
             return False
         now = [

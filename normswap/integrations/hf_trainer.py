@@ -28,6 +28,7 @@ class Hooks:
     _patch_once: Callable[..., None]
     _pair: Callable[..., None]
     _after_step: Callable[..., None]
+    _after_training: Callable[[], None]
     _cache_key: Callable[[], str]
 
     def on_init_end(self, /, *args: object, **kwargs: object) -> None:
@@ -51,6 +52,7 @@ class Hooks:
     def on_train_end(self, /, *args: object, **kwargs: object) -> None:
         if trainer := _trainer_of(*args, *kwargs.values()):
             hf_walks.remove(trainer)
+            self._after_training()
 
     def on_step_end(self, /, *args: object, **kwargs: object) -> None:
         values = (*args, *kwargs.values())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 
 import torch
@@ -15,7 +16,7 @@ class PendingCalls:
 
     def __init__(self) -> None:
         self.nodes: set[weakref.ref[object]] = set()
-        self._casts: weakref.WeakKeyDictionary[object, tuple[int, Tensor]] | None = None
+        self._casts: weakref.WeakKeyDictionary[object, tuple[object, Tensor]] | None = None
 
     def add(self, node: object) -> None:
         self.nodes.add(weakref.ref(node, self.nodes.discard))
@@ -30,7 +31,9 @@ class PendingCalls:
         if weight.dtype is dtype or not weight.requires_grad:
             return weight.detach().to(dtype)
         casts = self._casts = self._casts or weakref.WeakKeyDictionary()
-        key, version = autocast_cast(weight).untyped_storage(), version_of(weight)
+        # Another thread may be on a stream that has not finished its cast.
+        version = version_of(weight), threading.get_ident()
+        key = autocast_cast(weight).untyped_storage()
         if key not in casts or casts[key][0] != version:
             casts[key] = version, weight.detach().to(dtype)
         return casts[key][1].detach()

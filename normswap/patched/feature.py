@@ -51,6 +51,9 @@ class Feature:
     def install(self, module: nn.Module, options: Options | None) -> None:
         """Adds or removes hooks on each module; `unpatch` passes `None`. It must not fail."""
 
+    def release(self, module: nn.Module) -> None:
+        """Training has ended, so its hooks on each module free what only speeds that up."""
+
     def pair(self, model: nn.Module, reference: nn.Module) -> None:
         """A loss compares the outputs of these two patched models, so they must round alike."""
 

@@ -33,6 +33,7 @@ class _Audit(TorchDispatchMode):
     """Stops a run before an operator that a graph could not repeat, or that has an effect.
 
     Attributes:
+        originals: the ids of the tensors whose aliases must be used, or a gradient would be lost.
         known: the storages that the run may read, by their ids.
         made: those that it has allocated.
     """
@@ -41,10 +42,10 @@ class _Audit(TorchDispatchMode):
 
     def __init__(self, known: Sequence[Tensor]) -> None:
         super().__init__()
+        self.originals = {id(t) for t in known if t.requires_grad}
         self.device = known[0].device
         self.known = {id(storage): storage for storage in map(_storage, known)}
         self.made: dict[int, weakref.ref[Any]] = {}
-        self.draws = 0
 
     def __torch_dispatch__(
         self, operator: Any, types: object, args: Any = (), kwargs: Any = None
@@ -79,12 +80,16 @@ class _Audit(TorchDispatchMode):
                 return ReplayReason.HOST_GENERATOR
         if waits or (is_conversion(operator) and kwargs.get("device") and is_elsewhere):
             return ReplayReason.WAITS(operator)
+        is_upload = is_conversion(operator) and not is_elsewhere
+        is_upload |= operator is aten.copy_.default and args[0].device == self.device
         for t in read:
             if not has_memory(t):
                 return ReplayReason.TENSOR_KIND(type(t).__name__)
+            if id(t) in self.originals and operator is not aten.detach.default:
+                return ReplayReason.OUTSIDE_TENSOR
             is_made = self._is_made(t)
             # Attention hands its seed to its backward on the CPU, unless it is being captured.
-            if t.device != self.device and not (operator.is_view or is_made):
+            if t.device != self.device and (is_upload or not (operator.is_view or is_made)):
                 return ReplayReason.OTHER_DEVICE(t.device)
             if not is_made and id(_storage(t)) not in self.known:
                 return ReplayReason.OUTSIDE_TENSOR
@@ -130,22 +135,25 @@ def audit(
         with without_modes():
             after_forward()
         run.edges()
+        from_forward = seen.alive() - {id(_storage(t)) for t in outputs}
         if is_checkpointed:
-            _require_nothing_kept(seen, outputs)
+            _require_freed(seen, from_forward)
+        made = {key: seen.made[key] for key in from_forward}
         run.backward([torch.ones_like(t) if t.requires_grad else None for t in outputs])
     run.require_unmarked()
     if is_checkpointed:
         return call.positional
+    del run, outputs
+    _require_freed(seen, {key for key in made if seen.made[key] is made[key]})
     return [i for i, tensor in enumerate(known) if id(_storage(tensor)) in saved]
 
 
-def _require_nothing_kept(seen: _Audit, outputs: Sequence[Tensor]) -> None:
-    """A checkpoint drops what is saved, so whatever else still lives has been stored somewhere."""
-    expected = {id(_storage(t)) for t in outputs}
-    if seen.alive() - expected:
+def _require_freed(seen: _Audit, storages: set[int]) -> None:
+    """Autograd no longer holds these, so one that still lives has been stored somewhere."""
+    if seen.alive() & storages:
         follower = sys.getprofile()
         sys.setprofile(None)
         gc.collect()
         sys.setprofile(follower)
-    if seen.alive() - expected:
+    if seen.alive() & storages:
         raise Unsupported(ReplayReason.KEEPS_TENSOR)

@@ -17,8 +17,10 @@ from torch.utils.checkpoint import checkpoint
 from normswap.blocks.arguments import (
     ArgumentReason,
     Skeleton,
+    Withheld,
     bucket_among,
     flatten,
+    require_empty,
     unflatten,
 )
 from normswap.integrations import output_capturing
@@ -61,6 +63,7 @@ class BlockCall:
         self.skeleton = flatten(self.arguments, self.tensors, self.objects)
         if not self.tensors:
             raise Unsupported(ArgumentReason.NO_TENSOR)
+        self.kinds = [(value.__class__, type(value) is Withheld) for value in self.objects]
         self.positional = [i for i, t in enumerate(self.tensors) if any(t is a for a in args)]
         self.device, self.flags = self.tensors[0].device, flags.current()
         self.autocast, self.collector = autocast_dtype(self.device.type), output_capturing.state()
@@ -70,7 +73,14 @@ class BlockCall:
         autocast = self.autocast, self.caches_casts
         settings = getattr(code, "__func__", code), checkpointing, autocast, self.flags
         self.form = settings, self.collector, tuple([layout[2:] for layout in described])
-        self.key: Any = settings, self.collector, described, self.skeleton
+        self.key: Any = settings, self.collector, described, self.skeleton, self._attributes()
+
+    def _attributes(self) -> Skeleton:
+        others: list[Any] = []
+        constants = flatten([vars(t) or None for t in self.tensors], others, others)
+        if others:
+            raise Unsupported(ArgumentReason.USES_OBJECT("tensor with attributes"))
+        return constants
 
     def has_changed(self) -> bool:
         return flatten(self.arguments, list(self.tensors), list(self.objects)) != self.skeleton
@@ -82,6 +92,8 @@ class BlockCall:
             output_capturing.collected()[name] += values
         for position, method, arguments in cached:
             getattr(self.objects[position], method)(*arguments)
+        # A cache now refers to the node that keeps this call, and no collector sees such a cycle.
+        self.objects, self.arguments = [], ((), {})
         return result
 
 
@@ -137,7 +149,7 @@ class Run:
 
     def forward(self, preserves_rng: bool = True) -> list[Tensor]:
         call, given = self.call, self.leaves[: len(self.call.tensors)]
-        withheld = [Deferred(value) for value in call.objects]
+        withheld = [Deferred(*kind) for kind in call.kinds]
         args, kwargs = unflatten(call.skeleton, given, withheld)
         function = functools.partial(call.function, **kwargs)
         if call.checkpointing is Checkpointing.REENTRANT and call.caches_casts:
@@ -154,6 +166,9 @@ class Run:
             except Exception as error:
                 # In torch 2.11 a checkpoint's saved-tensor hooks stay on while its frame lives.
                 traceback.clear_frames(error.__traceback__)
+                for cache, each in zip(call.objects, withheld, strict=False):
+                    for layer, _, _ in each.take_updates():
+                        require_empty(cache, layer)
                 raise
         if flatten((args, kwargs), list(given), []) != before:
             raise Unsupported(ArgumentReason.CHANGED)
@@ -179,6 +194,18 @@ class Run:
                 raise Unsupported(ReplayReason.OUTSIDE_TENSOR)
             found += [position for _, position in ends]
         return found
+
+    def is_branched(self) -> bool:
+        """Whether each result leaves out some leaf. Raises `Unsupported` if two share no node."""
+        pairs = zip(self.outputs, self.is_cached, strict=True)
+        results = [t for t, is_cached in pairs if t.requires_grad and not is_cached]
+        if len(results) < 2:
+            return False
+        found = [{node: ends for node, _, ends in self._nodes([t])} for t in results]
+        if not any(all(own.keys() & other.keys() for other in found) for own in found):
+            raise Unsupported(ReplayReason.INDEPENDENT)
+        leaves = [{position for ends in own.values() for _, position in ends} for own in found]
+        return set().union(*leaves) not in leaves
 
     def _nodes(self, outputs: Sequence[Tensor]) -> Iterator[tuple[Any, list[Any], list[Any]]]:
         """Each node up to the leaves, the nodes after it, and those of its edges that end there."""
@@ -245,6 +272,8 @@ class Run:
 
     def require_unmarked(self) -> None:
         """An attribute that the block has set on an alias would never reach the weight."""
+        if any(map(vars, self.outputs)):
+            raise Unsupported(ReplayReason.CHANGES_STATE)
         for leaf, own in zip(self.leaves, self._originals, strict=True):
             if [*map(id, vars(leaf).values())] != [*map(id, vars(own).values())]:
                 raise Unsupported(ReplayReason.CHANGES_STATE)

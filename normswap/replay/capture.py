@@ -22,6 +22,8 @@ from normswap.torch_internals import abandon_capture, allocating_in, current_str
 T = TypeVar("T")
 
 _NON_BLOCKING = 1
+_ATTEMPTS = 100
+"""The thread that has spoilt one capture may spoil the next."""
 _broken: list[object] = []
 """Graphs whose capture could not be ended. PyTorch's allocators may still point at them."""
 
@@ -63,7 +65,7 @@ class Pool:
         torch.cuda.empty_cache()
         self.device, self.generator = device, torch.cuda.default_generators[device.index]
         self._is_usable, self._handle = True, torch.cuda.graph_pool_handle()
-        self._side = _capture_stream(device)
+        self._side, self._state = _capture_stream(device), self.generator.graphsafe_get_state()
         # PyTorch closes a pool with its last graph.
         self._latest: object = None
         self._origin: philox.Origin | None = None
@@ -71,7 +73,10 @@ class Pool:
             self._origin = philox.Origin(device)
 
     def serves(self, device: torch.device) -> bool:
-        return self._is_usable and device == self.device
+        """Graphs draw from the generator's state of their capture, which may since be replaced."""
+        now, then = self.generator, self._state
+        is_same = (now.initial_seed(), now.get_offset()) == (then.initial_seed(), then.get_offset())
+        return self._is_usable and device == self.device and is_same
 
     def reserved(self) -> int:
         return sum(segment["total_size"] for segment in torch.cuda.memory_snapshot(self._handle))
@@ -141,8 +146,8 @@ class Pool:
             # `torch.cuda.graph` would wait for the GPU and empty the cache.
             with torch.cuda.stream(stream), serving:
                 self._side.allocate_workspaces()
-                graph.capture_begin(self._handle, capture_error_mode="relaxed")
                 try:
+                    graph.capture_begin(self._handle, capture_error_mode="relaxed")
                     result = function()
                 except BaseException:
                     with no_warnings(), contextlib.suppress(RuntimeError):
@@ -183,15 +188,29 @@ class Pool:
 
     def _end(self, graph: torch.cuda.CUDAGraph) -> None:
         try:
-            graph.capture_end()
+            _end_capture(graph, self._handle)
             self._latest = graph
         except RuntimeError:
             self._is_usable = False
-            _broken.append(graph)
-            abandon_capture(self.device.index, self._handle)
             # Only a capture that ends well takes the generator out of its capturing state.
-            other = torch.cuda.CUDAGraph()
-            other.capture_begin(capture_error_mode="relaxed")
-            self._side.square.zero_()
-            other.capture_end()
+            any(self._captures_nothing() for _ in range(_ATTEMPTS))
             raise
+
+    def _captures_nothing(self) -> bool:
+        graph, handle = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+        with contextlib.suppress(RuntimeError):
+            graph.capture_begin(handle, capture_error_mode="relaxed")
+            self._side.square.zero_()
+        with contextlib.suppress(RuntimeError):
+            _end_capture(graph, handle)
+            return True
+        return False
+
+
+def _end_capture(graph: torch.cuda.CUDAGraph, pool: object) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        _broken.append(graph)
+        abandon_capture(torch.cuda.current_device(), pool)
+        raise

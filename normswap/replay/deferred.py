@@ -13,11 +13,12 @@ from normswap.blocks.arguments import Withheld
 class Deferred(Withheld):
     """Stands in for an empty cache, or for a mapping that later blocks may read."""
 
+    _is_withheld: bool
     _items: list[tuple[object, object]]
 
-    def __init__(self, value: object) -> None:
-        super().__init__(value)
-        vars(self)["_items"] = []
+    def __init__(self, cls: type, is_withheld: bool) -> None:
+        """It does not keep the argument, which may come to refer to the block's autograd node."""
+        vars(self).update(_cls=cls, _is_withheld=is_withheld, _updates=[], _items=[])
 
     def __setitem__(self, key: object, value: object) -> None:  # type: ignore[override]
         if not issubclass(self.__class__, MutableMapping):
@@ -27,7 +28,7 @@ class Deferred(Withheld):
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
         # Attention's bits depend on the layout, and a real cache returns contiguous tensors.
-        if type(self.original) is not Withheld:
+        if not self._is_withheld:
             keys, values = keys.contiguous(), values.contiguous()
         is_shared = keys.untyped_storage() is values.untyped_storage()
         super().update(keys.clone() if is_shared else keys, values, *args, **kwargs)

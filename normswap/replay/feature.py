@@ -37,6 +37,10 @@ class Replay(Feature):
         elif found := Stack.of(module):
             found.detach(module)
 
+    def release(self, module: nn.Module) -> None:
+        if stack := Stack.of(module):
+            stack.release()
+
     def rows(self, module: nn.Module) -> Iterator[Row]:
         stack = Stack.of(module)
         for name, block in blocks_of(module) if stack and stack.is_on(module) else ():

@@ -48,7 +48,7 @@ class Tape:
 
 @dataclass(eq=False)
 class Activations:
-    """Those of one replayed forward. They are `is_awaited` until its first backward."""
+    """Those of one replayed forward. They are `is_awaited` until its last backward."""
 
     tape: Tape
     position: int
@@ -98,6 +98,7 @@ class Graphs:
     Attributes:
         expected: which outputs the backward takes a gradient for.
         host_seconds: how long capturing took, which is about what the block's Python takes.
+        is_branched: each of its outputs leaves out some weight or input.
         edges: the position of a tensor for each way by which a gradient may reach it.
         sources: the position of the tensor that each of the backward's gradients belongs to.
     """
@@ -126,6 +127,7 @@ class Graphs:
             inputs = run.leaves[: len(call.tensors)]
             _check_outputs(run.outputs, [*inputs, *guards.tensors])
             self.skeleton, self.edges, self.caches = run.skeleton, run.edges(), run.caches
+            self.is_branched = run.is_branched()
             self.differentiable = [t.requires_grad for t in run.outputs]
             self.expected = expected_outputs(run, expected)
             due = [t for t, is_due in zip(run.outputs, self.expected, strict=True) if is_due]

@@ -37,8 +37,11 @@ _HOOKING = (Tensor.register_hook.__code__, Tensor.register_post_accumulate_grad_
 _BACKWARDS = {
     id(f.__code__) for f in (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 }
-_EFFECTS = {"print", "write", "retain_grad", "register_hook", "register_prehook"}
-"""Functions in C that a replay would not call, and that change nothing which a snapshot sees."""
+_EFFECTS = {
+    name: ReplayReason.CALLS(name)
+    for name in ("print", "write", "retain_grad", "register_hook", "register_prehook")
+} | {name: ReplayReason.WAITS(f"`{name}`") for name in ("tolist", "numpy")}
+"""Functions in C that a replay would not call, and that neither a snapshot nor the audit sees."""
 _COLLECTIVES = ("torch.distributed.distributed_c10d", "torch.distributed._functional_collectives")
 _metadata = attrgetter("requires_grad", "dtype", "shape")
 
@@ -86,6 +89,9 @@ class Guards:
 
     def hold(self) -> bool:
         return self.snapshot.holds() and _layouts(self.tensors) == self._layouts
+
+    def has_weights_of(self, block: nn.Module) -> bool:
+        return all(map(self.snapshot.reaches, block.parameters()))
 
     def storages(self) -> list[Any]:
         """Whoever keeps these keeps the weights' memory, which the guards themselves do not."""
@@ -142,10 +148,10 @@ class Guards:
                 self._meet(frame.f_code, frame.f_globals)
             if key in _BACKWARDS and frame.f_back and _is_foreign(frame.f_back):
                 self.effect = ReplayReason.INNER_BACKWARD
-        elif event == "c_call" and getattr(function, "__name__", "") in _EFFECTS:
+        elif event == "c_call" and (name := getattr(function, "__name__", "")) in _EFFECTS:
             # Triton writes files when it compiles, and a capture hooks its own nodes.
             if _is_foreign(frame) or frame.f_globals.get("__name__") == "logging":
-                self.effect = self.effect or ReplayReason.CALLS(function.__name__)
+                self.effect = self.effect or _EFFECTS[name]
 
     def _meet(self, code: CodeType, namespace: dict[str, Any]) -> None:
         self._codes[id(code)], home = code, str(namespace.get("__name__"))

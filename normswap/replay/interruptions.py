@@ -10,6 +10,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
+from types import FunctionType, ModuleType
 from typing import Any
 
 from normswap.blocks.snapshot import package_of
@@ -69,14 +70,19 @@ def thread_using_torch() -> str | None:
     own threads, such as the one that pins memory, do neither.
     """
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    for ident, top in sys._current_frames().items():
+    tops = sys._current_frames()
+    # A frame that refers to itself would keep its callers' tensors until the next collection.
+    del tops[threading.get_ident()]
+    for ident, top in tops.items():
         frames = [frame for frame, _ in traceback.walk_stack(top)]
         is_joining = any(frame.f_code is threading.Thread.join.__code__ for frame in frames)
-        if ident != threading.get_ident() and not is_joining:
-            if any(_imports_torch(frame.f_globals) for frame in frames):
-                return names.get(ident, str(ident))
+        if not is_joining and any(_imports_torch(frame.f_globals) for frame in frames):
+            return names.get(ident, str(ident))
     return None
 
 
 def _imports_torch(namespace: dict[str, Any]) -> bool:
-    return "torch" in namespace and package_of(namespace.get("__name__")) != "torch"
+    values = list(namespace.values())
+    homes = [value.__name__ for value in values if type(value) is ModuleType]
+    homes += [value.__module__ for value in values if type(value) is FunctionType]
+    return "torch" in map(package_of, homes) and package_of(namespace.get("__name__")) != "torch"

@@ -22,14 +22,17 @@ class Budget:
         self.largest = self._transient = self._resting = 0
         self._growth = 1.0
 
-    def begin_pass(self, device: torch.device, elements: int) -> bool:
+    def begin_pass(self, device: torch.device, elements: int, has_pool: bool) -> bool:
         """Returns whether this batch is the largest so far."""
         self._growth = max(elements / (self.largest or elements), 1)
         self.largest = max(self.largest, elements)
         if device.type == "cuda":
-            allocated = torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]
+            stats = torch.cuda.memory_stats_as_nested_dict(device)
+            allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+            # A job may reset the peak, but what it has needed stays cached.
+            peak = max(allocated["peak"], 0 if has_pool else reserved["current"])
             self._resting = allocated["current"]
-            self._transient = max(self._transient, allocated["peak"] - self._resting)
+            self._transient = max(self._transient, peak - self._resting)
         return self._growth > 1
 
     def has_room(self, device: torch.device, owner: nn.Module) -> bool:

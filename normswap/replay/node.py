@@ -43,36 +43,39 @@ class Replay:
     activations: Activations | None = None
 
     def __call__(self) -> Any:
-        self.leaves = [*self.call.tensors, *self.guards.trained]
-        outputs = _apply(self, *[self.leaves[i] for i in self.graphs.edges])
-        return self.call.hand_over(self.graphs.skeleton, outputs)
+        call, leaves = self.call, [*self.call.tensors, *self.guards.trained]
+        outputs = _apply(self, *[leaves[i] for i in self.graphs.edges])
+        result = call.hand_over(self.graphs.skeleton, outputs)
+        if self.activations:
+            # The caller may overwrite an input that the block's own code would not save.
+            call.tensors = [
+                t.clone() if t.requires_grad and i not in self.saved else t
+                for i, t in enumerate(call.tensors)
+            ]
+        return result
 
     def forward(self) -> list[Tensor]:
-        graphs, self.inputs = self.graphs, self.call.tensors
+        graphs = self.graphs
         self.state = graphs.arena.pool.generator.get_state()
-        outputs = graphs.forward(self.inputs)
+        outputs = graphs.forward(self.call.tensors)
         if graphs.keeps and graphs.upstream:
             self.activations = graphs.keep_activations(self.age)
-            # As autograd would, keep the weights' memory, and an input that may be overwritten.
+            # As autograd would, keep the weights' memory.
             self.storages = self.guards.storages()
             self.addresses = [storage.data_ptr() for storage in self.storages]
-            self.inputs = [
-                t.clone() if t.requires_grad and i not in self.saved else t
-                for i, t in enumerate(self.inputs)
-            ]
         return outputs
 
     def backward(self, upstream: Sequence[Tensor | None]) -> Gradients:
         present = [gradient for gradient in upstream if gradient is not None]
         if self.activations:
-            self.activations.is_awaited = False
+            self.activations.is_awaited = backward_keeps_graph()
         if not present:
             return []
         if reason := self._why_not_backward(upstream, present) or self._what_changed():
             self.on_fallback(reason, [gradient is not None for gradient in upstream])
             return self._run_own_code(upstream)
         with torch.no_grad():
-            gradients = self.graphs.backward(self.inputs, present, self.state)
+            gradients = self.graphs.backward(self.call.tensors, present, self.state)
         return list(zip(self.graphs.sources, gradients, strict=True))
 
     def _creates_graph(self) -> bool:
@@ -82,6 +85,9 @@ class Replay:
         graphs, device = self.graphs, self.call.device
         if self._creates_graph():
             return "it creates a graph"
+        if graphs.keeps and backward_keeps_graph():
+            # The graph would write over activations that the last backward needs.
+            return "it retains the graph"
         if autocast_dtype(device.type) or dispatch_mode_count() or blocking_mode_now():
             return "it runs under autocast or a mode"
         if [gradient is not None for gradient in upstream] != graphs.expected:
@@ -92,8 +98,9 @@ class Replay:
 
     def _what_changed(self) -> str:
         if self.activations is None:
-            is_same = self.guards.hold() and self.graphs.takes(self.inputs)
+            is_same = self.guards.hold() and self.graphs.takes(self.call.tensors)
             is_same = is_same and flags.current() == self.call.flags
+            is_same = is_same and self.graphs.arena.pool.serves(self.call.device)
         elif not self.activations.is_intact:
             return "its activations had been overwritten"
         else:
@@ -104,14 +111,9 @@ class Replay:
 
     def _run_own_code(self, upstream: Sequence[Tensor | None]) -> Gradients:
         """The forward runs as it was. A checkpoint then recomputes the block as it is now."""
-        call, creates_graph = self.call, self._creates_graph()
-        inputs, guards = self.inputs, self.guards
-        if creates_graph:
-            # A clone that `forward` made has no history.
-            pairs = zip(inputs, call.tensors, strict=True)
-            inputs = [t if t is own else t + (own - own.detach()) for t, own in pairs]
+        call, guards, creates_graph = self.call, self.guards, self._creates_graph()
         with guards.snapshot.reverted() if self.graphs.keeps else contextlib.nullcontext():
-            run = Run(call, guards, inputs, stays_connected=creates_graph)
+            run = Run(call, guards, call.tensors, stays_connected=creates_graph)
         generator = self.graphs.arena.pool.generator
         with rewound(generator, self.state), guards.snapshot.reverted(), flags.set_to(call.flags):
             guards.snapshot.context().run(run.forward)
@@ -155,7 +157,8 @@ class _Node(torch.autograd.Function):
         found = replay.backward(upstream)
         if is_reentrant:
             # Such a checkpoint gives all but its inputs their gradients in a backward of its own.
-            others = [(replay.leaves[i], g) for i, g in found if i not in edges]
+            leaves = [*replay.call.tensors, *replay.guards.trained]
+            others = [(leaves[i], g) for i, g in found if i not in edges]
             if inner := [(t, g) for t, g in others if t.requires_grad]:
                 torch.autograd.backward([t for t, _ in inner], [g for _, g in inner])
         return None, *_by_edge(found, edges)

@@ -28,7 +28,7 @@ class ReplayReason(Reasons):
 
     # The block.
     HOOKED = "{} has a hook or is compiled, and a replay would skip that"
-    TOO_MUCH_STATE = "it can reach too many Python objects to check on each call"
+    TOO_MUCH_STATE = "it can reach an iterator, or more state than can be checked on each call"
     KEEPS_CHANGING = "its attributes, weights or globals change from call to call"
     CHANGES_STATE = "it changes an attribute or a global"
     CALLS = "it calls `{}`, which a replay would skip"
@@ -38,8 +38,9 @@ class ReplayReason(Reasons):
     RANDOM_BACKWARD = "its backward draws random numbers"
     WAITS = "it waits for the GPU's data, in {}"
     WRITES_TENSOR = "it writes to an argument, a weight, a buffer or a global tensor"
-    KEEPS_TENSOR = "it keeps a tensor that it has computed from its checkpoint"
+    KEEPS_TENSOR = "it keeps a tensor that it has computed, or hides one from its checkpoint"
     OUTSIDE_TENSOR = "it uses a tensor that is neither an argument nor found among its attributes"
+    INDEPENDENT = "it returns results that share no work, and may each get a backward of their own"
     RETURNS_ALIAS = "it returns a view of an argument or a weight, or two views of one tensor"
     CAPTURE_FAILED = "capturing it failed with {}: {}"
     REPLAY_DIFFERS = "its first replay did not give what its own code gives"

@@ -25,6 +25,7 @@ from normswap.replay.node import Replay
 from normswap.replay.reasons import ReplayReason
 from normswap.replay.verification import Verification
 from normswap.runtime.cache import remember
+from normswap.torch_internals import has_gradient_hooks
 
 if TYPE_CHECKING:
     from normswap.replay.stack import Stack
@@ -78,6 +79,11 @@ class Runner:
             return self._observe(stack, call, usual, runs_own_hooks)
         if graphs is None or not stack.admits(graphs):
             graphs = self._capture(stack, call, self.guards, key)
+        if any(map(self.guards.snapshot.reaches, call.objects)):
+            raise Unsupported(ArgumentReason.USES_OBJECT("value that its code also names"))
+        if graphs.is_branched and any(map(has_gradient_hooks, self.guards.trained)):
+            # Behind an output that gets no gradient, the hook would be called with `None`.
+            raise Unsupported(ReplayReason.HOOKED("a weight"))
         for position, layer in graphs.caches:
             require_empty(call.objects[position], layer)
         self.outcome, self._failures = None, max(self._failures - 1 / _REPLAYS_PER_FAILURE, 0)

@@ -25,6 +25,7 @@ from normswap.replay.reasons import ReplayReason
 from normswap.replay.runner import Runner, why_failed
 from normswap.runtime.modes import blocking_mode_now
 from normswap.torch_internals import (
+    caches_parametrizations,
     checkpointed_function,
     dispatch_mode_count,
     dispatch_modes,
@@ -36,9 +37,9 @@ from normswap.torch_internals import (
 )
 
 _IDLE_PASSES = 64
-"""Without a replay, after which the pool is freed."""
-_ABANDONED = 16
-"""Passes, after which a forward is taken to get no backward. If one comes, it recomputes."""
+"""In training without a replay, after which the pool is freed."""
+_WITHOUT_GRADIENTS = 1 / 16
+"""What such a pass counts for. Some jobs generate hundreds of tokens before each step."""
 _HEADROOM = 1.5
 """How many times the batch that has outgrown one pool the next is made for."""
 _CAPTURES_PER_MISS, _PASSES_PER_MISS = 4, 32
@@ -57,7 +58,7 @@ class Stack(PassHook):
 
     def __init__(self, is_forced: bool = False) -> None:
         super().__init__(is_forced)
-        self.passes = self._last_replay = 0
+        self.passes, self._idle = 0, 0.0
         self.runners: dict[nn.Module, Runner] = {}
         self.pays: dict[Hashable, bool] = {}
         self._arena: Arena | None = None
@@ -75,8 +76,12 @@ class Stack(PassHook):
         self.runners = {module: known.get(module) or Runner(module) for module in modules}
         self._owner, self._is_first_call, self._refusal = weakref.ref(owner), True, None
         self.passes += (is_training := torch.is_grad_enabled())
+        has_left_training = not (is_training or self._idle)
+        self._idle += 1 if is_training else _WITHOUT_GRADIENTS
         for module, runner in self.runners.items():
             runner.calls = 0
+            if has_left_training and runner.guards and not runner.guards.has_weights_of(module):
+                runner.forget()
             if is_training:
                 runner.outcome = why_left_alone(module) or ReplayReason.NOT_CALLED
             if why_left_alone(module):
@@ -92,8 +97,8 @@ class Stack(PassHook):
         if self._tape:
             self._tape.held.clear()
         self._tape = None
-        if self.passes - self._last_replay > _IDLE_PASSES:
-            self.close()
+        if self._arena and self._idle > _IDLE_PASSES:
+            self.release()
         self.close_if_unused()
 
     def close_if_unused(self) -> None:
@@ -107,6 +112,12 @@ class Stack(PassHook):
                 runner.graphs = {}
             self._arena = self._tape = None
             capture.Pool.release_closed()
+
+    def release(self) -> None:
+        """Also lets go of the weights, which may be replaced or freed next."""
+        for runner in self.runners.values():
+            runner.forget()
+        self.close()
 
     def detach(self, owner: nn.Module) -> None:
         super().detach(owner)
@@ -158,7 +169,7 @@ class Stack(PassHook):
                 raise Unsupported(reason)
             else:
                 run = runner.choose(self, BlockCall(*given), usual, runs_hooks)
-                self._last_replay = self._last_replay if runner.outcome else self.passes
+                self._idle = self._idle if runner.outcome else 0
         except Unsupported as error:
             runner.outcome, run = error.fallback, usual
         except Exception as error:
@@ -171,19 +182,20 @@ class Stack(PassHook):
 
     def _check_memory(self, x: Tensor, elements: int) -> None:
         """The largest batch so far may need the pool's memory."""
-        if self._budget.begin_pass(x.device, elements) and self._arena:
+        if self._budget.begin_pass(x.device, elements, bool(self._arena)) and self._arena:
             if not self._budget.has_room(x.device, self._owner()):
                 self.close()
 
     def admits(self, graphs: Graphs) -> bool:
         """Whether replaying these would overwrite no activations that a backward waits for."""
-        return graphs.arena is self._arena and not self._in_the_way(graphs.tape, graphs.position)
+        pool = graphs.arena.pool
+        is_current = graphs.arena is self._arena and pool.serves(pool.device)
+        return is_current and not self._in_the_way(graphs.tape, graphs.position)
 
     def _in_the_way(self, tape: Tape, position: int) -> list[Any]:
         if self._arena is None or self._arena.is_free_for(tape, position):
             return []
-        found = self._arena.in_the_way_of(tape, position)
-        return [each for each in found if each.is_awaited and self.passes - each.age < _ABANDONED]
+        return [each for each in self._arena.in_the_way_of(tape, position) if each.is_awaited]
 
     def room_for(self, call: BlockCall) -> tuple[Arena, Tape]:
         """Where the call can be captured now. Raises `Unsupported` if it cannot."""
@@ -208,7 +220,7 @@ class Stack(PassHook):
             self._arena = self._enlarged(call)
         self._arena = self._arena or Arena(call.device, self.passes)
         self._tape = self._tape or Tape()
-        self._last_replay = self.passes
+        self._idle = 0
         return self._arena, self._tape
 
     def _enlarged(self, call: BlockCall) -> Arena:
@@ -244,6 +256,8 @@ def _why_not_now() -> Outcome:
         return Reason.MODE(type(dispatch_modes()[0]).__name__)
     if saved_tensor_hooks(True) is not None or is_in_backward():
         return ReplayReason.NESTED
+    if caches_parametrizations():
+        return Reason.MODE("of `parametrize.cached`")
     if torch.is_anomaly_enabled():
         return Reason.MODE("of anomaly detection")
     return ReplayReason.HOOKED("every module") if has_global_hooks() else blocking_mode_now()

@@ -325,17 +325,16 @@ def test_forwards_whose_backwards_come_in_any_order_or_never(order, reentrant):
     assert_replayed(assert_same_bits(Tower(reentrant=reentrant), script, steps=4))
 
 
-def test_a_backward_that_comes_after_its_activations_were_given_up(monkeypatch):
-    monkeypatch.setattr(stack, "_ABANDONED", 2)
+def test_a_backward_that_comes_after_its_pool_was_given_up(monkeypatch):
+    monkeypatch.setattr(stack, "_IDLE_PASSES", 2)
 
     def script(model, step):
         loss = trained(model)(inputs())
-        for _ in range(3):
+        for _ in range(6):
             model(inputs()).backward()
         return finish(model, loss)
 
-    model = assert_same_bits(Tower(reentrant=None), script, steps=1)
-    assert_refused(model, ReplayReason.EAGER_BACKWARD)
+    assert_replayed(assert_same_bits(Tower(reentrant=None), script, steps=1))
 
 
 @in_every_mode

@@ -179,10 +179,9 @@ def test_gradient_hooks_and_partial_and_repeated_backwards(reentrant):
             partial = torch.autograd.grad(loss, weight, retain_graph=True)
             return partial, finish(model, loss), seen
 
-    found = reasons(assert_same_bits(Tower(reentrant=reentrant), script))
-    # Without a checkpoint, a block's backward overwrites the activations of the blocks after it.
-    overwritten = ReplayReason.EAGER_BACKWARD("its activations had been overwritten")
-    assert found == ["", "", str(overwritten) * (reentrant is None)]
+    found = reasons(assert_same_bits(Tower(reentrant=reentrant), script, steps=3))
+    retained = str(ReplayReason.EAGER_BACKWARD("it retains the graph")) * (reentrant is None)
+    assert found == ["", retained, retained]
 
 
 @with_and_without_checkpoints
