@@ -90,6 +90,16 @@ def grouped_matmul() -> Matmul:
     return sys.modules[_HOME]._grouped_mm
 
 
+def is_matmul_a_loop(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether a grouped matmul waits for the device, and then launches a matmul for each expert.
+
+    PyTorch has a single kernel only for bf16, on Hopper and on Blackwell's data centre cards.
+    """
+    if dtype is not torch.bfloat16 or device.type != "cuda" or torch.version.hip:
+        return True
+    return torch.cuda.get_device_capability(device)[0] not in (9, 10)
+
+
 class Projection(NamedTuple):
     """`weight` is viewed as `(experts, inputs, outputs)`; `is_transposed` if it is stored so."""
 

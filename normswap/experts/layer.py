@@ -47,6 +47,8 @@ class FusedExperts:
             if not is_audited and (reason := blocking_mode()):
                 raise Unsupported(reason)
             up, down = self._admit(module, x, choices, weights, adapters)
+            if adapters and (reason := self._why_merged(up.weight)):
+                raise Unsupported(reason)
             reason = interface.why_unverified(module, function)
             for adapter in adapters.values():
                 reason = reason or peft.why_unverified(adapter)
@@ -82,6 +84,12 @@ class FusedExperts:
         if others := adapters.keys() - {up.name, down.name}:
             raise Unsupported(ExpertsReason.ADAPTER_ELSEWHERE(*others))
         return up, down
+
+    def _why_merged(self, weight: Tensor) -> Outcome:
+        """Unmerged adapters take nearly three times the grouped matmuls, too many for a loop."""
+        if self.kernel is Kernel.AUTO and interface.is_matmul_a_loop(weight.dtype, weight.device):
+            return ExpertsReason.MATMUL_LOOPS(weight.dtype)
+        return None
 
     def _gate(self, module: Any, up: Projection) -> ExpertGate | None:
         weight = up.weight

@@ -16,5 +16,8 @@ class ExpertsReason(Reasons):
     )
     EXPERTS_NOT_SWAPPED = "a module that it wraps is excluded, or was not patched"
     WRAPPED_HOOKED = "a module that it wraps has hooks or a `forward` of its own"
+    MATMUL_LOOPS = (
+        "in {} on this device a grouped matmul loops over the experts, so PEFT merges the adapter"
+    )
     ADAPTER_ELSEWHERE = "`{}` has an adapter, and is not the weight of one of the two matmuls"
     ADAPTED_WEIGHT_READ = "its own code reads `{}`, which has an adapter"

@@ -64,6 +64,11 @@ class DeviceProperties:
     def has_fp8(self) -> bool:
         return self.target is None or self.target.backend != "cuda" or self.target.arch >= 89
 
+    @property
+    def has_tensor_cores(self) -> bool:
+        """Whether `tl.dot` uses them. Before Ampere it compiles to scalar code, which spills."""
+        return self.target is None or self.target.backend != "cuda" or self.target.arch >= 80
+
 
 @functools.cache
 def device_properties(device: torch.device) -> DeviceProperties:

@@ -38,6 +38,8 @@ class LoraState(Interceptor, FusedLora):
             reason = _why_never(module) or Reason.NOT_FUSED
         row = self.row(reason, "triton" if self.is_on_triton else "pytorch")
         yield row._replace(has_run=False) if reason else row
+        if self.matmul_outcome and not row.outcome:
+            yield Row("", "low-rank matmul", self.matmul_outcome, has_run=True)
 
 
 def _why_never(layer: nn.Module) -> Outcome:

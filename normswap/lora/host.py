@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from normswap.layout import TensorMeta, dense_strides
-from normswap.reasons import Fallback
-from normswap.runtime import launcher
+from normswap.reasons import Fallback, Unsupported
+from normswap.runtime import backend, launcher
 from normswap.runtime.launcher import Run
 from normswap.spec import Kernel
 from normswap.torch_internals import empty_strided_cuda
@@ -29,6 +29,15 @@ def can_read(x: TensorMeta) -> bool:
     """The kernels load 16 bytes at a time."""
     is_whole = x.shape[-1] % 8 == 0 and x.extent < MOST_ELEMENTS
     return is_whole and x.dtype in (*HALF, torch.float32) and is_dense(x)
+
+
+@functools.cache
+def lacks_tensor_cores(kernel: Kernel, device: torch.device) -> bool:
+    """False if Triton cannot build for the device at all, which `bind` handles."""
+    try:
+        return backend.build(kernel, device, lambda card: not card.has_tensor_cores)
+    except Unsupported:
+        return False
 
 
 def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Any]:

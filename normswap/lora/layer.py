@@ -58,6 +58,7 @@ class FusedLora:
     kernel: Kernel
     recompute: bool
     outcome: Outcome = Reason.NOT_RUN
+    matmul_outcome: Outcome = None
     is_on_triton = False
     _formula: AdapterFormula | None = None
 
@@ -160,7 +161,7 @@ class FusedLora:
             keeps = keeps_saved_tensors()
             needs_rows = keeps and a.requires_grad and not is_recomputed
             down = plan.down(x, given, a, b, keeps, needs_rows, drawn)
-            self.is_on_triton = down[3]
+            self.is_on_triton, self.matmul_outcome = down[3], plan.matmul_outcome
             y = node.record(plan, down, shared, self._pending, given, weight, addend, a, b)
         node.fill(y, plan, down[0], given, weight, addend, is_selective)
         return y, down[2]

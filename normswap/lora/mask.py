@@ -63,7 +63,7 @@ class Mask(NamedTuple):
         (rows, rank), width = low.shape, a.shape[1]
         out = low.new_empty((rows, width))
         fits = a.dtype in host.HALF and rank <= _LARGEST_RANK and host.is_dense(meta_of(a))
-        if fits and self._serves(out):
+        if fits and self._serves(out) and not host.lacks_tensor_cores(self.kernel, low.device):
             settings = (rows, width, rank, (0, 0), low.dtype, self.scale, True)
             if run := host.bind(launches.up, self.kernel, low.device, *settings):
                 run((low, a, self.data, None, out))

@@ -17,6 +17,8 @@ from torch import Tensor
 from normswap.layout import TensorMeta, describe
 from normswap.lora import dropout, host, launches
 from normswap.lora.mask import Mask
+from normswap.lora.reasons import LoraReason
+from normswap.reasons import Outcome
 from normswap.runtime.cache import LayoutCache, Tensors
 from normswap.spec import Kernel
 
@@ -64,8 +66,11 @@ def plan_for(layer: LayerMeta) -> AdapterPlan:
     fits = a.shape[0] <= _LARGEST_RANK and math.prod(x.shape[:-1]) * a.shape[0] < 2**30
     result = addend if addend and addend.shape == y.shape else y
     is_readable = all(map(host.can_read, [x, y, a, result])) and host.is_dense(b)
-    if is_half and fits and is_readable and (plan := KernelPlan(layer)).is_built:
-        return plan
+    if is_half and fits and is_readable:
+        if host.lacks_tensor_cores(layer.kernel, x.device):
+            return AdapterPlan(layer, LoraReason.NO_TENSOR_CORES)
+        if (plan := KernelPlan(layer)).is_built:
+            return plan
     return AdapterPlan(layer)
 
 
@@ -74,8 +79,8 @@ class AdapterPlan:
 
     multiplies_in_kernels = False
 
-    def __init__(self, layer: LayerMeta) -> None:
-        self.layer, x = layer, layer.x
+    def __init__(self, layer: LayerMeta, matmul_outcome: Outcome = None) -> None:
+        self.layer, self.matmul_outcome, x = layer, matmul_outcome, layer.x
         (self.rank, self.width), self.out = layer.a.shape, layer.b.shape[0]
         self.rows = math.prod(x.shape[:-1])
         self.b_at = self.rank * self.width

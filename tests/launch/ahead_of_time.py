@@ -34,13 +34,17 @@ from normswap.spec import (
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 CARDS = {
+    "sm_75": DeviceProperties(GPUTarget("cuda", 75, 32), 40, 65_536, 0.32e12),
     "sm_80": DeviceProperties(GPUTarget("cuda", 80, 32), 108, 166_912),
     "sm_86": DeviceProperties(GPUTarget("cuda", 86, 32), 82, 101_376),
+    "sm_89": DeviceProperties(GPUTarget("cuda", 89, 32), 58, 101_376, 0.3e12),
     "sm_90": DeviceProperties(GPUTarget("cuda", 90, 32), 132, 232_448, 3.35e12),
     "sm_90, fast memory": DeviceProperties(GPUTarget("cuda", 90, 32), 132, 232_448, 4.8e12),
+    "sm_120": DeviceProperties(GPUTarget("cuda", 120, 32), 170, 101_376, 1.79e12),
     "gfx942": DeviceProperties(GPUTarget("hip", "gfx942", 64), 304, 65_536),
 }
-
+KNOWN_SPILLS = {("usual_configurations", "sm_75"): 32, ("usual_configurations", "sm_120"): 56}
+"""The most bytes a thread, in LayerNorm's backward at a few widths. Nothing else may spill."""
 
 RMS, LAYER = Normalize(False, 1e-5), Normalize(True, 1e-5)
 WEIGHT, BIAS = Multiply("weight"), Add("bias")
@@ -175,6 +179,10 @@ def usual_fusions(card):
 
 def usual_lora(card):
     sizes, at, threads = (99, 4096), (8, 16), 2048 * card.processors
+    yield lora.down(*sizes, 0, at, BF16, FP32, True, True, 1.1, threads, 4)
+    yield lora.apply(99 * 4096, BF16, FP32, 1.1)
+    if not card.has_tensor_cores:
+        return
     for rank, source, vector in (
         (16, BF16, 4),
         (16, FP32, 4),
@@ -184,10 +192,8 @@ def usual_lora(card):
     ):
         for writes in (False, True):
             yield lora.down(*sizes, rank, at, source, BF16, writes, writes, 1.1, threads, vector)
-    yield lora.down(*sizes, 0, at, BF16, FP32, True, True, 1.1, threads, 4)
     yield lora.down(*sizes, 16, at, BF16, BF16, False, True, 1.0)
     yield lora.down(99, 24, 4, at, FP16, FP16, False, False, 1.1)
-    yield lora.apply(99 * 4096, BF16, FP32, 1.1)
     for rank in (4, 16, 128):
         yield lora.up(*sizes, rank, at, BF16, 1.1, True)
     for rank, has_addend in ((4, False), (16, True), (64, True)):
@@ -235,13 +241,16 @@ def spilled_bytes(compiled):
 
 if __name__ == "__main__":
     what, card = sys.argv[1], CARDS[sys.argv[2]]
+    known = KNOWN_SPILLS.get((what, sys.argv[2]), 0)
     for launch in globals()[what](card):
         compiled, constants = launch.compile(card), launch.arguments[-1]
         if compiled.metadata.shared > card.shared_memory:
             print("needs too much shared memory:", constants)
         elif card.target.backend == "cuda" and launch.scalars(compiled) is None:
             print("takes other parameters than we pass:", constants)
-        elif what.startswith("usual") and (spilled := spilled_bytes(compiled)):
+        elif " tt.dot " in compiled.asm["ttir"] and "mma." not in compiled.asm["ptx"]:
+            print("multiplies without tensor cores:", constants)
+        elif what.startswith("usual") and (spilled := spilled_bytes(compiled)) > known:
             print(f"spills {spilled} bytes:", launch.warps, constants)
         else:
             print("ok")

@@ -22,6 +22,11 @@ from tests.support import check_norm, needs_gpu, python, randn
         *[("usual_experts", card) for card in ("sm_86", "sm_90")],
         *[("usual_fusions", card) for card in ("sm_90", "sm_90, fast memory")],
         *[("usual_configurations", card) for card in ("sm_86", "sm_90", "sm_90, fast memory")],
+        *[
+            (f"usual_{what}", card)
+            for what in ("configurations", "fusions", "lora", "experts")
+            for card in ("sm_75", "sm_80", "sm_89", "sm_120")
+        ],
     ],
 )
 def test_kernels_compile_and_fit_the_card(what, card):
