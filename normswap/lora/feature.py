@@ -40,6 +40,8 @@ class LoraState(Interceptor, FusedLora):
         yield row._replace(has_run=False) if reason else row
         if self.matmul_outcome and not row.outcome:
             yield Row("", "low-rank matmul", self.matmul_outcome, has_run=True)
+        if self.base_outcome and row.outcome in (None, Reason.ADAPTERS_DISABLED):
+            yield Row("base_layer", "4-bit linear layer", self.base_outcome, has_run=True)
 
 
 def _why_never(layer: nn.Module) -> Outcome:

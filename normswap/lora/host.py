@@ -7,13 +7,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import is_grad_enabled
+from torch.compiler import is_compiling
 
 from normswap.layout import TensorMeta, dense_strides
 from normswap.reasons import Fallback, Unsupported
 from normswap.runtime import backend, launcher
 from normswap.runtime.launcher import Run
 from normswap.spec import Kernel
-from normswap.torch_internals import empty_strided_cuda
+from normswap.torch_internals import dispatch_mode_count, dual_level, empty_strided_cuda
 
 HALF = (torch.bfloat16, torch.float16)
 MOST_ELEMENTS = 2**31 - 2**24
@@ -38,6 +40,11 @@ def lacks_tensor_cores(kernel: Kernel, device: torch.device) -> bool:
         return backend.build(kernel, device, lambda card: not card.has_tensor_cores)
     except Unsupported:
         return False
+
+
+def is_backward_watched() -> bool:
+    """Whether something traces or differentiates the backward, and would miss a launch."""
+    return bool(is_compiling() or is_grad_enabled() or dispatch_mode_count() or dual_level() >= 0)
 
 
 def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Any]:

@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, is_grad_enabled, nn
 
+from normswap.integrations import bitsandbytes
 from normswap.layout import PLAIN_TYPES, TensorMeta, describe
 from normswap.lora import node, peft
 from normswap.lora.calls import PendingCalls
+from normswap.lora.quantised.weight import QuantisedWeight, weight_of
 from normswap.lora.reasons import LoraReason
 from normswap.lora.recognize import AdapterCall, AdapterFormula, Dtypes, recognize
 from normswap.reasons import Fallback, Outcome, Reason, Unsupported
@@ -53,12 +55,16 @@ _plans: defaultdict[object, LayoutCache[AdapterPlan | Fallback]] = defaultdict(L
 
 
 class FusedLora:
-    """`outcome` is that of the latest call. A fused call may need no kernel of ours."""
+    """`outcome` is that of the latest call. A fused call may need no kernel of ours.
+
+    `base_outcome` says why the latest fused call left a 4-bit base layer to bitsandbytes.
+    """
 
     kernel: Kernel
     recompute: bool
     outcome: Outcome = Reason.NOT_RUN
     matmul_outcome: Outcome = None
+    base_outcome: Outcome = None
     is_on_triton = False
     _formula: AdapterFormula | None = None
 
@@ -76,10 +82,9 @@ class FusedLora:
         self.outcome = reason or _why_not(x, self.kernel)
         if self.outcome:
             return None
-        base, output, weight, addend = adapter.base, self._output(x), None, None
-        if type(base) is nn.Linear:
-            if not same_on_recompute(id(base), None if is_called_plainly(base) else Reason.HOOKED):
-                weight, addend = weight_and_bias(base)
+        base, output = adapter.base, self._output(x)
+        quantised = self._quantised(base, x)
+        weight, addend = _operands(base, quantised, x)
         plan = self._find(layer, adapter, x, weight, addend)
         if plan is _CALL_BASE:
             plan, weight = self._find(layer, adapter, x, None, None), None
@@ -90,9 +95,11 @@ class FusedLora:
             return None
         if adapter.is_disabled:
             self.outcome = Reason.ADAPTERS_DISABLED
-            return None if weight is None else node.run_without_adapter(plan, x, weight, addend)
+            if weight is None:
+                return quantised.linear(x) if quantised else None
+            return node.run_without_adapter(plan, x, weight, addend)
         if weight is None:
-            addend, output = base(x), self._output(x)
+            addend, output = quantised.linear(x) if quantised else base(x), self._output(x)
             # PEFT reads the adapter after the base layer's hooks have run.
             adapter, plan = peft.active_adapter(layer), Reason.NOT_PLAIN
             if isinstance(adapter, peft.Adapter) and type(addend) in PLAIN_TYPES:
@@ -105,6 +112,15 @@ class FusedLora:
             output.mark()
             _drop_inputs(y, x, output.recomputation, plan, mask)
         return y
+
+    def _quantised(self, base: nn.Module, x: Tensor) -> QuantisedWeight | None:
+        """The base layer's weight, if it has 4 bits and our kernel is to dequantise it."""
+        found = weight_of(base, x, self.kernel) if bitsandbytes.is_4bit(base) else None
+        if isinstance(found, QuantisedWeight):
+            self.base_outcome = None
+            return found
+        self.base_outcome = found
+        return None
 
     def _output(self, x: Tensor) -> latest.Output | None:
         """The record of `x`, if `recompute=True` can recompute it."""
@@ -119,15 +135,20 @@ class FusedLora:
             return Reason.ADAPTER_NOT_PLAIN
         if (formula := self._formula) is None or formula.holds(layer) is None:
             formula = self._formula = recognize(layer, name)
+        dequantised = None
+        if isinstance(weight, QuantisedWeight):
+            weight, dequantised = None, weight.plan.meta
         tensors, plans = (x, weight, addend, a, b), _plans[a.shape, b.shape]
         autocast = autocast_dtype(device_type(x))
-        context = (formula, name, scale, p, autocast, torch.is_autocast_enabled(), self.kernel)
+        modes = autocast, torch.is_autocast_enabled()
+        context = (formula, name, scale, p, modes, self.kernel, dequantised)
         if (found := plans.get(tensors, context)) is None:
             if (metas := describe(tensors)) is None:
                 return _CALL_BASE if describe((a, b)) else Reason.ADAPTER_NOT_PLAIN
             try:
                 solve = functools.partial(formula.solve_call, layer)
-                found = _plan(adapter, solve, metas, autocast, self.kernel)
+                operands = metas[0], dequantised or metas[1], *metas[2:]
+                found = _plan(adapter, solve, operands, autocast, self.kernel)
             except Unsupported as error:
                 found = error.fallback
             plans.put(tensors, metas, context, found)
@@ -138,7 +159,7 @@ class FusedLora:
         plan: AdapterPlan,
         adapter: peft.Adapter,
         x: Tensor,
-        weight: Tensor | None,
+        weight: Tensor | QuantisedWeight | None,
         addend: Tensor | None,
         is_recomputed: bool,
     ) -> tuple[Tensor, Tensor | None]:
@@ -151,17 +172,19 @@ class FusedLora:
         with without_modes() if is_selective else _VISIBLE:
             if is_grad_enabled() and self._shares_weights(a.dtype is adapter_dtype):
                 shared = [self._pending.shared_cast(t, adapter_dtype) for t in (a, b)]
-            if weight is not None:
+            if isinstance(weight, Tensor):
                 if weight.dtype is not dtype:
                     is_trained = weight.requires_grad and is_grad_enabled()
                     weight = autocast_cast(weight) if is_trained else weight.to(dtype)
                 weight = weight.t()
+            if weight is not None:
                 addend = addend if addend is None or addend.dtype is dtype else addend.to(dtype)
             given = (x if x.dtype is plan.layer.given else x.to(plan.layer.given)).contiguous()
             keeps = keeps_saved_tensors()
             needs_rows = keeps and a.requires_grad and not is_recomputed
             down = plan.down(x, given, a, b, keeps, needs_rows, drawn)
-            self.is_on_triton, self.matmul_outcome = down[3], plan.matmul_outcome
+            self.matmul_outcome = plan.matmul_outcome
+            self.is_on_triton = down[3] or isinstance(weight, QuantisedWeight)
             y = node.record(plan, down, shared, self._pending, given, weight, addend, a, b)
         node.fill(y, plan, down[0], given, weight, addend, is_selective)
         return y, down[2]
@@ -176,6 +199,17 @@ class FusedLora:
             return True
         reason = LoraReason.REPEATED if self._pending.nodes else None
         return same_on_recompute(self, reason) is not None
+
+
+def _operands(base: nn.Module, quantised: QuantisedWeight | None, x: Tensor) -> tuple[Any, Any]:
+    """The base layer's weight and bias, if its matmul may add onto the adapter's product."""
+    if quantised:
+        # A 4-bit layer casts its result back to the dtype of its input.
+        return (quantised, quantised.bias) if x.dtype is quantised.plan.meta.dtype else (None, None)
+    if type(base) is nn.Linear:
+        if not same_on_recompute(id(base), None if is_called_plainly(base) else Reason.HOOKED):
+            return weight_and_bias(base)
+    return None, None
 
 
 def _why_watched(adapter: peft.Adapter) -> Outcome:

@@ -6,23 +6,25 @@ bias the wide matmul comes first: a large bias that it cancels must not be round
 
 `weight` is the base layer's, transposed. It and `x`, which is contiguous, have the result's dtype,
 and `addend` is the bias. Without a `weight`, `addend` is that layer's whole result.
+A `QuantisedWeight` is dequantised just before each wide matmul, and freed after it.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.compiler import is_compiling
 
 from normswap.layout import describe
+from normswap.lora.host import is_backward_watched
+from normswap.lora.quantised.weight import QuantisedWeight
 from normswap.lora.selective import as_matmul
 from normswap.torch_internals import (
     direct_apply,
     dispatch_mode_count,
-    dual_level,
     set_grad_enabled,
     without_modes,
 )
@@ -40,15 +42,19 @@ def record(
     down: Down,
     shared: Sequence[Tensor] | None,
     pending: PendingCalls,
-    *operands: Tensor | None,
+    x: Tensor,
+    weight: Tensor | QuantisedWeight | None,
+    *others: Tensor | None,
 ) -> Tensor:
-    """The uninitialised result, with its `grad_fn` set. `operands` are `x, weight, addend, a, b`.
+    """The uninitialised result, with its `grad_fn` set. `others` are `addend, a, b`.
 
     A checkpoint's recomputation stops once all is saved, so its last layer never gets to `fill`.
     With `shared`, the node keeps those values of `a` and `b` instead of its own copies.
     """
     y = plan.new_y()
-    return _apply((plan, y, down, shared, pending), *operands)[0] if is_grad_enabled() else y
+    return (
+        _apply((plan, y, down, shared, pending), x, weight, *others)[0] if is_grad_enabled() else y
+    )
 
 
 def fill(
@@ -56,7 +62,7 @@ def fill(
     plan: AdapterPlan,
     factors: Tensor,
     x: Tensor,
-    weight: Tensor | None,
+    weight: Tensor | QuantisedWeight | None,
     addend: Tensor | None,
     is_selective: bool = False,
 ) -> None:
@@ -69,12 +75,16 @@ def fill(
             plan.up(y, factors, addend)
         elif addend is None:
             plan.up(y, factors, None)
-            y.view(plan.rows, -1).addmm_(x.view(plan.rows, -1), weight)
+            y.view(plan.rows, -1).addmm_(x.view(plan.rows, -1), _dense(weight))
         else:
-            torch.addmm(addend, x.view(plan.rows, -1), weight, out=y.view(plan.rows, -1))
+            torch.addmm(addend, x.view(plan.rows, -1), _dense(weight), out=y.view(plan.rows, -1))
             plan.up(y, factors, y)
     finally:
         set_grad_enabled(records)
+
+
+def _dense(weight: Tensor | QuantisedWeight) -> Tensor:
+    return weight.for_forward().t() if isinstance(weight, QuantisedWeight) else weight
 
 
 def _fill_selectively(
@@ -89,16 +99,20 @@ def _fill_selectively(
     with without_modes():
         if weight is None:
             return fill(y, plan, factors, x, None, addend)
-        rows = x.view(plan.rows, -1)
-    result = as_matmul(compute, rows, weight, addend)
+        rows, shown = x.view(plan.rows, -1), weight
+        if isinstance(weight, QuantisedWeight):
+            shown = x.new_empty(()).expand(plan.width, plan.out)
+    result = as_matmul(compute, rows, shown, addend)
     with without_modes():
         y.view(plan.rows, -1).copy_(result)
 
 
 def run_without_adapter(
-    plan: AdapterPlan, x: Tensor, weight: Tensor, bias: Tensor | None
+    plan: AdapterPlan, x: Tensor, weight: Tensor | QuantisedWeight, bias: Tensor | None
 ) -> Tensor:
     """Bitwise equal to the fused layer with `b` at zero. `F.linear` may round differently."""
+    if isinstance(weight, QuantisedWeight):
+        return weight.linear(x, functools.partial(run_without_adapter, plan))
     dtype, shape = plan.layer.dtype, (*x.shape[:-1], plan.out)
     rows, weight = x.to(dtype).contiguous().view(plan.rows, -1), weight.to(dtype).t()
     if bias is not None:
@@ -122,6 +136,9 @@ class _LoraNode(torch.autograd.Function):
         plan, y, (factors, dropped, mask, _), shared, pending = computed
         x, weight = operands[:2]
         _, for_x, for_weight, _, for_a, for_b = ctx.needs_input_grad
+        ctx.quantised = None
+        if isinstance(weight, QuantisedWeight):
+            ctx.quantised, weight = weight, None
         pieces: tuple[Tensor, ...] = (factors,)
         if shared:
             # A weight that no gradient needs is not saved, so it may be updated in place.
@@ -145,9 +162,7 @@ class _LoraNode(torch.autograd.Function):
         if len(rest) > 1:
             factors, dfactors = _joined(rest, rest), _joined(dpieces, rest)
         ctx.pending.finish(ctx)
-        is_watched = (
-            is_compiling() or is_grad_enabled() or dispatch_mode_count() or dual_level() >= 0
-        )
+        is_watched = is_backward_watched()
         is_usual = not is_watched and dy is not None and ddropped is None and dfactors is None
         given: tuple[Any, Any, Any, Any] = (dy, dropped, factors, mask)
         dx: Any
@@ -161,6 +176,8 @@ class _LoraNode(torch.autograd.Function):
         if dy is None:
             return None, dx, None, None, da, db
         rows, dweight = dy.reshape(plan.rows, -1), None
+        if ctx.quantised and for_x:
+            weight = ctx.quantised.for_backward().t()
         if weight is not None and is_usual:
             dx = dx if dx.dtype is weight.dtype else dx.to(weight.dtype)
             dx.view(plan.rows, -1).addmm_(rows, weight.t())

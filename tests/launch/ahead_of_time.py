@@ -11,11 +11,13 @@ from triton.backends.compiler import GPUTarget
 
 from normswap.experts import launches as experts
 from normswap.experts.gate import ExpertGate, GateNumbers
+from normswap.integrations.bitsandbytes import Format
 from normswap.launch import pointwise
 from normswap.launch.compile import DeviceProperties
 from normswap.launch.plan import describe_backward, describe_forward
 from normswap.layout import TensorMeta
 from normswap.lora import launches as lora
+from normswap.lora.quantised.launches import dequantise
 from normswap.spec import (
     DIFFERENTIABLE,
     Activate,
@@ -201,6 +203,10 @@ def usual_lora(card):
         yield lora.up(*sizes, rank, at, BF16, 1.1, False, has_addend)
         yield lora.factor_gradients(*sizes, 1024, rank, 8, BF16, FP32, FP32, 1.1)
     yield lora.factor_gradients(*sizes, 1024, 16, 8, BF16, None, BF16, 1.1)
+    if card.target.backend == "cuda":
+        table = tuple(range(-8, 8))
+        for group, through, dtype in ((256, None, BF16), (0, BF16, FP16), (256, None, FP32)):
+            yield dequantise(2**24, Format("nf4", 64, group, BF16), table, through, dtype)
 
 
 def usual_experts(card):

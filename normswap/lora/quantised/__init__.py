@@ -1,0 +1,1 @@
+"""QLoRA: the 4-bit weights of bitsandbytes, dequantised in one launch for each matmul."""
