@@ -181,8 +181,10 @@ def test_no_dequantised_weight_is_kept(how, monkeypatch):
     assert x.grad.any()
 
 
-@pytest.mark.parametrize("p", [0, 0.3])
+@pytest.mark.parametrize("p", [0, 0.5])
 def test_a_recomputed_input_changes_no_bit(p):
+    """The dropout is in bf16, so its scale must be exact there for a CPU to repeat it."""
+
     def step(recompute):
         model = nn.Sequential(nn.RMSNorm(WIDTH, device=DEVICE, dtype=BF16), linear())
         model.is_loaded_in_4bit = True
