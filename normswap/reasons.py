@@ -102,6 +102,12 @@ class Reason(Reasons):
     ADAPTER_NOT_LINEAR = "the adapter is not two plain linear layers and a number"
     ADAPTER_NOT_PLAIN = "the adapter's weights are not plain tensors on the input's device"
 
+    # Large work that has no kernel of ours.
+    NO_KERNEL = "normswap has no kernel for it"
+    RECURRENCE = "normswap has no kernel for a delta rule or a state-space scan"
+    EAGER_ATTENTION = "it builds the whole matrix of scores, which SDPA and flash attention do not"
+    OTHER_EXPERTS = "they do not use transformers' experts interface"
+
     # Recompute.
     NOT_SAVED = "no linear layer saved this output itself, so there was nothing to drop"
     SAVED_TENSOR_HOOKS = "checkpointing or offloading already decides what is kept"

@@ -21,6 +21,7 @@ from normswap.recognize.modules import code_objects, signature_of
 _CALLS = {"layer_norm", "rms_norm"}
 _ACTIVATIONS = {"silu", "gelu", "relu", "sigmoid", "tanh", "erf"}
 _MOMENTS = {"mean", "var", "var_mean"}
+_MATMULS = {"matmul", "bmm", "baddbmm", "einsum"}
 _OTHER_FAMILIES = {"batch_norm", "instance_norm"}
 _IN_NO_ROTATION = {
     *("matmul", "einsum", "bmm", "linear", "outer", "fft", "interpolate", "roi_align"),
@@ -57,6 +58,32 @@ def names_group_norm(cls: object) -> bool:
 def names_an_activation(callee: object) -> bool:
     """Whether a function or a class's `forward` names an activation."""
     return bool(_vocabulary(callee) & _ACTIVATIONS)
+
+
+def names_a_recurrence(cls: object, has_convolution: bool) -> bool:
+    """A delta rule and a state-space scan both decay their state by `exp` of a `softplus`.
+
+    A kernel's wrapper may hide the second. The short convolution before the scan shows it too.
+    """
+    words = _vocabulary(cls)
+    return "exp" in words and (has_convolution or "softplus" in words)
+
+
+def names_eager_attention(cls: object, implementation: str | None) -> bool:
+    """`implementation` is the one that its config chooses, where its `forward` reads that."""
+    words = _vocabulary(cls)
+    if "softmax" not in words or "topk" in words or not words & _MATMULS:
+        return False
+    if "_attn_implementation" in words:
+        return implementation == "eager"
+    return "scaled_dot_product_attention" not in words
+
+
+def names_experts(cls: object, has_stacked_weights: bool) -> bool:
+    """Matmuls with a stack of weights, or a loop that adds up the results of selected tokens."""
+    words = _vocabulary(cls)
+    multiplies = has_stacked_weights and words & {"bmm", "linear"}
+    return bool(multiplies or {"where", "index_add_"} <= words)
 
 
 def evades_write_watch(cls: object) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -12,12 +13,13 @@ from torch import nn
 from normswap.integrations import peft
 from normswap.layers import Layer
 from normswap.patched import forwards
+from normswap.patched.feature import Feature
 from normswap.patched.state import Row, state_of
 from normswap.patched.subclass import is_swapped
 from normswap.reasons import Outcome, Reason
 from normswap.recognize.modules import original_class
 from normswap.spec import Activate, Gate, Multiply, Spec
-from normswap.swap import targets
+from normswap.swap import large_work, targets
 from normswap.swap.features import FEATURES, state_class
 from normswap.swap.norm import NormState, kind_of
 from normswap.swap.survey import Finding, is_layer, is_out_of_scope, survey
@@ -29,7 +31,10 @@ _PLURALS = {
     "activation after a norm": "activations after a norm",
     "recompute": "outputs to recompute",
     **{kind: plural for feature in FEATURES for kind, plural in feature.plurals.items()},
+    **large_work.PLURALS,
 }
+_LEADING = [kind for f in FEATURES if type(f).rows is not Feature.rows for kind in f.plurals]
+"""What is done to whole blocks gains a job the most, so it comes first."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,8 @@ class Report:
         unfused: those that follow an add, or may, but do not take it over.
         out_of_scope: how many BatchNorm and InstanceNorm layers each class has.
         sites: the other places that were found, such as rotary embeddings and gated activations.
+        left_alone: large work in the blocks that we have no kernel for, such as eager attention.
+        in_eval_mode: the names of the outermost modules in eval mode that have weights to train.
     """
 
     swapped: list[Entry]
@@ -72,6 +79,8 @@ class Report:
     unfused: list[Entry]
     out_of_scope: dict[str, int]
     sites: list[Entry] = field(default_factory=list)
+    left_alone: tuple[Entry, ...] = ()
+    in_eval_mode: tuple[str, ...] = ()
 
     @property
     def summary(self) -> str:
@@ -79,6 +88,7 @@ class Report:
         kinds = [(_NORM, e) for e in (*self.swapped, *self.skipped)]
         kinds += [(_ADD, e) for e in (*self.fused, *self.unfused)]
         kinds += [(_NORM if e.computes in _NORM_SITES else e.computes, e) for e in self.sites]
+        kinds += [(e.computes, e) for e in self.left_alone]
         # After a call, what has still not run lies in a branch that the model does not take.
         waiting = "not run" if any(entry.backend for _, entry in kinds) else "taken"
         counts = Counter(
@@ -86,9 +96,11 @@ class Report:
             for kind, entry in kinds
         )
         parts = []
-        for kind in dict.fromkeys([_NORM, *[kind for kind, _ in kinds]]):
+        for kind in sorted(dict.fromkeys([_NORM, *[kind for kind, _ in kinds]]), key=_rank):
             states = ["taken", "left", *["not run"] * bool(counts[kind, "not run"])]
             numbers = ", ".join(f"{counts[kind, state]} {state}" for state in states)
+            if shares := [e.dropped for k, e in kinds if k == kind and e.dropped is not None]:
+                numbers += f", {sum(shares) / len(shares):.0%} of tokens dropped"
             parts.append(f"{_PLURALS.get(kind, kind + 's')}: {numbers}")
         return f"normswap: {'; '.join(parts)}"
 
@@ -104,7 +116,7 @@ class Report:
             rows[_pattern(entry.name), entry.type, computes, backend, "; ".join(notes)] += 1
         for entry in self.skipped:
             rows[_pattern(entry.name), entry.type, entry.computes, "skipped", entry.reason] += 1
-        for entry in self.sites:
+        for entry in (*self.sites, *self.left_alone):
             backend = entry.backend or ("left alone" if entry.reason else "not run yet")
             share = entry.dropped
             note = entry.reason if share is None else f"{share:.0%} of tokens dropped"
@@ -113,12 +125,16 @@ class Report:
         table: list[tuple[str, ...]] = (
             [("layers", "count", "class", "computes", "runs on", "note")] if rows else []
         )
-        table += [(row[0], str(count), *row[1:]) for row, count in rows.items()]
+        for row in sorted(rows, key=lambda row: _rank(row[2])):
+            table.append((row[0], str(rows[row]), *row[1:]))
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
         if self.out_of_scope:
             counts = ", ".join(f"{count} {name}" for name, count in self.out_of_scope.items())
             lines.append(f"out of scope: {counts}")
+        if self.in_eval_mode:
+            names = ", ".join(dict.fromkeys(map(_pattern, self.in_eval_mode)))
+            lines.append(f"in eval mode: {names}; before training, call `model.train()`")
         return "\n".join([self.summary, *lines])
 
     __repr__ = __str__
@@ -128,7 +144,11 @@ def report(model: object) -> Report:
     """The state of each norm and each site in `model`, as of its latest call."""
     root = targets.as_module(model)
     others = Counter(type(module).__name__ for module in root.modules() if is_out_of_scope(module))
-    result = Report([], [], [], [], dict(others))
+    left_alone = tuple(
+        Entry(name, original_class(module).__name__, computes, None, str(reason))
+        for name, module, computes, reason in large_work.large_work(root)
+    )
+    result = Report([], [], [], [], dict(others), [], left_alone, tuple(_in_eval_mode(root, "")))
     idle = {m for w in root.modules() for copy in peft.saved_copies(w)[1:] for m in copy.modules()}
     adds: dict[nn.Module, Row] = {}
     for name, module in root.named_modules():
@@ -153,6 +173,19 @@ def report(model: object) -> Report:
         if module not in idle:
             _add_norm(result, module, finding, adds.get(module))
     return result
+
+
+def _in_eval_mode(module: nn.Module, name: str) -> Iterator[str]:
+    """`from_pretrained` returns a model in eval mode, and Lightning keeps it so."""
+    if module.training:
+        for inner, child in module.named_children():
+            yield from _in_eval_mode(child, _joined(name, inner))
+    elif any(weight.requires_grad for weight in module.parameters()):
+        yield name
+
+
+def _rank(kind: str) -> int:
+    return _LEADING.index(kind) if kind in _LEADING else len(_LEADING)
 
 
 def _add_norm(result: Report, module: nn.Module, finding: Finding, add: Row | None) -> None:

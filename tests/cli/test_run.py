@@ -235,7 +235,7 @@ def test_every_kind_of_trainer_runs_on_triton_and_matches_stock(tmp_path):
     assert len(results) == 5
     for name, result in results.items():
         assert result == {"loss": pytest.approx(stock, rel=1e-4), "backends": ["triton"]}, name
-    assert "normswap: norms: 5 taken, 0 left" in done.stderr
+    assert " norms: 5 taken, 0 left" in done.stderr
 
 
 @pytest.mark.exhaustive

@@ -124,7 +124,7 @@ def test_the_readmes_examples_run_as_written(source, tmp_path):
 
     lines = script.splitlines()
     (work / "train.py").write_text("\n".join(line for line in lines if "the one line" not in line))
-    summary = re.search(r"normswap: norms: .*", run(*wrapped).stderr)[0]
+    summary = re.search(r"normswap: .*norms: \d+ taken.*", run(*wrapped).stderr)[0]
     assert ("blocks to replay" in summary) == (DEVICE == "cuda")
     assert "norms: 61 taken, 0 left" in run(*inspect).stdout
     run_bench(run, bench)

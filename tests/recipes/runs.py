@@ -23,8 +23,9 @@ def assert_same_losses(ours, expected):
 
 
 def assert_ran_on_triton(printed):
-    # Without dropout, a fused LoRA layer needs no kernel of ours. Nor does unpadding.
-    table = re.sub(r".*(LoRA layer|  unpad  ).*", "", printed[printed.rindex("normswap: norms:") :])
+    # Without dropout, a fused LoRA layer needs no kernel of ours. Nor do whole blocks.
+    table = printed[printed.rindex(" norms: ") :]
+    table = re.sub(r".*(LoRA layer|  unpad  |  replay  ).*", "", table)
     assert set(re.findall(r"  (triton|pytorch|skipped|not run yet)\b", table)) == {"triton"}, table
 
 

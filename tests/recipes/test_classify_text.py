@@ -18,7 +18,7 @@ def test_the_classifier_learns_and_prints_its_classes(tmp_path, capsys):
     assert "0 texts are cut at 64 tokens" in printed
     before, after = map(float, re.search(r"accuracy: (\S+) before, (\S+) after", printed).groups())
     assert after > before
-    assert "normswap: norms: " in printed and "  skipped  " not in printed
+    assert " norms: " in printed and "  skipped  " not in printed
 
 
 def test_spellings_of_one_label_are_one_class(tmp_path):

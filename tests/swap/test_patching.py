@@ -279,7 +279,7 @@ def test_the_report_groups_layers_and_says_what_ran(caplog):
     assert backends(model) == {None}
     model(torch.ones(1, 3, dtype=torch.long))
     lines = [" ".join(line.split()) for line in str(normswap.report(model)).splitlines()]
-    assert len(lines) == 7
+    assert len(lines) == 8 and lines[-1].startswith("in eval mode: (the model);")
     assert lines[0].startswith("normswap: norms: 0 taken, 5 left; residual adds: 0 taken, 2 left")
     assert lines[3] == (
         "model.layers.*.post_attention_layernorm 2 LlamaRMSNorm add + RMSNorm pytorch "

@@ -1,6 +1,7 @@
 """Each row of the report is about the code that runs."""
 
 import copy
+from collections import Counter
 
 import pytest
 import torch
@@ -186,3 +187,48 @@ def test_recompute_says_where_it_took_effect(how, reason):
     found = {entry.name.rpartition(".")[2]: entry.reason for entry in rows(model, "recompute")}
     assert set(found) == {"input_layernorm", "post_attention_layernorm", "act_fn", "norm"}
     assert reason in found["act_fn"] and bool(reason) == bool(found["act_fn"])
+
+
+def test_whole_blocks_come_first_with_the_padding_dropped():
+    model = normswap.patch(build("llama").train(), replay=True, unpad=True)
+    optimizer, ids = torch.optim.SGD(model.parameters(), 0.1), batch("llama", length=64)["labels"]
+    mask = torch.arange(64, device=DEVICE) < torch.tensor([[64], [32]], device=DEVICE)
+    for _ in range(2):
+        labels = ids.masked_fill(~mask, -100)
+        step(model, {"input_ids": ids, "attention_mask": mask, "labels": labels})
+        optimizer.step()
+    summary, _, first, second, *_ = str(normswap.report(model)).splitlines()
+    assert summary.startswith("normswap: blocks to replay: ")
+    assert "; blocks to unpad: 2 taken, 0 left, 25% of tokens dropped; norms: " in summary
+    assert (first.split()[3], second.split()[3]) == ("replay", "unpad")
+
+
+@pytest.mark.parametrize(
+    ("family", "attention", "expected"),
+    [
+        ("llama", "sdpa", {}),
+        ("llama", "eager", {"eager attention": 4}),
+        ("gpt2", "eager", {"eager attention": 4}),
+        ("qwen3_moe", "sdpa", {}),
+        ("qwen3_next", "sdpa", {"recurrence": 3, "convolution": 3}),
+        ("mamba2", "eager", {"recurrence": 4, "convolution": 4}),
+        ("llama4_text", "sdpa", {"experts": 4}),
+    ],
+)
+def test_large_work_that_is_left_alone_is_named(family, attention, expected):
+    config = transformers.AutoConfig.for_model(
+        family, num_hidden_layers=4, attn_implementation=attention
+    )
+    found = normswap.report(normswap.patch(build_on_meta(config)))
+    assert Counter(entry.computes for entry in found.left_alone) == expected
+    for entry in found.left_alone:
+        assert f"0 taken, {expected[entry.computes]} left" in found.summary
+        assert entry.reason in str(found)
+
+
+def test_eval_mode_is_named_where_there_is_something_to_train():
+    frozen = build("llama").requires_grad_(False)
+    holder = normswap.patch(nn.ModuleDict({"policy": build("llama"), "reference": frozen}))
+    assert normswap.report(holder).in_eval_mode == ("policy",)
+    assert str(normswap.report(holder)).endswith("policy; before training, call `model.train()`")
+    assert "eval mode" not in str(normswap.report(holder.train()))
