@@ -321,6 +321,13 @@ def local_shard(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def with_batch_last(gradient: Tensor) -> Tensor:
+    """Under `is_grads_batched`, a plain tensor that has the hidden axis as its last."""
+    if torch._C._functorch.is_legacy_batchedtensor(gradient):
+        return torch._remove_batch_dim(gradient, 1, 1, gradient.ndim)
+    return gradient
+
+
 def is_end_of_recomputation(error: Exception) -> bool:
     """A checkpoint stops recomputing by raising, once it has all that it needs."""
     return type(error).__name__ == "_StopRecomputationError"

@@ -41,10 +41,8 @@ class PackedMask(Bucketed):
     def of(
         cls, packing: Packing, is_causal: bool, dtype: torch.dtype, is_flash: bool
     ) -> PackedMask:
-        sequences = packing.sequences
-        padded = (
-            None if is_flash else (sequences.shape, packing.index, packing.inverse, packing.mask)
-        )
+        sequences, tables = packing.sequences, packing.tables
+        padded = None if is_flash else (tables.shape, tables.index, tables.inverse, packing.mask)
         mask = cls(
             packing.size,
             packing.bounds,
@@ -54,7 +52,7 @@ class PackedMask(Bucketed):
             dtype,
             padded,
         )
-        mask.padded_ratio = len(packing.inverse) / packing.size
+        mask.padded_ratio = len(tables.inverse) / packing.size
         return mask
 
     def parts(self) -> tuple[object, ...]:
@@ -107,6 +105,8 @@ def _attend(
     tensors = [query, key, value]
     if is_causal or any(t.ndim != 4 or t.shape[::2] != (1, attn_mask.tokens) for t in tensors):
         raise Unsupported(UnpadReason.MASK_USE)
+    if query.device != attn_mask.bounds.device:
+        raise Unsupported(UnpadReason.DEVICE)
     attn_mask.was_used = True
     if (dtype := autocast_dtype(device_type(query))) and query.dtype != torch.float64:
         tensors = [t.to(dtype) for t in tensors]

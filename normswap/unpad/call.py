@@ -55,9 +55,11 @@ class Call:
         elif (
             type(self.mask) is not Tensor
             or self.mask.shape not in (square, self.shape)
-            or (self.mask.dtype, self.mask.device) != (torch.bool, x.device)
+            or self.mask.dtype is not torch.bool
         ):
             raise Unsupported(UnpadReason.MASK_KIND)
+        elif self.mask.device != x.device:
+            raise Unsupported(UnpadReason.DEVICE)
 
     @property
     def mask_rank(self) -> int:
@@ -75,6 +77,9 @@ class Call:
             return kind, tuple(map(self._describe, value.items() if kind is dict else value))
         if isinstance(value, Tensor) and (axis := self._token_axis(value)) is not None:
             return value.dtype, value.shape[:axis], value.shape[axis + 2 :]
+        if kind in (int, float):
+            # A coefficient that leaves zero may switch a branch on.
+            return kind, bool(value)
         return value if kind in (bool, str) or isinstance(value, enum.Enum) else kind
 
     def _token_axis(self, tensor: Tensor) -> int | None:
@@ -116,7 +121,7 @@ class Call:
             key = id(padded), version_of(padded)
             packing.shared[key] = earlier.get(key) or (
                 padded,
-                packing.packed_rows(padded.expand(*self.shape, *padded.shape[2:])),
+                packing.tables.packed_rows(padded.expand(*self.shape, *padded.shape[2:])),
             )
             return packing.shared[key][1]
 
@@ -144,11 +149,8 @@ def run(
     The arguments are packed, or without a `style`, padded.
     """
     mask, argument, keywords = style.arguments(packing) if style else (None, packing.mask, {})
-    arguments = arguments | {place: argument} | keywords
-    args = [value for key, value in arguments.items() if isinstance(key, int)]
-    kwargs = {key: value for key, value in arguments.items() if isinstance(key, str)}
     with output_capturing.diverted(output_capturing.state()) as collected:
-        output = forward(*args, **kwargs)
+        output = call_with(forward, arguments | {place: argument} | keywords)
     if mask is not None and not mask.was_used:
         raise Unsupported(UnpadReason.MASK_USE)
     cached = [
@@ -161,6 +163,12 @@ def run(
     cached = [(to, at, _scattered(k, packing), _scattered(v, packing)) for to, at, k, v in cached]
     collected = {key: _scattered(values, packing) for key, values in collected.items()}
     return _scattered(output, packing), collected, cached
+
+
+def call_with(forward: Forward, arguments: Arguments) -> Any:
+    args = [value for key, value in arguments.items() if isinstance(key, int)]
+    kwargs = {key: value for key, value in arguments.items() if isinstance(key, str)}
+    return forward(*args, **kwargs)
 
 
 def _scattered(value: Any, packing: Packing) -> Any:

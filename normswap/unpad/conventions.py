@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
+import sys
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from normswap.unpad.attention import PackedMask
 from normswap.unpad.packing import Packing
 
 MASK = "attention_mask"
+_LABELS = ("labels", "shift_labels")
 
 
 class Route(enum.Enum):
@@ -94,11 +96,27 @@ def _frames() -> Iterator[FrameType]:
         yield frame
 
 
+def _locals(frame: FrameType, *names: str) -> list[Any]:
+    """Before Python 3.13, a look leaves a copy of all locals on the frame, such as old logits."""
+    variables, code = frame.f_locals, frame.f_code
+    found = [variables.get(name) for name in names]
+    # Any reference but the frame's, ours and the argument's is a caller's own `locals()`.
+    if type(variables) is dict and sys.getrefcount(variables) <= 3:
+        for name in code.co_varnames + code.co_cellvars + code.co_freevars:
+            variables.pop(name, None)
+    return found
+
+
 def _module_in(frame: FrameType) -> nn.Module | None:
     """The module whose method the frame runs."""
-    code = frame.f_code
-    first = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
+    first = _locals(frame, "self")[0] if frame.f_code.co_varnames[:1] == ("self",) else None
     return first if isinstance(first, nn.Module) else None
+
+
+def calling_context() -> object:
+    """That of the autograd function that is running, such as a reentrant checkpoint."""
+    frames = (frame for frame in _frames() if frame.f_code.co_varnames[:1] == ("ctx",))
+    return next((_locals(frame, "ctx")[0] for frame in frames), None)
 
 
 def calling_modules() -> list[nn.Module]:
@@ -110,23 +128,39 @@ def is_generating() -> bool:
     return any(f.f_code.co_name == "generate" and _module_in(f) is not None for f in _frames())
 
 
-def labelled_positions(shape: tuple[int, int], device: torch.device) -> Tensor:
-    """Where the labels that the calling modules were given make the loss read the output.
-
-    Hooks would miss them, since PEFT and TRL call a model's `forward` directly.
-    """
-    found: dict[int, tuple[str, Tensor]] = {}
+def _given_labels() -> Iterator[tuple[str, object]]:
+    """Hooks would miss them, since PEFT and TRL call a model's `forward` directly."""
+    is_decoding = False
     for frame in _frames():
-        for name in ("labels", "shift_labels"):
-            if name in frame.f_code.co_varnames and _module_in(frame) is not None:
-                labels = frame.f_locals.get(name)
-                if type(labels) is Tensor and labels.shape == shape:
-                    found[id(labels)] = name, labels
-    result = torch.zeros(shape, dtype=torch.bool, device=device)
-    for name, labels in found.values():
-        counts = labels.to(device) >= 0
-        result |= counts
-        if name == "labels":
-            # A decoder predicts each label from the position before it.
-            result[:, :-1] |= counts[:, 1:]
+        code = frame.f_code
+        names = code.co_varnames
+        if not is_decoding and "decoder_input_ids" in names and "encoder_outputs" in names:
+            if _locals(frame, "encoder_outputs")[0] is None:
+                # The encoder is running, and the labels from here on are the decoder's.
+                return
+            is_decoding = True
+        if any(name in names for name in _LABELS) and _module_in(frame) is not None:
+            yield from zip(_LABELS, _locals(frame, *_LABELS), strict=True)
+        if code.co_name == "forward" and code.co_flags & inspect.CO_VARKEYWORDS:
+            has_varargs = bool(code.co_flags & inspect.CO_VARARGS)
+            (more,) = _locals(frame, names[code.co_argcount + code.co_kwonlyargcount + has_varargs])
+            if type(more) is dict:
+                yield from ((name, more.get(name)) for name in _LABELS)
+
+
+def labelled_positions(mask: Tensor) -> Tensor:
+    """Where the labels that the calling modules were given make the loss read the output."""
+    kept = mask if mask.ndim == 2 else mask[:, 0].diagonal(0, 1, 2)
+    found = {(name, id(t)): t for name, t in _given_labels() if type(t) is Tensor}
+    result = torch.zeros(kept.shape, dtype=torch.bool, device=kept.device)
+    for (name, _), labels in found.items():
+        if labels.shape == kept.shape:
+            counts = labels.to(kept.device) >= 0
+            result |= counts
+            if name == "labels":
+                # A decoder predicts each label from the position before it.
+                result[:, :-1] |= counts[:, 1:]
+        elif labels.shape[:1] == kept.shape[:1]:
+            # A row's label reads some position of it, even if it has no token.
+            result |= ~kept.any(1, keepdim=True)
     return result

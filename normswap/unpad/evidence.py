@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import functools
+import weakref
 
 import torch
 from torch import Tensor, nn
 
 from normswap.torch_internals import has_gradient_hooks, local_shard, parameters_of
 from normswap.unpad import conventions
-from normswap.unpad.packing import Packing
+from normswap.unpad.packing import Tables
 
 _SAMPLED_WEIGHTS, _SAMPLED_VALUES = 8, 2**14
+
+Place = tuple[weakref.ref[nn.Module], str]
+"""Of a weight. It keeps neither the model nor a deleted adapter alive."""
 
 
 class Evidence:
@@ -24,25 +28,33 @@ class Evidence:
     Attributes:
         cleared: the positions of the blocks whose outputs had a gradient, and none on padding.
         has_stepped: enough for a batch that has no padding to drop.
-        last_counter: the position of the last block that reads padding without a gradient.
+        frozen: the positions of the blocks that no gradient could reach in the latest pass with
+            gradients. A pass without them cannot tell, since PEFT freezes an adapter to disable it.
+        readers: those of the blocks that may read padding without a gradient.
+        before_reader: those of the blocks that run before one of them.
+        tried: for each block that runs padded, the most padding on which that has been tried.
     """
 
     def __init__(self) -> None:
         self.cleared: set[int] = set()
         self.reads_padding = self.has_stepped = False
-        self.last_counter, self._is_waiting = 0, True
+        self.frozen: set[int] = set()
+        self.tried: dict[int, int] = {}
+        self.readers: set[int] = set()
+        self.before_reader: set[int] = set()
+        self._picks, self._is_waiting = 0, True
         self._peaks: dict[int | None, Tensor] = {}
         """For each block, the largest gradient on padding and anywhere. `None` is for inputs."""
-        self._weights: list[tuple[nn.Module, str]] = []
+        self._weights: list[Place] = []
         self._sample: list[Tensor] | None = None
 
-    def observe(self, position: int | None, tensor: Tensor, packing: Packing) -> None:
-        tensor.register_hook(functools.partial(self._note, position, packing))
+    def observe(self, position: int | None, tensor: Tensor, tables: Tables) -> None:
+        tensor.register_hook(functools.partial(self._note, position, tables))
 
-    def _note(self, position: int | None, packing: Packing, gradient: Tensor | None) -> None:
+    def _note(self, position: int | None, tables: Tables, gradient: Tensor | None) -> None:
         if gradient is not None:
-            rows = packing.peaks(gradient).double()
-            peaks = torch.stack([rows[packing.dropped].amax(), rows.amax()])
+            rows = tables.peaks(gradient).double()
+            peaks = torch.stack([rows[tables.dropped.to(rows.device)].amax(), rows.amax()])
             # An overflow under loss scaling shows nothing.
             peaks = peaks.where(peaks.isfinite().all(), 0)
             self._peaks[position] = peaks.maximum(self._peaks.get(position, peaks).to(peaks))
@@ -56,39 +68,53 @@ class Evidence:
         before, self._sample = self._sample, None
         if not self._is_waiting:
             return
-        if before is None:
-            self._weights = _trained_weights(owner)
-        self._sample = [_values(parameters_of(module).get(name)) for module, name in self._weights]
+        self._sample = list(map(_values, self._weights))
         if before is not None and any(map(_differ, before, self._sample)):
             for position, peaks in self._peaks.items():
                 on_padding, anywhere = peaks.tolist()
                 self.reads_padding |= on_padding > 0
                 self.cleared |= {position} if anywhere and position is not None else set()
             self.has_stepped, self._peaks = True, {}
+        elif torch.is_grad_enabled() or not self._weights:
+            # These may not be the weights that the optimizer holds now.
+            self._weights = _some(_trained_weights(owner), self._picks) or self._weights
+            self._sample, self._picks = list(map(_values, self._weights)), self._picks + 1
         self._is_waiting = bool(self._peaks)
 
     def may_step_in_backward(self) -> bool:
         """An optimizer that is fused into the backward hooks each weight."""
-        return any(has_gradient_hooks(parameters_of(m).get(name)) for m, name in self._weights)
+        return any(has_gradient_hooks(_weight_at(place)) for place in self._weights)
 
 
-def _trained_weights(owner: nn.Module) -> list[tuple[nn.Module, str]]:
-    """A few from either end. In prompt tuning, they all lie outside the module with the blocks."""
+def _trained_weights(owner: nn.Module) -> list[Place]:
+    """In prompt tuning, they all lie outside the module with the blocks."""
     for holder in (owner, *conventions.calling_modules()[-1:]):
         places = [
-            (module, name)
+            (weakref.ref(module), name)
             for module in holder.modules()
             for name, weight in parameters_of(module).items()
             if weight is not None and weight.requires_grad
         ]
         if places:
-            # The owner holds us, and a cycle would delay freeing its weights.
-            places = [place for place in places if place[0] is not holder] or places
-            return places[:_SAMPLED_WEIGHTS] + places[_SAMPLED_WEIGHTS:][-_SAMPLED_WEIGHTS:]
+            return places
     return []
 
 
-def _values(weight: Tensor | None) -> Tensor:
+def _some(places: list[Place], turn: int) -> list[Place]:
+    """A few from either end, and on each turn some others from between them."""
+    first, rest = places[:_SAMPLED_WEIGHTS], places[_SAMPLED_WEIGHTS:]
+    between, last = rest[:-_SAMPLED_WEIGHTS], rest[-_SAMPLED_WEIGHTS:]
+    stride = 1 + len(between) // _SAMPLED_WEIGHTS
+    return first + between[turn % stride :: stride] + last
+
+
+def _weight_at(place: Place) -> Tensor | None:
+    module, name = place[0](), place[1]
+    return None if module is None else parameters_of(module).get(name)
+
+
+def _values(place: Place) -> Tensor:
+    weight = _weight_at(place)
     shard = torch.empty(0) if weight is None else local_shard(weight).detach()
     if shard.is_meta or not shard.untyped_storage().size():
         return torch.empty(0)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import dataclass
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
 
-from normswap.torch_internals import direct_apply, run_after_backward, version_of
+from normswap.torch_internals import direct_apply, run_after_backward, version_of, with_batch_last
 from normswap.unpad.masks import Sequences
 
 _SIZES_PER_OCTAVE = 16
@@ -41,12 +42,9 @@ class Packing:
     Attributes:
         mask: the padded batch's own, for the attention that flash attention cannot do.
         bounds: where each sequence starts, and where the last one ends.
-        checks_at_once: whether a weight may be updated before the backward ends.
         shared: the latest block's arguments that need no gradient, such as cos and sin, each with
             its packed form. The next block mostly has the same.
     """
-
-    checks_at_once = False
 
     def __init__(
         self,
@@ -60,7 +58,6 @@ class Packing:
         self.sequences, self.mask, self.size = sequences, mask, size or bucket(len(tokens))
         self.real = slice(offset, offset + len(tokens))
         self.shared: dict[object, tuple[Tensor, Tensor]] = {}
-        self.identity = hash((rows, length, tokens.tobytes()))
         longest = int(sequences.lengths.max())
         self.longest = min(self.size, max(1 << (longest - 1).bit_length(), _LONGEST_AT_LEAST))
 
@@ -79,26 +76,51 @@ class Packing:
         bounds[: sum(map(len, starts))] = numpy.concatenate(starts)
         tables = [index, inverse.clip(min=offset), numpy.flatnonzero(inverse < 0), bounds]
         joined = torch.from_numpy(numpy.concatenate(tables)).to(device, non_blocking=True)
-        self.index, self.inverse, self.dropped, wide = joined.split([len(t) for t in tables])
+        indices, inverses, dropped, wide = joined.split([len(t) for t in tables])
+        identity = hash((rows, length, tokens.tobytes()))
+        self.tables = Tables(sequences.shape, indices, inverses, dropped, self.real.stop, identity)
         self.bounds = wide.int()
 
     def gather(self, padded: Tensor) -> Tensor:
         """From `[rows, length, ...]` to `[1, size, ...]`."""
-        return _gather(padded, self)
+        return _gather(padded, self.tables)
 
     def scatter(self, packed: Tensor) -> Tensor:
         """The way back. The backward raises if a gradient reaches the padding."""
-        return _scatter(packed, self)
+        return _scatter(packed, self.tables)
+
+
+@dataclass(eq=False)
+class Tables:
+    """All that a backward needs of a `Packing`. They live for as long as the loss is kept.
+
+    Attributes:
+        index: for each packed token, its position in the flattened batch. `inverse` leads back.
+        dropped: the padded positions.
+        end: where the real tokens end in the packed row.
+        identity: equal for batches with the same padding.
+        checks_at_once: whether a weight may be updated before the backward ends.
+    """
+
+    shape: tuple[int, int]
+    index: Tensor
+    inverse: Tensor
+    dropped: Tensor
+    end: int
+    identity: int
+    checks_at_once: bool = False
 
     def packed_rows(self, padded: Tensor) -> Tensor:
-        return padded.flatten(0, 1).index_select(0, self.index).unsqueeze(0)
+        # `flatten` does not take the gradients of `is_grads_batched`.
+        rows = padded.reshape(self.inverse.numel(), *padded.shape[2:])
+        return rows.index_select(0, self.index).unsqueeze(0)
 
     def padded_rows(self, packed: Tensor) -> Tensor:
-        return packed.squeeze(0).index_select(0, self.inverse).unflatten(0, self.sequences.shape)
+        return packed.squeeze(0).index_select(0, self.inverse).view(*self.shape, *packed.shape[2:])
 
     def peaks(self, gradient: Tensor) -> Tensor:
         """The largest magnitude at each position of the flattened batch."""
-        rows = gradient.detach().reshape(len(self.inverse), -1)
+        rows = with_batch_last(gradient).detach().reshape(len(self.inverse), -1)
         return torch.linalg.vector_norm(rows, torch.inf, dim=1)
 
     def check(self, gradient: Tensor) -> None:
@@ -124,35 +146,35 @@ def _raise_if(flag: Tensor, arrival: torch.cuda.Event | None = None) -> None:
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, padded: Tensor, packing: Packing) -> Tensor:
-        ctx.packing = packing
+    def forward(ctx: Any, padded: Tensor, tables: Tables) -> Tensor:
+        ctx.tables = tables
         # Autograd forbids writing to a view that a custom function returns.
-        return packing.packed_rows(padded).detach()
+        return tables.packed_rows(padded).detach()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        packing = ctx.packing
-        gradient = packing.padded_rows(upstream)
-        gradient.flatten(0, 1).index_fill_(0, packing.dropped, 0)
-        setattr(gradient, _ZERO_ON_PADDING, (packing.identity, version_of(gradient)))
+        tables = ctx.tables
+        gradient = tables.padded_rows(upstream)
+        gradient.view(tables.inverse.numel(), -1).index_fill_(0, tables.dropped, 0)
+        setattr(gradient, _ZERO_ON_PADDING, (tables.identity, version_of(gradient)))
         return gradient, None
 
 
 class _Scatter(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, packed: Tensor, packing: Packing) -> Tensor:
-        ctx.packing = packing
+    def forward(ctx: Any, packed: Tensor, tables: Tables) -> Tensor:
+        ctx.tables = tables
         ctx.set_materialize_grads(False)
-        return packing.padded_rows(packed).detach()
+        return tables.padded_rows(packed).detach()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, None]:
         if upstream is None:
             return None, None
-        if ctx.packing.sequences.padding:
-            ctx.packing.check(upstream)
-        gradient = ctx.packing.packed_rows(upstream)
-        gradient[:, ctx.packing.real.stop :] = 0
+        if ctx.tables.dropped.numel():
+            ctx.tables.check(upstream)
+        gradient = ctx.tables.packed_rows(upstream)
+        gradient[:, ctx.tables.end :] = 0
         return gradient, None
 
 

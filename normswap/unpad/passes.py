@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
@@ -29,13 +30,16 @@ from normswap.torch_internals import (
 from normswap.unpad import conventions, gain, masks
 from normswap.unpad.call import Call, Forward
 from normswap.unpad.evidence import Evidence
-from normswap.unpad.packing import Packing
+from normswap.unpad.packing import Packing, Tables
 from normswap.unpad.reasons import UnpadReason
-from normswap.unpad.verdicts import Verdicts
+from normswap.unpad.trial import Trial
+from normswap.unpad.verdicts import Verdicts, why_hooked
 from normswap.unpad.verification import why_failed
 
 Plan = Callable[[Forward, tuple[Any, ...], dict[str, Any]], Any]
 """Runs a block, given its forward and its padded arguments."""
+_NO_REFUSALS = (None, UnpadReason.OBSERVING, UnpadReason.LABELS, UnpadReason.NO_GRADIENT)
+"""Outcomes that say nothing against a block."""
 
 
 @dataclass(eq=False)
@@ -52,17 +56,27 @@ class Block:
     def __post_init__(self) -> None:
         self.verdicts = Verdicts(self.module)
 
+    def ignores_padding(self, trial: Trial) -> bool:
+        """Whether it is shown to. A count may bind only on another batch than the trial's."""
+        if why_hooked(self.module):
+            return self.was_unpadded
+        counts = self.outcome in (UnpadReason.COUNTS, UnpadReason.CHANGES_STATE)
+        return not counts and self.verdicts.ignores_padding(trial)
+
 
 class Pass:
     """Its methods `forward` and `checkpoint` stand in for a block's own."""
 
     def __init__(
-        self, evidence: Evidence, is_forced: bool, weights: int, badly_labelled: dict[int, bool]
+        self, evidence: Evidence, is_forced: bool, weights: int, badly_labelled: dict[object, bool]
     ) -> None:
         self.evidence, self.is_forced, self.weights = evidence, is_forced, weights
         self.badly_labelled = badly_labelled
         self.has_gradients, self.hooks = torch.is_grad_enabled(), saved_tensor_hooks(True)
         self._packings: dict[object, tuple[Tensor | None, Packing | Fallback]] = {}
+        self._padding: Tables | None = None
+        """Of the latest mask with padding, which the blocks so far may have dropped."""
+        self._called: set[int] = set()
 
     def forward(
         self, position: int, block: Block, forward: Forward, /, *args: Any, **kwargs: Any
@@ -87,8 +101,9 @@ class Pass:
         try:
             Call(conventions.parameters(block.module), args, call.keywords)
         except Unsupported as error:
-            block.outcome = error.fallback
-            return checkpoint(call, *args)
+            if not self._is_trial_due(position):
+                block.outcome = error.fallback
+                return checkpoint(call, *args)
         plans: list[Plan] = []
 
         def same_on_recompute(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -116,28 +131,82 @@ class Pass:
         self, position: int, block: Block, forward: Forward, args: Any, kwargs: Any
     ) -> Plan:
         evidence = self.evidence
+        plan: Plan = _padded
+        self._called.add(position)
         try:
             if block.is_checkpointed_outside:
                 raise Unsupported(UnpadReason.OUTER_CHECKPOINT)
             call = Call(conventions.parameters(block.module), args, kwargs)
             block.verdicts.raise_if_refused(call)
             packing = self._packing_for(call)
-            if packing.sequences.padding and position not in evidence.cleared:
-                block.outcome = UnpadReason.OBSERVING
-                verify = functools.partial(block.verdicts.style_for, forward, call, packing.size)
-                return functools.partial(self._observed, position, block, packing, [verify])
-            if packing.sequences.padding and position < evidence.last_counter:
-                raise Unsupported(UnpadReason.LATER_BLOCK)
+            if packing.sequences.padding:
+                if self._is_frozen(position, block, call):
+                    raise Unsupported(UnpadReason.NO_GRADIENT)
+                if position not in evidence.cleared:
+                    due = [functools.partial(block.verdicts.style_for, forward, call, packing.size)]
+                    plan = functools.partial(self._observed, position, block, packing.tables, due)
+                    raise Unsupported(UnpadReason.OBSERVING)
+                if position in evidence.before_reader:
+                    raise Unsupported(UnpadReason.LATER_BLOCK)
             if not evidence.has_stepped:
                 evidence.wait_for_step()
                 raise Unsupported(UnpadReason.OBSERVING)
-            if self.badly_labelled.get(packing.identity):
+            if packing.sequences.has_bad_label:
                 raise Unsupported(UnpadReason.LABELS)
             style = block.verdicts.style_for(forward, call, packing.size)
         except Exception as error:
             block.outcome = why_failed(error)
-            return _padded
+            is_in_doubt = plan is not _padded and not block.verdicts.has_passed
+            if is_in_doubt or block.outcome not in _NO_REFUSALS:
+                return self._with_trial(position, block, plan, forward, args, kwargs)
+            return plan
         return functools.partial(_packed, block, packing, style)
+
+    def _is_frozen(self, position: int, block: Block, call: Call) -> bool:
+        """No backward would then notice a loss that has begun to read the block's padding."""
+        frozen = self.evidence.frozen
+        if not self.has_gradients:
+            return position in frozen
+        if call.x.requires_grad or any(
+            t.requires_grad for t in chain(tensors_in(call.arguments), block.module.parameters())
+        ):
+            frozen.discard(position)
+            return False
+        frozen.add(position)
+        return True
+
+    def _is_trial_due(self, position: int) -> bool:
+        """A batch with little padding shows little, so one with much more is tried again."""
+        evidence, padding = self.evidence, self._padding
+        if padding is None or padding.dropped.numel() <= 2 * evidence.tried.get(position, 0):
+            return False
+        return not self._called - {position} <= evidence.before_reader
+
+    def _with_trial(
+        self, position: int, block: Block, plan: Plan, forward: Forward, args: Any, kwargs: Any
+    ) -> Plan:
+        """If the padded run leaves the block refused, a trial decides on the blocks before it."""
+        if position in self.evidence.readers:
+            self._note_reader(position)
+        tables = self._padding
+        if tables is None or not self._is_trial_due(position) or not _fits(args, kwargs, tables):
+            return plan
+        due = [Trial(forward, args, kwargs, tables)]
+
+        def run_and_try(forward: Forward, args: Any, kwargs: Any) -> Any:
+            output = plan(forward, args, kwargs)
+            if (trial := due and due.pop()) and block.outcome not in _NO_REFUSALS:
+                self.evidence.tried[position] = tables.dropped.numel()
+                if not block.ignores_padding(trial):
+                    self._note_reader(position)
+            return output
+
+        return run_and_try
+
+    def _note_reader(self, position: int) -> None:
+        """A block may be called again after later ones, or be skipped in this pass."""
+        self.evidence.readers.add(position)
+        self.evidence.before_reader |= {*range(position), *self._called} - {position}
 
     def _packing_for(self, call: Call) -> Packing:
         """Each mask is read once. It is kept, so that no other gets its id."""
@@ -156,23 +225,35 @@ class Pass:
         if mask is None:
             sequences = masks.whole_row(x.shape[1])
         else:
-            sequences = masks.read(mask, conventions.labelled_positions(call.shape, x.device))
+            sequences = masks.read(mask, conventions.labelled_positions(mask))
         if not (self.is_forced or gain.pays(self.weights, x, sequences)):
             raise Unsupported(UnpadReason.NO_GAIN)
         packing = Packing(sequences, mask, x.device)
-        packing.checks_at_once = self.evidence.may_step_in_backward()
-        if not is_in_backward():
-            self.badly_labelled.pop(packing.identity, None)
-        if sequences.has_bad_label:
-            remember(self.badly_labelled, packing.identity, True)
+        packing.tables.checks_at_once = self.evidence.may_step_in_backward()
+        if sequences.padding:
+            self._padding = packing.tables
+            if self._had_bad_label(packing):
+                packing.sequences = sequences._replace(has_bad_label=True)
         return packing
+
+    def _had_bad_label(self, packing: Packing) -> bool:
+        """In the pass that a checkpoint repeats; or else in the latest one with this padding."""
+        identity, known = packing.tables.identity, self.badly_labelled
+        checkpoint = checkpoint_of(self.hooks[0]) if self.hooks else None
+        exact = identity, id(checkpoint.frame if checkpoint else conventions.calling_context())
+        if is_in_backward():
+            return known.get(exact, known.get(identity, False))
+        for key in (exact, identity):
+            known.pop(key, None)
+            remember(known, key, packing.sequences.has_bad_label)
+        return False
 
     def _observed(
         self,
         position: int,
         block: Block,
-        packing: Packing,
-        due: list[Callable[[], object]],
+        tables: Tables,
+        due: list[functools.partial[conventions.Style]],
         forward: Forward,
         args: Any,
         kwargs: Any,
@@ -183,12 +264,11 @@ class Pass:
         """
         for x in tensors_in([args, kwargs])[:1]:
             if x.grad_fn is not None:
-                self.evidence.observe(None, x, packing)
+                self.evidence.observe(None, x, tables)
         output = forward(*args, **kwargs)
-        shape = packing.sequences.shape
-        tracked = [t for t in tensors_in(output) if t.grad_fn and t.shape[:2] == shape]
+        tracked = [t for t in tensors_in(output) if t.grad_fn and t.shape[:2] == tables.shape]
         for tensor in tracked:
-            self.evidence.observe(position, tensor, packing)
+            self.evidence.observe(position, tensor, tables)
         if torch.is_grad_enabled() and not tracked:
             block.outcome = UnpadReason.NO_GRADIENT
         elif due:
@@ -196,9 +276,13 @@ class Pass:
                 due.pop()()
             except Exception as error:
                 block.outcome = why_failed(error)
-                if block.outcome in (UnpadReason.COUNTS, UnpadReason.CHANGES_STATE):
-                    self.evidence.last_counter = max(self.evidence.last_counter, position)
         return output
+
+
+def _fits(args: Any, kwargs: Any, tables: Tables) -> bool:
+    """Whether the block's first tensor has a vector for each position of that batch."""
+    x = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
+    return type(x) is Tensor and x.ndim > 2 and x.shape[:2] == tables.shape
 
 
 def _padded(forward: Forward, args: Any, kwargs: Any) -> Any:
@@ -215,7 +299,7 @@ def _packed(
 ) -> Any:
     """The block has no effects, so if it fails on this batch, it can still run padded."""
     sequences = packing.sequences
-    block.outcome, block.dropped = None, sequences.padding / len(packing.inverse)
+    block.outcome, block.dropped = None, sequences.padding / packing.tables.inverse.numel()
     try:
         call = Call(conventions.parameters(block.module), args, kwargs)
         output = call.run_packed(forward, packing, style)

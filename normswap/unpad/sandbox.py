@@ -57,11 +57,13 @@ class Audit(TorchDispatchMode):
         tokens: how many the run has, if they are packed.
         epsilon: that of the coarsest floating-point dtype that it computed in.
         routes: it picked the largest of some values, where a rounding may change the choice.
+        draws: it drew random numbers. The run goes on, since a count of tokens may follow.
     """
 
     def __init__(self, tokens: int | None) -> None:
         super().__init__()
-        self.tokens, self.epsilon, self.routes = tokens, 0.0, False
+        self.tokens, self.epsilon = tokens, 0.0
+        self.routes = self.draws = False
         self._made: set[int] = set()
         self._positions: dict[int, Tensor] = {}
 
@@ -74,7 +76,9 @@ class Audit(TorchDispatchMode):
         if "dropout_p" in names:
             args, kwargs = _with_zero(args, kwargs, names.index("dropout_p"), "dropout_p")
         elif torch.Tag.nondeterministic_seeded in operator.tags:
-            raise Unsupported(UnpadReason.RANDOM)
+            if kwargs.get("generator") is not None:
+                raise Unsupported(UnpadReason.RANDOM)
+            self.draws = True
         given = dict(zip(names, args, strict=False)) | kwargs
         # An expert's capacity may bind only on another batch than the verification's.
         if operator.overloadpacket.__name__ == "cumsum" and self.tokens and args[0].numel():
@@ -91,6 +95,8 @@ class Audit(TorchDispatchMode):
         name, read = operator.overloadpacket.__name__, set(map(_address, inputs))
         self._made |= set(map(_address, outputs)) - (set() if name == "lift_fresh" else read)
         self.routes |= name in _ROUTING
+        if self._looks_up_positions(name, inputs, outputs):
+            raise Unsupported(UnpadReason.POSITIONS)
         is_arithmetic = torch.Tag.pointwise in operator.tags or is_conversion(operator)
         for output in outputs:
             if output.is_floating_point():
@@ -106,6 +112,16 @@ class Audit(TorchDispatchMode):
                 if output.is_floating_point():
                     raise Unsupported(UnpadReason.POSITIONS)
                 self._positions[_address(output)] = output
+
+    def _looks_up_positions(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> bool:
+        """In a table of the block's own, which may be all zeros until it has been trained."""
+        if name == "embedding":
+            return _address(inputs[1]) in self._positions
+        if name != "slice" or _address(inputs[0]) in self._made:
+            return False
+        sizes = zip(inputs[0].shape, outputs[0].shape, strict=True)
+        is_cut = any(whole != part == self.tokens for whole, part in sizes)
+        return is_cut and outputs[0].is_floating_point()
 
 
 def _address(tensor: Tensor) -> int:

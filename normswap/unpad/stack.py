@@ -36,8 +36,8 @@ class Stack(PassHook):
         outcome: why its latest pass in training left all blocks alone.
         leader: for a trainer's reference model, the trained model's module in the same place.
         weights: how many a block has, on average.
-        badly_labelled: the batches that failed the check of their labels. A checkpoint around the
-            module repeats its pass in the backward, where the labels are out of sight.
+        badly_labelled: whether recent batches failed the check of their labels. A checkpoint around
+            the module repeats its pass in the backward, where the labels are out of sight.
     """
 
     key = "normswap.unpad"
@@ -48,7 +48,7 @@ class Stack(PassHook):
         self.evidence, self.weights = Evidence(), 0
         self.leader: weakref.ref[nn.Module] | None = None
         self.blocks: dict[nn.Module, Block] = {}
-        self.badly_labelled: dict[int, bool] = {}
+        self.badly_labelled: dict[object, bool] = {}
 
     def __call__(self, owner: nn.Module, args: object, *output: object) -> None:
         if not is_compiling():
@@ -57,6 +57,12 @@ class Stack(PassHook):
             self.outcome = Reason.COMPILED
 
     def wants(self, owner: nn.Module) -> bool:
+        if not (is_training := self._is_training(owner)):
+            for block in self.blocks.values():
+                block.verdicts.drop_outdated()
+        return is_training
+
+    def _is_training(self, owner: nn.Module) -> bool:
         """A pass without gradients counts in training mode: its twin with gradients may follow."""
         if torch.is_inference_mode_enabled() or not self.is_on(owner):
             return False
@@ -88,8 +94,14 @@ class Stack(PassHook):
                 handler = functools.partial(current.forward, position, block)
                 self.stand_ins.append(StandIn(module, "forward", handler))
 
+    def end(self) -> None:
+        """A block that was unpadded has just checked its own state."""
+        for block in self.blocks.values():
+            if self.outcome or block.outcome:
+                block.verdicts.drop_outdated()
+
     def _find_blocks(self, owner: nn.Module) -> None:
-        modules = [module for _, module in maskable_blocks(owner)]
+        modules = list(dict.fromkeys(module for _, module in maskable_blocks(owner)))
         if modules != list(self.blocks):
             self.blocks = {module: self.blocks.get(module) or Block(module) for module in modules}
             # The evidence is about the blocks that were in these positions.

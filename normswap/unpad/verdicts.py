@@ -4,16 +4,27 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Hashable
+from operator import is_
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from normswap.blocks.snapshot import Snapshot
 from normswap.integrations import output_capturing
 from normswap.reasons import Fallback, Outcome, Unsupported
-from normswap.torch_internals import foreign_hooks, hook_tables, is_compiled, is_opaque_wrapper
+from normswap.torch_internals import (
+    children_of,
+    foreign_hooks,
+    hook_tables,
+    is_compiled,
+    is_opaque_wrapper,
+    local_shard,
+    parameters_of,
+)
 from normswap.unpad.call import Call, Forward
 from normswap.unpad.conventions import Style
 from normswap.unpad.reasons import UnpadReason
+from normswap.unpad.trial import Trial
 from normswap.unpad.verification import verify
 
 _STATES = 4
@@ -41,16 +52,25 @@ class _State:
             if inspect.isfunction(forward):
                 self.snapshot.add_code(forward.__code__, forward.__globals__)
         self.snapshot.seal()
+        tables: list[Any] = [of(m) for m in block.modules() for of in (parameters_of, children_of)]
+        self._tables = [table for table in tables for _ in table]
+        self._names = [name for table in tables for name in table]
+        self._members = self._members_now()
         self.styles: dict[tuple[int, Hashable], tuple[Style, int]] = {}
         reason = self._why_unfit(block)
         self.refusals: dict[int, Fallback] = dict.fromkeys((0, 2, 4), reason) if reason else {}
 
+    def _members_now(self) -> list[object]:
+        return list(map(dict.get, self._tables, self._names))
+
+    def is_outdated(self) -> bool:
+        """It holds a weight or a child that has been replaced, other than by its own shard."""
+        now = self._members_now()
+        return not all(map(is_, now, self._members)) and not any(map(_is_sharded, now))
+
     def _why_unfit(self, block: nn.Module) -> Outcome:
-        for name, module in block.named_modules():
-            hooks = foreign_hooks(module) if module is not block else []
-            is_hooked = not all(map(output_capturing.key_of, hooks))
-            if is_hooked or is_compiled(module) or is_opaque_wrapper(module):
-                return UnpadReason.HOOKED(f"`{name}`" if name else "it")
+        if reason := why_hooked(block):
+            return reason
         if self.snapshot.has_generator or self.snapshot.may_draw:
             return UnpadReason.RANDOM
         return None if self.snapshot.is_complete else UnpadReason.TOO_MUCH_STATE
@@ -74,10 +94,45 @@ class _State:
         return verdict
 
 
+def why_hooked(block: nn.Module) -> Outcome:
+    """Such a block may not be run for an experiment."""
+    for name, module in block.named_modules():
+        hooks = foreign_hooks(module) if module is not block else []
+        is_hooked = not all(map(output_capturing.key_of, hooks))
+        if is_hooked or is_compiled(module) or is_opaque_wrapper(module):
+            return UnpadReason.HOOKED(f"`{name}`" if name else "it")
+    return None
+
+
+def _is_sharded(member: object) -> bool:
+    return isinstance(member, Tensor) and local_shard(member) is not member
+
+
 class Verdicts:
     def __init__(self, block: nn.Module) -> None:
         self._block, self._states = block, list[_State]()
         self._credit: float = _CHANGES
+
+    @property
+    def has_passed(self) -> bool:
+        return any(state.styles for state in self._states)
+
+    def drop_outdated(self) -> None:
+        """They would keep replaced weights alive."""
+        self._states = [state for state in self._states if not state.is_outdated()]
+
+    def ignores_padding(self, trial: Trial) -> bool:
+        """Whether the block is shown to. One that changes any state may keep statistics of it."""
+        snapshot = _State(self._block).snapshot
+        if snapshot.has_generator or not snapshot.is_complete:
+            return False
+        try:
+            return trial.passes() and snapshot.holds()
+        except Exception:
+            return False
+        finally:
+            if not snapshot.holds():
+                snapshot.restore()
 
     def raise_if_refused(self, call: Call) -> None:
         """A shortcut, which saves reading the mask of a block that cannot be unpadded."""
@@ -95,6 +150,8 @@ class Verdicts:
         if self._credit < 0:
             self._states = []
             raise Unsupported(UnpadReason.KEEPS_CHANGING)
-        state = state or _State(self._block)
+        if state is None:
+            self.drop_outdated()
+            state = _State(self._block)
         self._states = [state, *[each for each in self._states if each is not state]][:_STATES]
         return state.style_for(forward, call, tokens)

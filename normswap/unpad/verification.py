@@ -87,6 +87,8 @@ class _Experiment:
             results = run(self.forward, arguments, self.call.place, withheld, packing, style)
         if _identities(arguments) != before:
             raise Unsupported(ArgumentReason.CHANGED)
+        if size and audit.draws:
+            raise Unsupported(UnpadReason.RANDOM)
         return [self._real_rows(t.detach()) for t in tensors_in(results)], audit
 
     def _converter(self, packing: Packing | None) -> Callable[[Tensor], Tensor]:
@@ -96,7 +98,7 @@ class _Experiment:
                 for wanted, size in zip(self.kept.shape, tensor.shape, strict=False)
             ]
             result = self.x.clone() if tensor is self.call.x else tensor[rows[:, None], columns]
-            result = packing.packed_rows(result.detach()) if packing else result.detach()
+            result = packing.tables.packed_rows(result.detach()) if packing else result.detach()
             if packing and result.is_floating_point():
                 result[:, : packing.real.start] = result[:, packing.real.stop :] = torch.nan
             return result.requires_grad_().clone() if tensor is self.call.x else result
@@ -111,26 +113,33 @@ class _Experiment:
         return tensor[self.kept].reshape(len(self.sequences.tokens), -1)
 
     def compare(self, results: list[Tensor], expected: list[Tensor], audit: Audit) -> None:
-        """Each token may be off by a few roundings of what the block adds, and one of the sum."""
-        x = self._real_rows(self.x).double()
-        is_tf32 = x.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        epsilon = max(audit.epsilon, _TF32 if is_tf32 else _FINEST)
+        x, epsilon = self._real_rows(self.x), epsilon_of(audit, self.device)
         # A checkpoint takes the cache away, so a run with gradients may have fewer results.
         for ours, theirs in zip(results, expected, strict=False):
             if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
                 raise Unsupported(UnpadReason.OUTPUT)
             if ours.isnan().any():
                 raise Unsupported(UnpadReason.MIXES)
-            last = torch.finfo(ours.dtype).eps if ours.is_floating_point() else 0
-            ours, theirs = ours.double(), theirs.double()
-            size = added = theirs.norm(dim=1)
-            if theirs.shape == x.shape:
-                added = added.minimum((theirs - x).norm(dim=1))
-            agrees = (ours - theirs).norm(dim=1) <= _ROUNDINGS * epsilon * added + last * size
+            agrees = agreement(ours, theirs, x, epsilon)
             # In low precision, a rounding sends some tokens to other experts.
             needed = 0.5 if audit.routes and epsilon > _FINEST else 1
             if any(s.double().mean() < needed for s in agrees.split([*self.sequences.lengths])):
                 raise Unsupported(UnpadReason.DIFFERS)
+
+
+def epsilon_of(audit: Audit, device: torch.device) -> float:
+    is_tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return max(audit.epsilon, _TF32 if is_tf32 else _FINEST)
+
+
+def agreement(ours: Tensor, theirs: Tensor, x: Tensor, epsilon: float) -> Tensor:
+    """Each token may be off by a few roundings of what the block adds, and one of the sum."""
+    last = torch.finfo(ours.dtype).eps if ours.is_floating_point() else 0
+    ours, theirs = ours.double(), theirs.double()
+    size = added = theirs.norm(dim=1)
+    if theirs.shape == x.shape:
+        added = added.minimum((theirs - x.to(theirs)).norm(dim=1))
+    return (ours - theirs).norm(dim=1) <= _ROUNDINGS * epsilon * added + last * size
 
 
 def _identities(value: Any) -> object:

@@ -160,7 +160,7 @@ UNFIT = {
     ClosedGate: UnpadReason.MIXES,
     HidesNans: UnpadReason.DIFFERS,
     Position: UnpadReason.POSITIONS,
-    PositionTable: UnpadReason.DIFFERS,
+    PositionTable: UnpadReason.POSITIONS,
     FirstToken: UnpadReason.DIFFERS,
     ScalesByLength: UnpadReason.DIFFERS,
     DropsPaths: UnpadReason.RANDOM,
