@@ -114,14 +114,14 @@ class Audit(TorchDispatchMode):
                 self._positions[_address(output)] = output
 
     def _looks_up_positions(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> bool:
-        """In a table of the block's own, which may be all zeros until it has been trained."""
+        """In a trained table of the block's own, which may still be all zeros."""
+        if name not in ("embedding", "slice") or not inputs[0].requires_grad:
+            return False
         if name == "embedding":
             return _address(inputs[1]) in self._positions
-        if name != "slice" or _address(inputs[0]) in self._made:
-            return False
         sizes = zip(inputs[0].shape, outputs[0].shape, strict=True)
         is_cut = any(whole != part == self.tokens for whole, part in sizes)
-        return is_cut and outputs[0].is_floating_point()
+        return is_cut and _address(inputs[0]) not in self._made
 
 
 def _address(tensor: Tensor) -> int:

@@ -101,15 +101,15 @@ def test_a_backbone_that_is_frozen_later_under_a_head_that_reads_padding():
 class SlicesPositions(Block):
     def __init__(self):
         super().__init__()
-        self.table = nn.Parameter(torch.zeros(512, WIDTH))
+        self.table = nn.Parameter(torch.zeros(1, 512, WIDTH))
 
     def extra(self, h):
-        return h + self.table[: h.shape[1]]
+        return h + self.table[:, : h.shape[1]]
 
 
 class EmbedsPositions(SlicesPositions):
     def extra(self, h):
-        return h + F.embedding(torch.arange(h.shape[1], device=h.device), self.table)
+        return h + F.embedding(torch.arange(h.shape[1], device=h.device), self.table[0])
 
 
 @pytest.mark.parametrize("block", [SlicesPositions, EmbedsPositions])
