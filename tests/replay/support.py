@@ -7,6 +7,7 @@ import random
 import numpy
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -136,3 +137,36 @@ def assert_replayed(model):
 def assert_refused(model, reason):
     start = str(reason).partition("{")[0]
     assert all(text.startswith(start) and text for text in reasons(model)), reasons(model)
+
+
+class Bare(Block):
+    """Without a norm or dropout."""
+
+    def __init__(self, index):
+        super().__init__(index)
+        del self.norm
+
+    def forward(self, x):
+        return x + self.down(self.up(x).tanh())
+
+
+def llama():
+    config = transformers.LlamaConfig(
+        vocab_size=64,
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        attn_implementation="eager",
+    )
+    return transformers.LlamaForCausalLM(config).to(DEVICE).train()
+
+
+def tokens(length=8):
+    return torch.randint(64, (2, length), device=DEVICE)
+
+
+def language_step(model, step=0):
+    ids = tokens()
+    return finish(model, model(ids, labels=ids).loss)

@@ -15,11 +15,13 @@ from normswap.replay import stack
 from normswap.replay.reasons import ReplayReason
 from tests import models
 from tests.replay.support import (
+    Bare,
     Block,
     Tower,
     assert_refused,
     assert_replayed,
     assert_same_bits,
+    autocast,
     finish,
     in_every_mode,
     inputs,
@@ -370,3 +372,20 @@ def test_the_backward_has_the_forwards_dropout_mask(reentrant):
         masks.append(y.bool())
     assert not masks[-1].equal(masks[-2])
     assert_replayed(model)
+
+
+def test_an_update_between_a_forward_and_its_second_backward_under_autocast(replayed):
+    """Autograd has saved the casts, so the old loss still gets the old weights' gradients."""
+
+    def script(model, step):
+        with autocast():
+            old = model(inputs())
+        if step < 4:
+            return finish(model, old)
+        finish(model, old, retain_graph=True)
+        with autocast():
+            new = model(inputs())
+        return finish(model, new), finish(model, old)
+
+    assert_same_bits(Tower(Bare, reentrant=None), script)
+    assert replayed

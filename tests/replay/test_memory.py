@@ -4,14 +4,13 @@ import contextlib
 import copy
 import gc
 import random
-import weakref
 
 import pytest
 import torch
 
 import normswap
 from normswap.cli.timing import pool_bytes
-from normswap.replay import capture, memory, stack
+from normswap.replay import memory, stack
 from normswap.replay.reasons import ReplayReason
 from tests.replay.support import (
     Block,
@@ -28,18 +27,10 @@ from tests.replay.support import (
     trained,
     with_and_without_checkpoints,
 )
-from tests.support import needs_gpu, python
+from tests.support import DEVICE, needs_gpu, python
 
 LONG = 2**18
 """At this length, a tower's hidden states take 64 MiB."""
-
-
-@pytest.fixture
-def pools(monkeypatch):
-    """Those that are alive."""
-    alive, make = weakref.WeakSet(), capture.Pool.__init__
-    monkeypatch.setattr(capture.Pool, "__init__", lambda p, *a: alive.add(p) or make(p, *a))
-    return alive
 
 
 @with_and_without_checkpoints
@@ -222,3 +213,40 @@ def test_another_allocator(setting, reason):
     env = {"PYTORCH_CUDA_ALLOC_CONF": setting, "PYTORCH_ALLOC_CONF": None}
     printed = python("-c", OTHER_ALLOCATOR, env=env).stdout
     assert printed.splitlines()[-3:] == [str([str(reason)])] * 3
+
+
+def test_16_passes_without_gradients_count_as_one_idle_pass(pools, monkeypatch):
+    monkeypatch.setattr(stack, "_IDLE_PASSES", 2)
+    model = trained(normswap.patch(Tower(), replay=True)).eval()
+    with torch.no_grad():
+        for _ in range(32):
+            model(inputs())
+        assert pools
+        model(inputs())
+    assert not pools
+
+
+@needs_gpu
+@pytest.mark.usefixtures("settled")
+@pytest.mark.parametrize("when", ["after unpatch", "after each step"])
+def test_a_large_tensor_that_fits_without_replay(when):
+    """After each step, the job also resets the peak, which would have shown its need."""
+    room = (1600 if when == "after unpatch" else 800) * 2**20
+
+    def allocate():
+        torch.empty(room - 250 * 2**20, dtype=torch.uint8, device=DEVICE)
+        torch.cuda.reset_peak_memory_stats()
+
+    for replay in (False, True):
+        release()
+        model = trained(normswap.patch(Tower(depth=12, reentrant=None), replay=replay), steps=1)
+        release()
+        with capped(torch.cuda.memory_reserved() + room):
+            for _ in range(6):
+                finish(model, model(inputs(24576)))
+                if when == "after each step":
+                    allocate()
+            found = set(reasons(model)) if replay else None
+            normswap.unpatch(model)
+            allocate()
+    assert found == {"" if when == "after unpatch" else str(ReplayReason.MEMORY)}

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import threading
+import time
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from tests.replay.support import (
     assert_refused,
     assert_replayed,
     assert_same_bits,
+    autocast,
     finish,
     in_every_mode,
     inputs,
@@ -264,3 +266,53 @@ def test_a_loss_that_inductor_replays_from_graphs_of_its_own():
         assert_replayed(assert_same_bits(Headless(), script, steps=9))
     finally:
         torch.compiler.reset()
+
+
+def test_a_thread_that_imported_only_cuda():
+    """A monitor whose file says `from torch import cuda`."""
+    errors, stop = [], threading.Event()
+    namespace = {"__name__": "monitor", "cuda": getattr(torch, DEVICE), "sleep": time.sleep}
+    source = (
+        "def watch(stop, errors):\n"
+        "    while not stop.is_set():\n"
+        "        try:\n"
+        "            cuda.synchronize()\n"
+        "        except RuntimeError as error:\n"
+        "            errors.append(str(error)[:80])\n"
+        "        sleep(0.0005)\n"
+    )
+    exec(source, namespace)
+    thread = threading.Thread(target=namespace["watch"], args=(stop, errors))
+    thread.start()
+    try:
+        model = assert_same_bits(Tower())
+    finally:
+        stop.set()
+        thread.join()
+    assert not errors
+    assert_refused(model, ReplayReason.OTHER_THREAD)
+
+
+@needs_gpu
+def test_two_pools_a_profiler_a_prefetch_stream_and_emptied_caches(replayed):
+    side = torch.cuda.Stream()
+
+    def script(pair, step):
+        with torch.cuda.stream(side):
+            x = torch.full((2, 8, WIDTH), step / 8, device=DEVICE)
+        torch.cuda.current_stream().wait_stream(side)
+        x.record_stream(torch.cuda.current_stream())
+        with torch.profiler.profile() if step in (2, 5) else contextlib.nullcontext():
+            with autocast():
+                loss = pair["a"](x) + pair["b"](x)
+            if step == 4:
+                pair["c"].cpu()
+            elif step < 4:
+                loss = loss + pair["c"](x)
+            torch._C._cuda_clearCublasWorkspaces()
+            torch.cuda.empty_cache()
+            return finish(pair, loss)
+
+    pair = nn.ModuleDict({"a": Tower(reentrant=None), "b": Tower(), "c": Tower(reentrant=None)})
+    assert_same_bits(pair, script, steps=7)
+    assert replayed

@@ -10,7 +10,6 @@ import transformers
 
 import normswap
 from normswap import patcher
-from normswap.replay.graphs import Graphs
 from normswap.replay.reasons import ReplayReason
 from tests import models
 from tests.folders import offline, save_model  # noqa: F401
@@ -77,7 +76,7 @@ def test_the_trainer_ends_at_the_same_weights(checkpoints, tmp_path, monkeypatch
 
 
 @pytest.mark.exhaustive
-def test_the_chat_recipe_has_the_same_losses(tmp_path, monkeypatch):
+def test_the_chat_recipe_has_the_same_losses(tmp_path, monkeypatch, replayed):
     """Its batches are short enough for attention's backward to repeat its bits."""
     pytest.importorskip("trl")
     from recipes import finetune_chat
@@ -85,8 +84,6 @@ def test_the_chat_recipe_has_the_same_losses(tmp_path, monkeypatch):
     if DEVICE == "cpu":
         # Its weights lie where the checkpoint's file has them.
         monkeypatch.setattr("normswap.replay.tensors._ALIGNMENT", 1)
-    replays, forward = [], Graphs.forward
-    monkeypatch.setattr(Graphs, "forward", lambda *a: replays.append(1) or forward(*a))
     draw, steps = random.Random(0), 200 if DEVICE == "cuda" else 12
     numbers = [str(draw.getrandbits(draw.randint(8, 80))) for _ in range(200)]
     rows = [{"instruction": number, "output": number[::-1]} for number in numbers]
@@ -96,11 +93,11 @@ def test_the_chat_recipe_has_the_same_losses(tmp_path, monkeypatch):
     for replay in (True, False):
         monkeypatch.setattr(normswap, "NormSwap", lambda on=replay, **_: callback(replay=on))
         outcomes.append(runs.run(finetune_chat, *arguments, output=tmp_path / str(replay)))
-    replayed, usual = outcomes
-    assert len(replays) >= (steps if DEVICE == "cuda" else 3)
+    found, usual = outcomes
+    assert len(replayed) >= (steps if DEVICE == "cuda" else 3)
     assert len(usual["losses"]) == steps
-    assert replayed["losses"] == usual["losses"]
-    assert replayed["validation_loss_after"] == usual["validation_loss_after"]
+    assert found["losses"] == usual["losses"]
+    assert found["validation_loss_after"] == usual["validation_loss_after"]
 
 
 @pytest.mark.parametrize(
@@ -146,3 +143,10 @@ def test_quantised_weights(reentrant):
     for layer in model.layers:
         layer.down = bitsandbytes.nn.Linear4bit(64, 32, quant_type="nf4").to(DEVICE)
     assert_replayed(assert_same_bits(model))
+
+
+def test_the_pool_is_freed_when_training_ends(tmp_path, monkeypatch, pools):
+    monkeypatch.setattr(patcher, "GPU", DEVICE)
+    model = train(models.build("qwen3", num_hidden_layers=2), tmp_path, replay=True)
+    assert_replayed(model)
+    assert not pools

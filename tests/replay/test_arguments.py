@@ -1,0 +1,145 @@
+"""Arguments and results that are more than a tensor's values."""
+
+import numpy
+import pytest
+import torch
+from torch import nn
+
+import normswap
+from normswap.blocks.arguments import ArgumentReason
+from normswap.replay.reasons import ReplayReason
+from tests.replay.support import (
+    WIDTH,
+    Block,
+    Tower,
+    assert_refused,
+    assert_replayed,
+    assert_same_bits,
+    finish,
+    inputs,
+    llama,
+    tokens,
+)
+from tests.support import DEVICE
+
+
+class ByTask(Block):
+    def extra(self, h, task):
+        return h * 2 if task == 1 else h
+
+
+class ByFunction(Block):
+    def extra(self, h, task):
+        return h * 2 if task is torch.relu else h
+
+
+@pytest.mark.parametrize(
+    ("block", "task"), [(ByTask, numpy.int64(1)), (ByFunction, torch.relu)], ids=["eq", "is"]
+)
+def test_an_argument_that_is_only_compared(block, task):
+    model = assert_same_bits(Tower(block), lambda m, _: finish(m, m(inputs(), task=task)))
+    assert_refused(model, ArgumentReason.USES_OBJECT)
+
+
+class Tagged(Block):
+    def extra(self, h, mask):
+        return h * mask * mask.strength
+
+
+def test_an_attribute_of_a_tensor_argument():
+    def script(model, step):
+        mask = torch.ones(2 * WIDTH, device=DEVICE)
+        mask.strength = 1.0 if step < 4 else 0.5
+        return finish(model, model(inputs(), mask=mask))
+
+    assert_replayed(assert_same_bits(Tower(Tagged), script, steps=6))
+
+
+class Marking(Block):
+    def forward(self, x):
+        y = super().forward(x)
+        y.layer = self.index
+        return y
+
+
+class Unmarking(Tower):
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+            assert x.layer == layer.index
+        return x.square().mean()
+
+
+def test_an_attribute_of_a_result():
+    assert_refused(assert_same_bits(Unmarking(Marking, reentrant=None)), ReplayReason.CHANGES_STATE)
+
+
+class TwoStreams(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.image, self.text = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, image, text):
+        return self.image(image).tanh(), self.text(text).tanh()
+
+
+class Joined(TwoStreams):
+    def forward(self, image, text):
+        shared = image + text
+        return self.image(shared).tanh(), self.text(shared).tanh()
+
+
+class Dual(nn.Module):
+    def __init__(self, block):
+        super().__init__()
+        self.layers = nn.ModuleList(block() for _ in range(2))
+        self.to(DEVICE)
+
+    def forward(self, image, text):
+        for layer in self.layers:
+            image, text = layer(image, text)
+        return image.square().mean(), text.square().mean()
+
+
+def test_gradient_hooks_on_weights_behind_an_unused_output():
+    def clip(model):
+        for parameter in model.parameters():
+            parameter.register_hook(lambda gradient: gradient.clamp(-1, 1))
+        return model
+
+    def script(model, step):
+        return finish(model, model(inputs().requires_grad_(), inputs())[0])
+
+    assert_refused(
+        assert_same_bits(Dual(Joined), script, prepare=clip), ReplayReason.HOOKED("a weight")
+    )
+
+
+def test_a_backward_for_each_of_two_independent_outputs():
+    def script(model, step):
+        first, second = model(inputs(), inputs())
+        first.backward()
+        return finish(model, second)
+
+    assert_refused(assert_same_bits(Dual(TwoStreams), script), ReplayReason.INDEPENDENT)
+
+
+def test_the_report_for_a_block_that_is_given_a_filled_cache():
+    """As in prefix tuning."""
+    model = normswap.patch(llama(), replay=True)
+    for _ in range(5):
+        with torch.no_grad():
+            cache = model(tokens(), use_cache=True).past_key_values
+        ids = tokens(4)
+        finish(model, model(ids, labels=ids, past_key_values=cache).loss)
+    assert_refused(model, ArgumentReason.USES_OBJECT("filled cache"))
+
+
+@pytest.mark.exhaustive
+def test_a_prefix_whose_cache_gets_gradients(replayed):
+    def script(model, step):
+        cache, ids = model(tokens(), use_cache=True).past_key_values, tokens(4)
+        return finish(model, model(ids, labels=ids, past_key_values=cache).loss)
+
+    assert_same_bits(llama(), script, steps=7)
+    assert replayed
