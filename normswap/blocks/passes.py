@@ -13,7 +13,14 @@ from torch.compiler import is_compiling
 
 from normswap.integrations.peft import called_directly
 from normswap.patched.pickling import RESTORERS, restore
-from normswap.torch_internals import always_called_hooks_of, hooks_of, is_replica, pre_hooks_of
+from normswap.reasons import Outcome, Reason
+from normswap.torch_internals import (
+    always_called_hooks_of,
+    compiler_allows_side_effects,
+    hooks_of,
+    is_replica,
+    pre_hooks_of,
+)
 
 _BEFORE_SCRIPTING = "__prepare_scriptable__"
 Self = TypeVar("Self", bound="PassHook")
@@ -25,11 +32,13 @@ class PassHook:
     Attributes:
         key: in that module's tables of hooks.
         is_forced: the feature was asked for, so it works off a GPU too, and whether or not it pays.
+        outcome: why its latest pass in training left all blocks alone.
         stand_ins: those of the running pass.
         thread: the one whose pass is running. Meanwhile, other threads' passes are left alone.
     """
 
     key: ClassVar[str]
+    outcome: Outcome = Reason.NOT_RUN
     thread: int | None = None
 
     def __init__(self, is_forced: bool = False) -> None:
@@ -50,6 +59,8 @@ class PassHook:
 
     def __call__(self, owner: nn.Module, args: object, *output: object) -> None:
         if is_compiling():
+            if compiler_allows_side_effects():
+                self.outcome = Reason.COMPILED
             return
         owner, thread = called_directly(owner), threading.get_ident()
         # Also before a pass, because no hook runs after a `KeyboardInterrupt`.

@@ -54,7 +54,7 @@ class _AuditingStack(Stack):
                 audit(call, guards, [t.detach() for t in call.tensors], lambda: None)
             runner.outcome = None
         except Exception as error:
-            runner.outcome = why_failed(error)
+            runner.outcome = why_failed(error, None)
         return usual
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
@@ -70,6 +71,11 @@ class State:
     def rows(self, module: nn.Module) -> Iterator[Row]:
         return iter(())
 
+    def keep_outcomes(self, undo: contextlib.ExitStack) -> None:
+        """Has `undo` put back what the report now shows."""
+        own = vars(self)
+        undo.callback(own.update, {k: v for k, v in own.items() if k.endswith("outcome")})
+
     def settings(self) -> dict[str, Any]:
         own = {"rules": self.rules, "excluded": self.excluded}
         return {"kernel": self.kernel.value, "recompute": self.recompute, **own}
@@ -85,6 +91,15 @@ class State:
 
 
 RESTORERS[State.kind] = State.from_settings
+
+
+@contextlib.contextmanager
+def unreported(block: nn.Module) -> Iterator[None]:
+    """For a run that the user did not ask for, which the report is not to describe."""
+    with contextlib.ExitStack() as undo:
+        for state in filter(None, map(state_of, block.modules())):
+            state.keep_outcomes(undo)
+        yield
 
 
 def state_of(module: nn.Module) -> State | None:

@@ -45,7 +45,7 @@ class Replay(Feature):
         stack = Stack.of(module)
         for name, block in blocks_of(module) if stack and stack.is_on(module) else ():
             runner = stack and stack.runners.get(block)
-            outcome = runner.outcome if runner else Reason.NOT_RUN
+            outcome = (stack and stack.outcome) or (runner.outcome if runner else Reason.NOT_RUN)
             if (reason := why_left_alone(block)) or outcome is Reason.NOT_RUN:
                 yield Row(name, "replay", reason, has_run=False)
             else:

@@ -147,7 +147,7 @@ class Runner:
         if stack.pays.get(shape) is False:
             raise Unsupported(ReplayReason.NO_GAIN)
         arena, tape = stack.room_for(call)
-        self._captures_left -= 1
+        self._captures_left, handled = self._captures_left - 1, sys.exc_info()[1]
         try:
             with interruptions.deferred_signals(), guards.without_effects():
                 verification = None
@@ -163,7 +163,7 @@ class Runner:
         except Exception as error:
             if interruptions.comes_from_signal(error):
                 raise
-            raise self.refuse(why_failed(error)) from None
+            raise self.refuse(why_failed(error, handled)) from None
         if not stack.pays.get(shape):
             raise Unsupported(ReplayReason.NO_GAIN)
         self.graphs[key] = graphs
@@ -187,12 +187,14 @@ def _on_free(stack: weakref.ref[Stack], runner: weakref.ref[Runner], storage: ob
             owner.close_if_unused()
 
 
-def why_failed(error: BaseException) -> Fallback:
-    """Names the first error. Those after it only say that the capture has been given up."""
-    if isinstance(error, Unsupported):
-        return error.fallback
-    while error.__context__:
-        error = error.__context__
-    if isinstance(error, Unsupported):
-        return error.fallback
-    return ReplayReason.CAPTURE_FAILED(type(error).__name__, str(error).partition("\n")[0])
+def why_failed(error: BaseException, handled: BaseException | None) -> Fallback:
+    """Names the first error since `handled`, the caller's own. Later ones only follow from it."""
+    first = error
+    while first.__context__ and first.__context__ is not handled:
+        first = first.__context__
+        # Its frames are in a cycle, and would keep the pool until the next collection.
+        first.__traceback__ = None
+    error.__traceback__ = None
+    if refusals := [each for each in (error, first) if isinstance(each, Unsupported)]:
+        return refusals[0].fallback
+    return ReplayReason.CAPTURE_FAILED(type(first).__name__, str(first).partition("\n")[0])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Hashable
 from types import MethodType
@@ -76,6 +77,7 @@ class Stack(PassHook):
         self.runners = {module: known.get(module) or Runner(module) for module in modules}
         self._owner, self._is_first_call, self._refusal = weakref.ref(owner), True, None
         self.passes += (is_training := torch.is_grad_enabled())
+        self.outcome = None if is_training else self.outcome
         has_left_training = not (is_training or self._idle)
         self._idle += 1 if is_training else _WITHOUT_GRADIENTS
         for module, runner in self.runners.items():
@@ -155,6 +157,7 @@ class Stack(PassHook):
         self, runner: Runner, usual: Callable[[], Any], runs_hooks: bool, *given: Any
     ) -> Callable[[], Any]:
         """What is to run. `given` are the arguments of a `BlockCall`."""
+        handled = sys.exc_info()[1]
         try:
             x = next((t for t in (*given[1], *given[2].values()) if isinstance(t, Tensor)), None)
             if x is not None and self._is_first_call and not dispatch_mode_count():
@@ -176,7 +179,7 @@ class Stack(PassHook):
             if interruptions.comes_from_signal(error):
                 raise
             # Nothing of the block's has run yet, so a fault in examining it need not end the job.
-            runner.refuse(why_failed(error))
+            runner.refuse(why_failed(error, handled))
             run = usual
         return run
 

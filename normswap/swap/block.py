@@ -75,6 +75,11 @@ class BlockState(ParentState):
             self.sites = Sites(block.expressions, len(block.places), self.kernel, self.recompute)
             self.block = block
 
+    def keep_outcomes(self, undo: contextlib.ExitStack) -> None:
+        super().keep_outcomes(undo)
+        if self.block:
+            undo.callback(self.sites.outcomes.__setitem__, slice(None), self.sites.outcomes[:])
+
     def rows(self, module: nn.Module) -> Iterator[Row]:
         block = self.block or analyze(module, norms_among(module))
         outcomes = self.sites.outcomes if self.block else [Reason.NOT_RUN] * len(block.places)

@@ -7,15 +7,13 @@ import weakref
 
 import torch
 from torch import nn
-from torch.compiler import is_compiling
 
 from normswap.blocks.find import blocks_of, why_left_alone
 from normswap.blocks.passes import PassHook, StandIn
 from normswap.integrations import checkpointing
-from normswap.reasons import Outcome, Reason
+from normswap.reasons import Outcome
 from normswap.runtime.modes import blocking_mode_now
 from normswap.torch_internals import (
-    compiler_allows_side_effects,
     has_global_hooks,
     is_in_backward,
 )
@@ -33,7 +31,6 @@ class Stack(PassHook):
     """The blocks that one module calls.
 
     Attributes:
-        outcome: why its latest pass in training left all blocks alone.
         leader: for a trainer's reference model, the trained model's module in the same place.
         weights: how many a block has, on average.
         badly_labelled: whether recent batches failed the check of their labels. A checkpoint around
@@ -41,7 +38,6 @@ class Stack(PassHook):
     """
 
     key = "normswap.unpad"
-    outcome: Outcome = Reason.NOT_RUN
 
     def __init__(self, is_forced: bool = False) -> None:
         super().__init__(is_forced)
@@ -49,12 +45,6 @@ class Stack(PassHook):
         self.leader: weakref.ref[nn.Module] | None = None
         self.blocks: dict[nn.Module, Block] = {}
         self.badly_labelled: dict[object, bool] = {}
-
-    def __call__(self, owner: nn.Module, args: object, *output: object) -> None:
-        if not is_compiling():
-            super().__call__(owner, args, *output)
-        elif compiler_allows_side_effects():
-            self.outcome = Reason.COMPILED
 
     def wants(self, owner: nn.Module) -> bool:
         if not (is_training := self._is_training(owner)):

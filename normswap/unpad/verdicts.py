@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from normswap.blocks.snapshot import Snapshot
 from normswap.integrations import output_capturing
+from normswap.patched.state import unreported
 from normswap.reasons import Fallback, Outcome, Unsupported
 from normswap.torch_internals import (
     children_of,
@@ -75,7 +76,7 @@ class _State:
             return UnpadReason.RANDOM
         return None if self.snapshot.is_complete else UnpadReason.TOO_MUCH_STATE
 
-    def style_for(self, forward: Forward, call: Call, tokens: int) -> Style:
+    def style_for(self, block: nn.Module, forward: Forward, call: Call, tokens: int) -> Style:
         key, (rows, length) = (call.mask_rank, call.signature()), call.shape
         style, size = self.styles.get(key, (None, 0))
         if style and max(tokens, length) <= size:
@@ -83,7 +84,8 @@ class _State:
         if reason := self.refusals.get(call.mask_rank):
             raise Unsupported(reason)
         size = 1 << (max(tokens, rows * length) - 1).bit_length()
-        verdict = verify(forward, call, size)
+        with unreported(block):
+            verdict = verify(forward, call, size)
         if not self.snapshot.holds():
             self.snapshot.restore()
             verdict = UnpadReason.CHANGES_STATE
@@ -127,7 +129,8 @@ class Verdicts:
         if snapshot.has_generator or not snapshot.is_complete:
             return False
         try:
-            return trial.passes() and snapshot.holds()
+            with unreported(self._block):
+                return trial.passes() and snapshot.holds()
         except Exception:
             return False
         finally:
@@ -154,4 +157,4 @@ class Verdicts:
             self.drop_outdated()
             state = _State(self._block)
         self._states = [state, *[each for each in self._states if each is not state]][:_STATES]
-        return state.style_for(forward, call, tokens)
+        return state.style_for(self._block, forward, call, tokens)

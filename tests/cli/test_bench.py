@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from transformers.models.qwen3 import modeling_qwen3
 
@@ -90,7 +91,8 @@ def test_recompute_makes_the_patched_variant_save_less(monkeypatch):
     monkeypatch.setattr(bench, "patch", functools.partial(normswap.patch, kernel="triton"))
 
     def held_bytes(recompute):
-        job = bench.Job.of(options(recompute=recompute, batch_size=1, length=4))
+        off = {"replay": False, "unpad": False}
+        job = bench.Job.of(options(recompute=recompute, batch_size=1, length=4, **off))
         model = bench.prepare(build("llama", num_hidden_layers=1), job)
         patched = bench.build_variants(model, job).by_name["patched"].model
         with torch.profiler.profile(profile_memory=True) as profile:
@@ -283,7 +285,8 @@ def test_stock_runs_the_hub_kernels_that_from_pretrained_would(tmp_path):
 
 
 def test_hub_kernels_that_do_not_load_are_in_no_variant(monkeypatch):
-    pytest.importorskip("kernels")
+    if not transformers.utils.is_kernels_available():
+        pytest.skip("transformers accepts no installed version of kernels")
     from tests.integrations.hub import local_hub
 
     model_class = type(build("qwen3"))

@@ -64,7 +64,7 @@ def theirs(names):
 
 @either_order
 def test_instance_patches_across_modes_and_moves(when, fresh, apply):
-    model, stock = beside_liger(fresh, apply, when, strict=True)
+    model, stock = beside_liger(fresh, apply, when, strict=True, replay=False)
     assert theirs(ran(stock)) == {THEIR_NORM: 5, **dict.fromkeys(THEIR_OTHERS, 1)}
     for change in (lambda m: m, lambda m: m.eval(), lambda m: m.cpu().train().to(DEVICE)):
         assert_same_step(change(model), change(stock), inputs())

@@ -493,7 +493,7 @@ def test_each_adapter_of_one_input_draws_its_own_mask():
             return torch.stack([layer(x) for layer in self.layers])
 
     stock, x = with_lora(Three(), lora_dropout=0.5), an_input(FP32)
-    model = normswap.patch(copy.deepcopy(stock), kernel="triton")
+    model = normswap.patch(copy.deepcopy(stock), kernel="triton", replay=False)
     torch.testing.assert_close(run(model, x), run(stock, x))
     assert [entry.reason for entry in normswap.report(model).sites] == [""] * 3
 

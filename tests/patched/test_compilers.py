@@ -35,7 +35,7 @@ def test_a_whole_model_compiles_to_one_graph_for_every_length(family):
     report = normswap.report(model)
     assert {entry.reason[:13] for entry in (*report.swapped, *report.sites)} == {"torch.compile"}
     assert (
-        sum(entry.computes not in ("recompute", "unpad") for entry in report.sites)
+        sum(entry.computes not in ("recompute", "unpad", "replay") for entry in report.sites)
         == {"qwen3": 4, "bert": 0}[family]
     )
 

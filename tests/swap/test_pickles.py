@@ -48,10 +48,10 @@ def test_a_released_pickle_replays_only_if_it_did_and_never_unpads(path):
     assert [stack.is_forced for stack in stacks] == [True] * did
     if did:
         for _ in range(4):
-            model(stored["input"]).sum().backward()
+            model(stored["input"]).square().sum().backward()
         assert not any("forward" in vars(block) for block in model)
         reasons = [e.reason for e in normswap.report(model).sites if e.computes == "replay"]
-        assert reasons == [None if DEVICE == "cuda" else str(Reason.NOT_CUDA("cpu"))] * 2
+        assert reasons == ["" if DEVICE == "cuda" else str(Reason.NOT_CUDA("cpu"))] * 2
 
 
 @pytest.mark.parametrize(("option", "forced"), [(None, [False]), (True, [True]), (False, [])])

@@ -14,6 +14,7 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import normswap
 from normswap.unpad.reasons import UnpadReason
 from tests.support import DEVICE, needs_gpu
 from tests.unpad.support import (
@@ -180,7 +181,7 @@ def test_blocks_on_two_devices():
 
     def spread(model):
         for module in (model.model.layers[1], model.model.norm, model.lm_head):
-            add_hook_to_module(module, AlignDevicesHook(execution_device="cpu"))
+            add_hook_to_module(module, AlignDevicesHook("cpu", place_submodules=True))
 
     ours = train_beside(language_model(use_cache=False), [text()] * 3, prepare=spread)
     assert reasons(ours) == ["", str(UnpadReason.DEVICE)]
@@ -314,3 +315,13 @@ def test_a_loss_that_is_kept_after_its_backward_holds_no_more_masks_than_stocks(
     ours = patched(stock)
     assert masks_alive(ours) == masks_alive(stock)
     assert_unpadded(ours)
+
+
+def test_the_report_describes_the_real_run_and_not_the_verification():
+    model = normswap.patch(language_model(), kernel="triton", unpad=True, replay=False)
+    with torch.no_grad():
+        model(**text())
+    model(**text())
+    report = normswap.report(model)
+    assert {entry.backend for entry in report.swapped} == {"triton"}
+    assert not any("mode" in entry.reason for entry in report.sites)

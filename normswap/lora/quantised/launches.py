@@ -21,7 +21,7 @@ class Tile(NamedTuple):
     warps: int
 
 
-TILE = Tile(words=1024, warps=4)
+TILE = Tile(words=256, warps=4)
 
 
 class IO(NamedTuple):
