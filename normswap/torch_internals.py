@@ -186,13 +186,15 @@ def checkpoint_of(pack: Any) -> Checkpoint | None:
 
 
 def checkpointed_function() -> object:
-    """What the innermost checkpoint is running for the first time, if it restores the generator."""
+    """What the innermost checkpoint is running for the first time, if it has no other option."""
     hooks = saved_tensor_hooks(True)
     found = checkpoint_of(hooks[0]) if hooks else None
     if not found or found.is_recomputing:
         return None
     cells = _cells_of(found.frame.recompute_fn)
     is_plain = "preserve_rng_state" in cells and cells["preserve_rng_state"].cell_contents
+    context = cells["recompute_context"].cell_contents if "recompute_context" in cells else None
+    is_plain = is_plain and type(context) is contextlib.nullcontext
     return cells["fn"].cell_contents if is_plain and "fn" in cells else None
 
 

@@ -45,6 +45,7 @@ class Withheld:
 
     original: Any
     _updates: list[tuple[int, Tensor, Tensor]] | None
+    _was_used = False
 
     def __init__(self, value: object) -> None:
         vars(self).update(original=value, _cls=value.__class__, _updates=[])
@@ -55,6 +56,7 @@ class Withheld:
         return vars(self)["_cls"]
 
     def _refuse(self, *_: object) -> NoReturn:
+        vars(self)["_was_used"] = True
         raise Unsupported(ArgumentReason.USES_OBJECT(self.__class__.__name__))
 
     __getattr__ = __setattr__ = __getitem__ = __setitem__ = _refuse
@@ -71,6 +73,8 @@ class Withheld:
         if self._updates is not None:
             if not caches.is_growing(self.__class__):
                 self._refuse()
+            if any(layer == layer_idx for layer, _, _ in self._updates):
+                raise Unsupported(ArgumentReason.USES_OBJECT("filled cache"))
             self._updates.append((layer_idx, keys, values))
         return keys, values
 

@@ -99,7 +99,7 @@ class Snapshot:
         self._followed: set[tuple[CodeType, ModuleType]] = set()
         self._variables: list[tuple[ContextVar[Any], object]] = []
         self._locals: list[tuple[threading.local, dict[str, Any]]] = []
-        self._arrays: list[tuple[numpy.ndarray[Any, Any], bytes]] = []
+        self._arrays: list[tuple[numpy.ndarray[Any, Any], numpy.ndarray[Any, Any]]] = []
         self._modules: list[ModuleType] = []
         self._codes: list[CodeType] = []
         self.tensors: list[Tensor] = []
@@ -174,11 +174,11 @@ class Snapshot:
         if kind is ContextVar:
             self._variables.append((value, now := value.get(_UNSET)))
             return [now]
-        if kind is weakref.ref:
-            return [value()]
+        if issubclass(kind, weakref.ref):
+            return [weakref.ref.__call__(value)]
         if kind is numpy.ndarray:
             self._size += value.nbytes // 64
-            self._arrays.append((value, value.tobytes() if self._size < _LIMIT else b""))
+            self._arrays += [(value, value.copy())] if self._size < _LIMIT else []
         if kind is ModuleType and package_of(value.__name__) not in TRUSTED:
             self._modules.append(value)
         if kind in weakref.ProxyTypes or hasattr(kind, "__next__"):
@@ -264,7 +264,7 @@ class Snapshot:
         return id(value) in self._ids
 
     def holds(self) -> bool:
-        if any(array.tobytes() != saved for array, saved in self._arrays):
+        if any(array.tobytes() != saved.tobytes() for array, saved in self._arrays):
             return False
         if any(self._bare) or list(map(len, self._full)) != self._lengths:
             return False
@@ -295,6 +295,7 @@ class Snapshot:
             key: (ns, name, ns.get(name)) for key, (ns, name, _) in self._globals.items()
         }
         now._cells = [(cell, cell.cell_contents) for cell, _ in self._cells]
+        now._arrays = [(array, array.copy()) for array, _ in self._arrays]
         self.restore()
         for local, attributes in self._locals:
             _restore_dict(_on_this_thread(local), attributes)
@@ -328,6 +329,9 @@ class Snapshot:
             namespace[name] = value
         for cell, value in self._cells:
             cell.cell_contents = value
+        for array, saved in self._arrays:
+            if array.flags.writeable and array.tobytes() != saved.tobytes():
+                array[...] = saved
 
 
 def _on_this_thread(local: threading.local) -> dict[str, Any]:

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import MutableMapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from normswap.blocks.arguments import Withheld
+from normswap.integrations import caches
 
 
 class Deferred(Withheld):
@@ -30,12 +32,17 @@ class Deferred(Withheld):
         # Attention's bits depend on the layout, and a real cache returns contiguous tensors.
         if not self._is_withheld:
             keys, values = keys.contiguous(), values.contiguous()
+            if caches.promotes_values(self.__class__):
+                values = values.to(torch.promote_types(keys.dtype, values.dtype))
         is_shared = keys.untyped_storage() is values.untyped_storage()
         super().update(keys.clone() if is_shared else keys, values, *args, **kwargs)
         return keys, values
 
     def take_calls(self) -> list[tuple[str, tuple[Any, ...]]]:
         """The methods to call on the argument itself, each with its arguments."""
+        if self._was_used:
+            # The block has caught the refusal, and taken a branch that it otherwise would not.
+            self._refuse()
         items, vars(self)["_items"] = self._items, []
         updates = [("update", (keys, values, layer)) for layer, keys, values in self.take_updates()]
         return [*updates, *[("__setitem__", item) for item in items]]

@@ -31,6 +31,7 @@ class Replay:
     Attributes:
         saved: the positions of the tensors that the block's own code would save for its backward.
         age: the number of its pass.
+        copies: those of its pass.
         on_fallback: is told why the backward's graph did not run, and which outputs had a gradient.
     """
 
@@ -39,6 +40,7 @@ class Replay:
     guards: Guards
     saved: Sequence[int]
     age: int
+    copies: tensors.Copies
     on_fallback: Callable[[str, list[bool]], None]
     activations: Activations | None = None
 
@@ -49,8 +51,7 @@ class Replay:
         if self.activations:
             # The caller may overwrite an input that the block's own code would not save.
             call.tensors = [
-                t.clone() if t.requires_grad and i not in self.saved else t
-                for i, t in enumerate(call.tensors)
+                t if i in self.saved else self.copies.of(t) for i, t in enumerate(call.tensors)
             ]
         return result
 

@@ -89,7 +89,9 @@ class Runner:
         self.outcome, self._failures = None, max(self._failures - 1 / _REPLAYS_PER_FAILURE, 0)
         self._captures_left += 1 / _REPLAYS_PER_CAPTURE
         saved = self._saved[call.form]
-        return Replay(graphs, call, self.guards, saved, stack.passes, self._on_fallback)
+        return Replay(
+            graphs, call, self.guards, saved, stack.passes, stack.copies, self._on_fallback
+        )
 
     def refuse(self, reason: Fallback) -> Unsupported:
         """Examining a block takes longer than running it, so each refusal doubles the pause."""

@@ -24,6 +24,7 @@ from normswap.replay.memory import Budget
 from normswap.replay.node import Replay
 from normswap.replay.reasons import ReplayReason
 from normswap.replay.runner import Runner, why_failed
+from normswap.replay.tensors import Copies
 from normswap.runtime.modes import blocking_mode_now
 from normswap.torch_internals import (
     caches_parametrizations,
@@ -52,6 +53,7 @@ class Stack(PassHook):
 
     Attributes:
         passes: how many there have been in training.
+        copies: of this pass's inputs, for a backward that has to recompute.
         pays: for each class of block and kind of call that was verified, whether replay is faster.
     """
 
@@ -61,6 +63,7 @@ class Stack(PassHook):
         super().__init__(is_forced)
         self.passes, self._idle = 0, 0.0
         self.runners: dict[nn.Module, Runner] = {}
+        self.copies = Copies()
         self.pays: dict[Hashable, bool] = {}
         self._arena: Arena | None = None
         self._tape: Tape | None = None
@@ -96,6 +99,7 @@ class Stack(PassHook):
                 self.stand_ins.append(StandIn(module, "forward", handler))
 
     def end(self) -> None:
+        self.copies.clear()
         if self._tape:
             self._tape.held.clear()
         self._tape = None

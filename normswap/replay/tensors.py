@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from normswap.layout import PLAIN_TYPES
 from normswap.reasons import Unsupported
 from normswap.replay.reasons import ReplayReason
-from normswap.torch_internals import empty_strided_cuda, foreach_copy
+from normswap.torch_internals import empty_strided_cuda, foreach_copy, version_of
 
 _ALIGNMENT = 16
 _LARGE = 2**21
@@ -88,3 +88,24 @@ def clone_all(tensors: Sequence[Tensor]) -> list[Tensor]:
     clones = [empty_like(t) for t in tensors]
     copy_all(clones, tensors)
     return clones
+
+
+class Copies:
+    """Of the inputs of one pass. All blocks share that of a mask, while it is unchanged."""
+
+    def __init__(self) -> None:
+        self._made: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+
+    def clear(self) -> None:
+        self._made.clear()
+
+    def of(self, t: Tensor) -> Tensor:
+        if t.requires_grad:
+            copy = t.clone()
+        else:
+            key = id(t), 0 if t.is_inference() else version_of(t)
+            if key not in self._made:
+                self._made[key] = t, clone_all([t])[0]
+            copy = self._made[key][1]
+        vars(copy).update(vars(t))
+        return copy

@@ -1,8 +1,12 @@
 """Arguments and results that are more than a tensor's values."""
 
+import collections
+import types
+
 import numpy
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import normswap
@@ -16,6 +20,7 @@ from tests.replay.support import (
     assert_replayed,
     assert_same_bits,
     finish,
+    in_every_mode,
     inputs,
     llama,
     tokens,
@@ -143,3 +148,78 @@ def test_a_prefix_whose_cache_gets_gradients(replayed):
 
     assert_same_bits(llama(), script, steps=7)
     assert replayed
+
+
+def cached_step(model, step):
+    return finish(model, model(inputs(), cache=transformers.DynamicCache()))
+
+
+def test_a_block_that_updates_its_cache_twice():
+    class Twice(Block):
+        def extra(self, h, cache):
+            cache.update(h[:, None], h[:, None].sin(), self.index)
+            keys, values = cache.update(h[:, None].cos(), 2 * h[:, None], self.index)
+            return h + (keys * values).mean(2)
+
+    model = assert_same_bits(Tower(Twice, reentrant=None), cached_step)
+    assert_refused(model, ArgumentReason.USES_OBJECT("filled cache"))
+
+
+def test_cached_values_of_a_narrower_dtype_than_their_keys():
+    """As under autocast. Older releases of transformers return both in the keys' dtype."""
+
+    class Mixed(Block):
+        def extra(self, h, cache):
+            keys, values = cache.update(h[:, None], h[:, None].bfloat16(), self.index)
+            return (keys + values.sin())[:, 0]
+
+    assert_replayed(assert_same_bits(Tower(Mixed, reentrant=None), cached_step))
+
+
+def test_a_block_that_catches_every_error_in_reading_an_object():
+    class Forgiving(Block):
+        def extra(self, h, options):
+            try:
+                return h * options.scale
+            except Exception:
+                return h
+
+    def script(model, step):
+        return finish(model, model(inputs(), options=types.SimpleNamespace(scale=2.0)))
+
+    model = assert_same_bits(Tower(Forgiving), script)
+    assert_refused(model, ArgumentReason.USES_OBJECT("SimpleNamespace"))
+
+
+@pytest.mark.sampled(3)
+@in_every_mode
+def test_what_blocks_store_in_a_mapping_gets_gradients_in_some_steps(reentrant, replayed):
+    class Stores(Block):
+        def extra(self, h, store):
+            store[self.index] = h.sin()
+            return h
+
+    def script(model, step):
+        loss = model(inputs(), store=(store := collections.OrderedDict()))
+        stored = [t.detach() for t in store.values()]
+        return stored, finish(model, loss + store[1].mean() if step % 4 else loss)
+
+    assert_same_bits(Tower(Stores, reentrant=reentrant), script, steps=8)
+    assert replayed
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_an_unsaved_input_that_is_overwritten_before_a_recomputation(requires_grad):
+    class Shifted(Block):
+        def extra(self, h, shift):
+            return (h + shift).sin() * shift.strength
+
+    def script(model, step):
+        shift = torch.ones(2 * WIDTH, device=DEVICE, requires_grad=requires_grad).clone()
+        shift.strength = 0.5
+        loss = model(inputs(), shift=shift)
+        shift.zero_()
+        return finish(model, loss, retain_graph=step == 4)
+
+    model = assert_same_bits(Tower(Shifted, reentrant=None), script)
+    assert_refused(model, ReplayReason.EAGER_BACKWARD("it retains the graph"))

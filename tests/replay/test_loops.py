@@ -11,6 +11,7 @@ from tests.replay.support import (
     Bare,
     Block,
     Tower,
+    assert_replayed,
     assert_same_bits,
     finish,
     inputs,
@@ -19,7 +20,9 @@ from tests.replay.support import (
     reasons,
     tokens,
     trained,
+    with_and_without_checkpoints,
 )
+from tests.support import DEVICE
 
 
 def assert_same_sums(script, steps):
@@ -142,3 +145,24 @@ def test_one_skipped_batch_does_not_stop_replay():
     model(tokens())
     language_step(model)
     assert set(reasons(model)) == {""}, reasons(model)
+
+
+@pytest.mark.exhaustive
+@with_and_without_checkpoints
+def test_a_grad_scaler_that_skips_overflowing_steps(reentrant):
+    def script(model, _):
+        scaler = torch.amp.GradScaler(DEVICE, init_scale=2.0**24)
+        optimizer, scales = torch.optim.SGD(model.parameters(), 0.01), []
+        for _ in range(12):
+            with torch.autocast(DEVICE, torch.float16):
+                loss = model(inputs())
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            scales.append(scaler.get_scale())
+        assert scales[3] < scales[2]
+        assert len(set(scales)) < len(scales)
+        return scales, model.state_dict()
+
+    assert_replayed(assert_same_bits(Tower(reentrant=reentrant), script, steps=1))

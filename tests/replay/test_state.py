@@ -21,6 +21,7 @@ from tests.replay.support import (
     Block,
     Tower,
     assert_refused,
+    assert_replayed,
     assert_same_bits,
     finish,
     inputs,
@@ -206,3 +207,45 @@ def test_tf32_by_the_old_flag_around_the_forward_only(replayed):
 
     assert_same_bits(Tower(reentrant=None), script)
     assert replayed
+
+
+class Settings:
+    def get(self):
+        return self.scale
+
+
+@pytest.mark.parametrize("kind", ["dictionary", "method"])
+def test_a_setting_behind_another_kind_of_weak_reference(kind):
+    settings = Settings()
+    source, read = {
+        "dictionary": (weakref.WeakValueDictionary(a=settings), lambda b: b.source["a"].scale),
+        "method": (weakref.WeakMethod(settings.get), lambda b: b.source()()),
+    }[kind]
+
+    def prepare(model):
+        for layer in model.layers:
+            layer.source, layer.read = source, read
+        return model
+
+    def script(model, step):
+        settings.scale = 1.0 if step < 4 else 0.5
+        return plain_step(model, step)
+
+    assert_replayed(assert_same_bits(Tower(Reading), script, 7, prepare))
+
+
+def test_an_array_that_changes_before_a_recomputation():
+    scale = numpy.ones(1)
+
+    class Scaled(Block):
+        def extra(self, h):
+            return h * float(scale[0])
+
+    def script(model, step):
+        scale[0] = 1
+        loss = model(inputs())
+        scale[0] = 3
+        return finish(model, loss, retain_graph=step == 4), scale.item()
+
+    model = assert_same_bits(Tower(Scaled, reentrant=None), script)
+    assert_refused(model, ReplayReason.EAGER_BACKWARD("it retains the graph"))

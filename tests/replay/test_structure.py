@@ -55,6 +55,7 @@ def test_a_block_that_is_all_of_its_callers_checkpoint_is_replayed(call):
         lambda block, x: plainly(lambda x: block(x.sin()).tanh(), x),
         functools.partial(checkpoint, use_reentrant=True),
         functools.partial(plainly, preserve_rng_state=False),
+        functools.partial(plainly, context_fn=lambda: (torch.enable_grad(), torch.enable_grad())),
         lambda block, x: plainly(lambda x: plainly(block, x.sin()).tanh(), x),
     ],
 )
