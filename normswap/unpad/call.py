@@ -109,6 +109,9 @@ class Call:
             return kind([self._convert(item, convert, withheld) for item in items])
         if kind is Tensor and (axis := self._token_axis(value)) is not None:
             return convert(value.movedim(0, 2)).movedim(2, 0) if axis else convert(value)
+        if callable(value):
+            # A stand-in would not notice `activation is torch.relu`.
+            raise Unsupported(UnpadReason.CALLABLE)
         withheld.append(Withheld(value))
         return withheld[-1]
 

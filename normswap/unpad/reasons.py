@@ -31,6 +31,7 @@ class UnpadReason(Reasons):
     RANDOM = "it draws random numbers other than for each token's dropout"
     COLLECTIVE = "it communicates with other ranks"
     DEVICE = "it runs on another device than its mask is on"
+    CALLABLE = "it is given a function, a class or a module, which may decide what it computes"
     POSITIONS = "it computes the tokens' positions itself"
     MASK_USE = "it does not just pass its mask on to attention over its own tokens"
     NO_FLASH = "the flash kernel, with which it was verified, does not take this call"

@@ -69,6 +69,20 @@ class _State:
         now = self._members_now()
         return not all(map(is_, now, self._members)) and not any(map(_is_sharded, now))
 
+    def undo_changes(self) -> bool:
+        """After an experiment. Returns whether it changed more than the order of the weights.
+
+        A parametrisation that is removed again, as PEFT's is, leaves its weight last.
+        """
+        if self.snapshot.holds():
+            return False
+        for table, name in zip(self._tables, self._names, strict=True):
+            if name in table:
+                table[name] = table.pop(name)
+        has_changed = not self.snapshot.holds()
+        self.snapshot.restore()
+        return has_changed
+
     def _why_unfit(self, block: nn.Module) -> Outcome:
         if reason := why_hooked(block):
             return reason
@@ -86,8 +100,7 @@ class _State:
         size = 1 << (max(tokens, rows * length) - 1).bit_length()
         with unreported(block):
             verdict = verify(forward, call, size)
-        if not self.snapshot.holds():
-            self.snapshot.restore()
+        if self.undo_changes():
             verdict = UnpadReason.CHANGES_STATE
         if not isinstance(verdict, Style):
             self.refusals[call.mask_rank] = verdict
@@ -125,17 +138,17 @@ class Verdicts:
 
     def ignores_padding(self, trial: Trial) -> bool:
         """Whether the block is shown to. One that changes any state may keep statistics of it."""
-        snapshot = _State(self._block).snapshot
-        if snapshot.has_generator or not snapshot.is_complete:
+        state = _State(self._block)
+        if state.snapshot.has_generator or not state.snapshot.is_complete:
             return False
         try:
             with unreported(self._block):
-                return trial.passes() and snapshot.holds()
+                passes = trial.passes()
         except Exception:
-            return False
+            passes = False
         finally:
-            if not snapshot.holds():
-                snapshot.restore()
+            has_changed = state.undo_changes()
+        return passes and not has_changed
 
     def raise_if_refused(self, call: Call) -> None:
         """A shortcut, which saves reading the mask of a block that cannot be unpadded."""

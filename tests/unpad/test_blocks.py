@@ -270,6 +270,16 @@ def test_an_argument_whose_size_equals_the_length_by_chance(shape):
     assert middle and not first and not last
 
 
+@pytest.mark.parametrize("choice", [torch.relu, F.silu, nn.ReLU])
+def test_a_function_or_a_class_that_is_compared_by_identity(choice):
+    class Choosing(Block):
+        def extra(self, h, activation):
+            return h.relu() if activation is choice else h
+
+    ours = train_beside(Tower(Choosing), [{**text(), "activation": choice}] * 3)
+    assert_padded(ours, UnpadReason.CALLABLE)
+
+
 def test_an_argument_for_each_token_gets_its_gradient():
     class Gated(Block):
         def extra(self, h, gate):

@@ -156,6 +156,23 @@ def test_a_mixture_in_bf16(kernel, flash_calls):
     assert_unpadded(ours)
 
 
+@pytest.mark.parametrize(
+    ("weight", "kernel"),
+    [
+        (None, "pytorch"),
+        pytest.param("gate_up_proj", "pytorch", marks=pytest.mark.exhaustive),
+        pytest.param("gate_up_proj", "triton", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_mixture_with_lora_on_its_experts(weight, kernel):
+    """PEFT parametrises a weight for each call, which also moves it behind the others."""
+    targets = {"target_modules": [], "target_parameters": [weight]} if weight else {}
+    options = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False, **targets}
+    mixture = other_model("qwen3_moe", **{**MIXTURE, "num_hidden_layers": 1})
+    stock = peft.get_peft_model(checkpointed(mixture), peft.LoraConfig(**options)).train()
+    assert_unpadded(train_beside(stock, BOTH_SIDES[:2], kernel=kernel))
+
+
 def test_grouped_keys_and_values_are_not_repeated(flash_calls):
     loss_of(started(language_model().bfloat16()), text())
     assert flash_calls[-1] == ((64, 4, 32), (64, 2, 32))
