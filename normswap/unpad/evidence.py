@@ -115,7 +115,9 @@ def _weight_at(place: Place) -> Tensor | None:
 
 def _values(place: Place) -> Tensor:
     weight = _weight_at(place)
-    shard = torch.empty(0) if weight is None else local_shard(weight).detach()
+    if weight is None or nn.parameter.is_lazy(weight) or weight.layout is not torch.strided:
+        return torch.empty(0)
+    shard = local_shard(weight).detach()
     if shard.is_meta or not shard.untyped_storage().size():
         return torch.empty(0)
     flat = shard.flatten()

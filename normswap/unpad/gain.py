@@ -23,7 +23,7 @@ _MASKED_SLOWDOWN = 3
 
 def weights_in(block: nn.Module) -> int:
     """Two 4-bit weights count as one, which allows for the Python that their layers add."""
-    return sum(weight.numel() for weight in block.parameters())
+    return sum(weight.numel() for weight in block.parameters() if not nn.parameter.is_lazy(weight))
 
 
 def pays(weights: int, x: Tensor, sequences: Sequences) -> bool:

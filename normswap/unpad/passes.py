@@ -188,8 +188,18 @@ class Pass:
         """If the padded run leaves the block refused, a trial decides on the blocks before it."""
         if position in self.evidence.readers:
             self._note_reader(position)
+        if block.verdicts.has_new_state:
+            block.verdicts.has_new_state = False
+            self.evidence.tried.pop(position, None)
         tables = self._padding
-        if tables is None or not self._is_trial_due(position) or not _fits(args, kwargs, tables):
+        if tables is None or not self._is_trial_due(position):
+            return plan
+        if type(x := _hidden_states(args, kwargs)) is not Tensor:
+            return plan
+        if x.ndim < 3 or x.shape[:2] != tables.shape:
+            if x.shape[:-1].numel() == tables.inverse.numel():
+                # These may be the batch's tokens in another layout, where we cannot find padding.
+                self._note_reader(position)
             return plan
         due = [Trial(forward, args, kwargs, tables)]
 
@@ -262,9 +272,9 @@ class Pass:
 
         The verification that is `due` follows it, since a block's first run may set things up.
         """
-        for x in tensors_in([args, kwargs])[:1]:
-            if x.grad_fn is not None:
-                self.evidence.observe(None, x, tables)
+        x = _hidden_states(args, kwargs)
+        if x is not None and x.grad_fn is not None:
+            self.evidence.observe(None, x, tables)
         output = forward(*args, **kwargs)
         tracked = [t for t in tensors_in(output) if t.grad_fn and t.shape[:2] == tables.shape]
         for tensor in tracked:
@@ -279,10 +289,8 @@ class Pass:
         return output
 
 
-def _fits(args: Any, kwargs: Any, tables: Tables) -> bool:
-    """Whether the block's first tensor has a vector for each position of that batch."""
-    x = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
-    return type(x) is Tensor and x.ndim > 2 and x.shape[:2] == tables.shape
+def _hidden_states(args: Any, kwargs: Any) -> Tensor | None:
+    return next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
 
 
 def _padded(forward: Forward, args: Any, kwargs: Any) -> Any:

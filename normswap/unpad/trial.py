@@ -51,7 +51,8 @@ class Trial:
         for filling in self._fillings():
             results, _ = self._run(self.x.index_put((self.is_padding,), filling))
             for ours, theirs in zip(results, expected, strict=True):
-                parts = [t.split(_TOKENS_AT_ONCE) for t in (ours, theirs, self._real(self.x))]
+                given = self._real(self.x)[: len(ours)]
+                parts = [t.split(_TOKENS_AT_ONCE) for t in (ours, theirs, given)]
                 if not all(
                     agreement(a, b, x, epsilon).all() for a, b, x in zip(*parts, strict=True)
                 ):
@@ -74,6 +75,8 @@ class Trial:
         ):
             output = call_with(self.forward, _copied(self.others) | tensors)
         results = [self._real(t) for t in tensors_in(output) if t.shape[:2] == self.shape]
+        # A statistic of the whole batch must not change either.
+        results += [t.reshape(1, 1) for t in tensors_in(output) if results and t.numel() == 1]
         return results, epsilon_of(audit, x.device)
 
     def _real(self, tensor: Tensor) -> Tensor:

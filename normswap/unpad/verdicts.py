@@ -124,9 +124,12 @@ def _is_sharded(member: object) -> bool:
 
 
 class Verdicts:
+    """`has_new_state` says that the block has changed since its latest trial, which is now void."""
+
     def __init__(self, block: nn.Module) -> None:
         self._block, self._states = block, list[_State]()
         self._credit: float = _CHANGES
+        self.has_new_state = False
 
     @property
     def has_passed(self) -> bool:
@@ -138,7 +141,7 @@ class Verdicts:
 
     def ignores_padding(self, trial: Trial) -> bool:
         """Whether the block is shown to. One that changes any state may keep statistics of it."""
-        state = _State(self._block)
+        state, self.has_new_state = _State(self._block), False
         if state.snapshot.has_generator or not state.snapshot.is_complete:
             return False
         try:
@@ -168,6 +171,6 @@ class Verdicts:
             raise Unsupported(UnpadReason.KEEPS_CHANGING)
         if state is None:
             self.drop_outdated()
-            state = _State(self._block)
+            state, self.has_new_state = _State(self._block), True
         self._states = [state, *[each for each in self._states if each is not state]][:_STATES]
         return state.style_for(self._block, forward, call, tokens)

@@ -325,3 +325,81 @@ def test_the_report_describes_the_real_run_and_not_the_verification():
     report = normswap.report(model)
     assert {entry.backend for entry in report.swapped} == {"triton"}
     assert not any("mode" in entry.reason for entry in report.sites)
+
+
+@pytest.mark.parametrize("where", ["head", "block"])
+def test_a_lazy_layer(where):
+    model = Tower()
+    if where == "head":
+        model.norm = nn.LazyLinear(4, device=DEVICE)
+    else:
+        model.layers[1].out = nn.LazyLinear(WIDTH, device=DEVICE)
+    normswap.patch(model, kernel="pytorch", unpad=True)
+    for _ in range(3):
+        backward(model, loss_of(model, text()))
+        update(model)
+    assert_unpadded(model)
+
+
+def test_a_sparse_weight():
+    stock = Tower()
+    ours = patched(stock)
+    ours.graph = nn.Parameter(torch.eye(4, device=DEVICE).to_sparse())
+    torch.testing.assert_close(loss_of(ours, text()), loss_of(stock, text()))
+
+
+def test_a_trained_tensor_in_a_tuple_before_the_hidden_states():
+    class Modulated(Block):
+        def forward(self, gains, x, attention_mask=None):
+            return super().forward(x * gains[0], attention_mask)
+
+    class Modulating(Tower):
+        def call(self, layer, x, mask):
+            gains = [(self.norm.weight.mean(),)] if isinstance(layer, Modulated) else []
+            return layer(*gains, x, mask)
+
+    assert_unpadded(train_beside(Modulating(Modulated), [text()] * 3))
+
+
+def test_a_padded_block_that_begins_to_read_padding():
+    class Eager(Block):
+        reads = False
+
+        def extra(self, h):
+            return h / h.detach().std((0, 1)) if self.reads else h
+
+        def attend(self, q, k, v, mask):
+            return (q @ k.mT).masked_fill(~mask, -1e9).softmax(-1) @ v
+
+    ours = train_beside(stock := Tower(Eager), [text()] * 3)
+    assert not reasons(ours)[0]
+    stock.layers[1].reads = ours.layers[1].reads = True
+    loss_of(ours, text())
+    assert_same_step(ours, stock, text())
+
+
+def test_a_block_that_reads_padding_in_another_layout():
+    class LengthFirst(Block):
+        def forward(self, x, attention_mask=None):
+            x = x.transpose(0, 1)
+            return super().forward(x / x.detach().std((0, 1)), attention_mask)
+
+    class Transposing(Tower):
+        def call(self, layer, x, mask):
+            return layer(x.transpose(0, 1) if isinstance(layer, LengthFirst) else x, mask)
+
+    ours = train_beside(Transposing(LengthFirst), [text()] * 3)
+    assert reasons(ours)[0] == str(UnpadReason.LATER_BLOCK)
+
+
+def test_a_block_that_returns_a_statistic_of_all_positions():
+    class Measuring(Block):
+        def forward(self, x, attention_mask=None):
+            return super().forward(x, attention_mask), x.detach().square().mean()
+
+    class Scaling(Tower):
+        def call(self, layer, x, mask):
+            return torch.mul(*layer(x, mask)) if isinstance(layer, Measuring) else layer(x, mask)
+
+    ours = train_beside(Scaling(Measuring), [text()] * 3)
+    assert reasons(ours)[0] == str(UnpadReason.LATER_BLOCK)
