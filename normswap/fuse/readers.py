@@ -69,6 +69,9 @@ def _readers_among(flow: Flow, uses: list[ast.expr]) -> tuple[Reader, ...]:
             return ()
         if flow.is_inside(call, ast.With) or ast.Starred in map(type, call.args):
             return ()
+        if flow.is_inside(call, ast.For, ast.While):
+            # The gradients of all its turns would be summed in the lower precision.
+            return ()
         found.append(Reader(child, call.args.index(use) if call is parent else parent.arg))
     return tuple(found)
 

@@ -160,6 +160,20 @@ def test_any_other_reader_gets_fp32(inner):
     assert {*model.attention.seen, *model.mlp.seen} == {torch.float32}
 
 
+class Loops(Projections):
+    def forward(self, y):
+        total = 0
+        for _ in range(200):
+            total = total + self.q(y).float()
+        return total / 200
+
+
+def test_the_gradients_of_a_loop_add_up_in_fp32():
+    (model, stock), x = pair(Loops), randn(4, 10, D).requires_grad_()
+    check_module(model, stock, x, autocast=True)
+    assert saved_inputs(forward(model, x)) == saved_inputs(forward(stock, x))
+
+
 class Quantizing(nn.Linear):
     def forward(self, x):
         self.seen.append(x.dtype)
