@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor, nn
 
@@ -88,22 +88,52 @@ class StandIn:
         return getattr(self._module(), name)
 
 
+class _Table:
+    """A setting by adapter, of which the code may only look up the active one's."""
+
+    def __init__(self, name: str, refuse: Callable[[str], NoReturn], entry: object = None) -> None:
+        self._name, self._on_refusal = name, refuse
+        self._entries = {} if entry is None else {name: entry}
+
+    def _refuse(self, *_: object) -> NoReturn:
+        self._on_refusal("its forward looks at other adapters than the active one")
+
+    def _for(self, key: str) -> dict[str, object]:
+        return self._entries if key == self._name else self._refuse()
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._for(key)
+
+    def __getitem__(self, key: str) -> object:
+        return self._for(key)[key]
+
+    def get(self, key: str, default: object = None) -> object:
+        return self._for(key).get(key, default)
+
+    def keys(self) -> _Table:
+        return self
+
+    __getattr__ = __iter__ = __len__ = __eq__ = _refuse
+
+
 def sandbox_values(
     layer: nn.Module,
     name: str,
     scale: object,
     is_disabled: bool,
     stand_ins: Mapping[str, Callable[[nn.Module, str], StandIn]],
+    refuse: Callable[[str], NoReturn],
 ) -> dict[str, object]:
     """What `active_adapter` reads, by its expression, with a stand-in for each part."""
-    state: dict[str, object] = {"active_adapters": [name], "scaling": {name: scale}}
-    state |= {"merged": False, "lora_variant": {}, "disable_adapters": is_disabled}
+    state: dict[str, object] = {"active_adapters": [name], "merged": False}
+    state |= {"scaling": _Table(name, refuse, scale), "lora_variant": _Table(name, refuse)}
+    state |= {"disable_adapters": is_disabled}
     values = {f"{ROOT}.{attribute}": value for attribute, value in state.items()}
     source = ROOT + stored_as(layer, "base_layer")
     values[source] = stand_ins["base"](children_of(layer)["base_layer"], source)
     for part, attribute in _TABLES.items():
         source, table = ROOT + stored_as(layer, attribute), children_of(layer)[attribute]
-        values[source] = {name: stand_ins[part](table[name], f"{source}[{name!r}]")}
+        values[source] = _Table(name, refuse, stand_ins[part](table[name], f"{source}[{name!r}]"))
     return values
 
 

@@ -51,6 +51,15 @@ class _Scale:
     __bool__ = __float__ = __hash__ = __repr__ = _refuse
 
 
+class _Part(peft.StandIn):
+    """Layers with parts of any class share a formula, so the code must not find out which."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> NoReturn:  # type: ignore[override]
+        box: Sandbox = self._box
+        box.refuse("its forward looks at the class of one of its parts")
+
+
 class AdapterCall(NamedTuple):
     """What the code may branch on. The dtypes are those of A's weight and of two parts' results."""
 
@@ -101,10 +110,11 @@ class AdapterFormula(formulas.Formula):
                     return tensors[part].to(x.dtype if part == "dropout" else None, copy=True)
 
                 own = {"weight": tensors["weight"]} if part == "a" else {}
-                return peft.StandIn(run, lambda: box.admit(module, source), **own)
+                return _Part(run, lambda: box.admit(module, source), _box=box, **own)
 
             parts: dict[str, Callable[..., Any]] = {p: partial(stand_in, p) for p in _PARTS}
-            box.given |= peft.sandbox_values(layer, call.name, _Scale(box), is_disabled, parts)
+            state = call.name, _Scale(box), is_disabled
+            box.given |= peft.sandbox_values(layer, *state, parts, box.refuse)
             result = box.forward(layer, ROOT, tensors["x"])
             if tuple(part for part, _ in calls) != due:
                 raise Refusal(_OTHER_FORMULA)

@@ -198,7 +198,7 @@ class Sandbox:
 
         def type_of(value: object) -> Any:
             if type(value) is not _Proxy:
-                return type(value)
+                return value.__class__
             return self.admit(type(_real(value)), f"type({_state(value).source})")
 
         def is_instance(value: object, classes: object) -> bool:

@@ -1,10 +1,12 @@
 """A LoRA layer is fused only while PEFT's and PyTorch's code compute what we do."""
 
+import copy
 import functools
 import inspect
 import textwrap
 
 import pytest
+import torch
 from torch import nn
 
 import normswap
@@ -54,6 +56,8 @@ OTHER_FORMULAS = {
     "a constant scale": SUM.replace("* scaling", "* 1.5"),
     "no autocast": f"with torch.autocast(x.device.type, enabled=False): {SUM}",
     "the weight's norm": SUM + " / lora_B.weight.norm()",
+    "the dropout's class": SUM + " * (2 if isinstance(dropout, nn.Dropout) else 1)",
+    "the base layer's type": SUM + " * (2 if type(self.base_layer) is nn.Linear else 1)",
     "a counter": SUM + "; self.calls = getattr(self, 'calls', 0) + 1",
 }
 
@@ -84,6 +88,19 @@ def test_a_new_flag_is_fused_until_it_is_set(flag, owner, monkeypatch):
     owner(model).doubles = owner(stock).doubles = True
     assert_same_bits(run(model, x, BF16), run(stock, x, BF16))
     assert "does not compute" in reason(model)
+
+
+@pytest.mark.parametrize(
+    "factor", ["len(self.lora_A)", "len(self.scaling.keys())", "(1 + ('other' in self.lora_B))"]
+)
+def test_a_formula_that_looks_at_an_inactive_adapter_runs(factor, monkeypatch):
+    monkeypatch.setattr(Linear, "forward", edited(SUM, f"{SUM} * {factor}"))
+    (model, stock), x = pair(), an_input()
+    for each in (model, stock):
+        each.add_adapter("other", copy.deepcopy(each.peft_config["default"]))
+    with torch.no_grad():
+        assert_same_bits(model(x), stock(x))
+    assert "other adapters" in reason(model)
 
 
 def test_another_formula_for_disabled_adapters_runs(monkeypatch):
