@@ -64,10 +64,10 @@ class Pool:
         # A capture cannot reclaim cached memory.
         torch.cuda.empty_cache()
         self.device, self.generator = device, torch.cuda.default_generators[device.index]
-        self._is_usable, self._handle = True, torch.cuda.graph_pool_handle()
+        self._is_usable, self._handles = True, [torch.cuda.graph_pool_handle() for _ in range(2)]
         self._side, self._state = _capture_stream(device), self.generator.graphsafe_get_state()
         # PyTorch closes a pool with its last graph.
-        self._latest: object = None
+        self._latest: dict[object, object] = {}
         self._origin: philox.Origin | None = None
         if self._can_advance_generator():
             self._origin = philox.Origin(device)
@@ -79,7 +79,9 @@ class Pool:
         return self._is_usable and device == self.device and is_same
 
     def reserved(self) -> int:
-        return sum(segment["total_size"] for segment in torch.cuda.memory_snapshot(self._handle))
+        return sum(
+            segment["total_size"] for segment in torch.cuda.memory_snapshot(self._handles[0])
+        )
 
     def reserve(self, size: int) -> None:
         """Adds one free block, which the allocator splits for tensors of any size."""
@@ -135,8 +137,14 @@ class Pool:
         end.synchronize()
         return start.elapsed_time(end) / 1e3
 
-    def capture(self, function: Callable[[], T]) -> tuple[Callable[[], None], T]:
-        """What repeats the kernels of `function`, and its result, which they will write."""
+    def capture(
+        self, function: Callable[[], T], is_apart: bool = False
+    ) -> tuple[Callable[[], None], T]:
+        """What repeats the kernels of `function`, and its result, which they will write.
+
+        Graphs that are captured apart write to none of the memory that the others allocate.
+        """
+        handle = self._handles[is_apart]
         graph, origin, stream = torch.cuda.CUDAGraph(), self._origin, self._side.stream
         serving = origin.serving() if origin else contextlib.nullcontext()
         home = torch.cuda.current_stream()
@@ -147,14 +155,14 @@ class Pool:
             with torch.cuda.stream(stream), serving:
                 self._side.allocate_workspaces()
                 try:
-                    graph.capture_begin(self._handle, capture_error_mode="relaxed")
+                    graph.capture_begin(handle, capture_error_mode="relaxed")
                     result = function()
                 except BaseException:
                     with no_warnings(), contextlib.suppress(RuntimeError):
-                        self._end(graph)
+                        self._end(graph, handle)
                     raise
                 with no_warnings():
-                    self._end(graph)
+                    self._end(graph, handle)
         finally:
             home.wait_stream(stream)
         if not (origin and origin.is_read):
@@ -186,10 +194,10 @@ class Pool:
         finally:
             self.generator.set_offset(before)
 
-    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+    def _end(self, graph: torch.cuda.CUDAGraph, handle: object) -> None:
         try:
-            _end_capture(graph, self._handle)
-            self._latest = graph
+            _end_capture(graph, handle)
+            self._latest[handle] = graph
         except RuntimeError:
             self._is_usable = False
             # Only a capture that ends well takes the generator out of its capturing state.

@@ -133,7 +133,8 @@ class Graphs:
             due = [t for t, is_due in zip(run.outputs, self.expected, strict=True) if is_due]
             upstream, found = list[Tensor](), Gradients()
             if due:
-                self._backward, (upstream, found) = pool.capture(backward)
+                # A second backward needs the later blocks' activations as they were.
+                self._backward, (upstream, found) = pool.capture(backward, is_apart=self.keeps)
         run.require_unmarked()
         self.host_seconds, self.sources = time.perf_counter() - start, [i for i, _ in found]
         self._inputs, self._outputs, self.upstream, self._gradients = [
@@ -161,11 +162,11 @@ class Graphs:
     ) -> list[Tensor]:
         """`state` is the generator's from before the forward."""
         with _lock:
-            self.arena.make_room(self.tape, self.position + self.keeps)
             if self.keeps:
                 tensors.copy_all(self.upstream, upstream)
                 self._backward()
             else:
+                self.arena.make_room(self.tape, self.position)
                 tensors.copy_all([*self._inputs, *self.upstream], [*inputs, *upstream])
                 with rewound(self.arena.pool.generator, state):
                     self._backward()

@@ -21,6 +21,12 @@ from normswap.torch_internals import (
     direct_apply,
     dispatch_mode_count,
     is_plain_backward,
+    version_of,
+)
+
+_WEIGHTS_CHANGED = (
+    "normswap: this backward has to recompute a replayed block, whose weights were modified in "
+    "place after its forward. Run it before the update, or pass `replay=False`."
 )
 
 
@@ -64,6 +70,7 @@ class Replay:
             # As autograd would, keep the weights' memory.
             self.storages = self.guards.storages()
             self.addresses = [storage.data_ptr() for storage in self.storages]
+            self.versions = list(map(version_of, self.guards.trained))
         return outputs
 
     def backward(self, upstream: Sequence[Tensor | None]) -> Gradients:
@@ -86,9 +93,6 @@ class Replay:
         graphs, device = self.graphs, self.call.device
         if self._creates_graph():
             return "it creates a graph"
-        if graphs.keeps and backward_keeps_graph():
-            # The graph would write over activations that the last backward needs.
-            return "it retains the graph"
         if autocast_dtype(device.type) or dispatch_mode_count() or blocking_mode_now():
             return "it runs under autocast or a mode"
         if [gradient is not None for gradient in upstream] != graphs.expected:
@@ -113,6 +117,8 @@ class Replay:
     def _run_own_code(self, upstream: Sequence[Tensor | None]) -> Gradients:
         """The forward runs as it was. A checkpoint then recomputes the block as it is now."""
         call, guards, creates_graph = self.call, self.guards, self._creates_graph()
+        if self.activations and list(map(version_of, guards.trained)) != self.versions:
+            raise RuntimeError(_WEIGHTS_CHANGED)
         with guards.snapshot.reverted() if self.graphs.keeps else contextlib.nullcontext():
             run = Run(call, guards, call.tensors, stays_connected=creates_graph)
         generator = self.graphs.arena.pool.generator

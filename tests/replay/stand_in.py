@@ -75,7 +75,7 @@ class RecordingPool:
         """By this, every replay pays, however busy the machine is."""
         return 0.0
 
-    def capture(self, function):
+    def capture(self, function, is_apart=False):
         """Like a real capture, it leaves the generator alone and the results unwritten."""
         with torch.random.fork_rng([]), Recorder() as recorder:
             result = function()

@@ -19,6 +19,7 @@ from tests.replay.support import (
     assert_refused,
     assert_replayed,
     assert_same_bits,
+    autocast,
     finish,
     in_every_mode,
     inputs,
@@ -219,7 +220,8 @@ def test_an_unsaved_input_that_is_overwritten_before_a_recomputation(requires_gr
         shift.strength = 0.5
         loss = model(inputs(), shift=shift)
         shift.zero_()
-        return finish(model, loss, retain_graph=step == 4)
+        with autocast(step == 4):
+            return finish(model, loss)
 
     model = assert_same_bits(Tower(Shifted, reentrant=None), script)
-    assert_refused(model, ReplayReason.EAGER_BACKWARD("it retains the graph"))
+    assert_refused(model, ReplayReason.EAGER_BACKWARD)

@@ -374,6 +374,19 @@ def test_the_backward_has_the_forwards_dropout_mask(reentrant):
     assert_replayed(model)
 
 
+def test_a_recomputation_with_updated_weights_raises():
+    model = trained(normswap.patch(Tower(Bare, reentrant=None), replay=True))
+    for _ in range(3):
+        with autocast():
+            loss = model(inputs())
+        loss.backward()
+    with autocast():
+        loss = model(inputs())
+    finish(model, loss, retain_graph=True)
+    with pytest.raises(RuntimeError, match="modified in place after its forward"), autocast():
+        loss.backward()
+
+
 def test_an_update_between_a_forward_and_its_second_backward_under_autocast(replayed):
     """Autograd has saved the casts, so the old loss still gets the old weights' gradients."""
 
@@ -385,7 +398,7 @@ def test_an_update_between_a_forward_and_its_second_backward_under_autocast(repl
         finish(model, old, retain_graph=True)
         with autocast():
             new = model(inputs())
-        return finish(model, new), finish(model, old)
+        return finish(model, old, retain_graph=True), finish(model, new), finish(model, old)
 
     assert_same_bits(Tower(Bare, reentrant=None), script)
     assert replayed

@@ -179,9 +179,7 @@ def test_gradient_hooks_and_partial_and_repeated_backwards(reentrant):
             partial = torch.autograd.grad(loss, weight, retain_graph=True)
             return partial, finish(model, loss), seen
 
-    found = reasons(assert_same_bits(Tower(reentrant=reentrant), script, steps=3))
-    retained = str(ReplayReason.EAGER_BACKWARD("it retains the graph")) * (reentrant is None)
-    assert found == ["", retained, retained]
+    assert_replayed(assert_same_bits(Tower(reentrant=reentrant), script))
 
 
 @with_and_without_checkpoints

@@ -23,6 +23,7 @@ from tests.replay.support import (
     assert_refused,
     assert_replayed,
     assert_same_bits,
+    autocast,
     finish,
     inputs,
     plain_step,
@@ -245,7 +246,8 @@ def test_an_array_that_changes_before_a_recomputation():
         scale[0] = 1
         loss = model(inputs())
         scale[0] = 3
-        return finish(model, loss, retain_graph=step == 4), scale.item()
+        with autocast(step == 4):
+            return finish(model, loss), scale.item()
 
     model = assert_same_bits(Tower(Scaled, reentrant=None), script)
-    assert_refused(model, ReplayReason.EAGER_BACKWARD("it retains the graph"))
+    assert_refused(model, ReplayReason.EAGER_BACKWARD)
