@@ -97,7 +97,7 @@ class Graphs:
 
     Attributes:
         expected: which outputs the backward takes a gradient for.
-        host_seconds: how long capturing took, which is about what the block's Python takes.
+        host_seconds: a bound on what the block's Python takes. Capturing takes over twice as long.
         is_branched: each of its outputs leaves out some weight or input.
         edges: the position of a tensor for each way by which a gradient may reach it.
         sources: the position of the tensor that each of the backward's gradients belongs to.
@@ -136,7 +136,7 @@ class Graphs:
                 # A second backward needs the later blocks' activations as they were.
                 self._backward, (upstream, found) = pool.capture(backward, is_apart=self.keeps)
         run.require_unmarked()
-        self.host_seconds, self.sources = time.perf_counter() - start, [i for i, _ in found]
+        self.host_seconds, self.sources = (time.perf_counter() - start) / 2, [i for i, _ in found]
         self._inputs, self._outputs, self.upstream, self._gradients = [
             [*map(pool.borrow, each)]
             for each in (inputs, run.outputs, upstream, [g for _, g in found])

@@ -145,28 +145,28 @@ class Runner:
             raise Unsupported(ReplayReason.NEW_SHAPE)
         if self._captures_left < 1 or (key not in self.graphs and len(self.graphs) >= MOST_GRAPHS):
             raise Unsupported(ReplayReason.TOO_MANY_GRAPHS)
-        shape: Any = type(self.module), call.key
-        if stack.pays.get(shape) is False:
+        pays = stack.gains.pays(self.module, call, stack.is_forced)
+        if pays is False:
             raise Unsupported(ReplayReason.NO_GAIN)
         arena, tape = stack.room_for(call)
         self._captures_left, handled = self._captures_left - 1, sys.exc_info()[1]
         try:
             with interruptions.deferred_signals(), guards.without_effects():
                 verification = None
-                if call.form not in self._saved or shape not in stack.pays:
+                if call.form not in self._saved or pays is None:
                     verification = Verification(call, guards, arena.pool)
                     verification.differentiate(expected_outputs(verification.run, self._expected))
                 graphs = Graphs(arena, tape, call, guards, self._expected)
             if verification:
                 is_faster = verification.check(graphs)
                 self._saved[call.form] = verification.saved
-                if shape not in stack.pays:
-                    remember(stack.pays, shape, stack.is_forced or is_faster)
+                if pays is None:
+                    stack.gains.note(self.module, call, pays := stack.is_forced or is_faster)
         except Exception as error:
             if interruptions.comes_from_signal(error):
                 raise
             raise self.refuse(why_failed(error, handled)) from None
-        if not stack.pays.get(shape):
+        if not pays:
             raise Unsupported(ReplayReason.NO_GAIN)
         self.graphs[key] = graphs
         return graphs

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
@@ -19,6 +19,7 @@ from normswap.integrations import checkpointing
 from normswap.reasons import Outcome, Reason, Unsupported
 from normswap.replay import capture, interruptions
 from normswap.replay.call import BlockCall, Checkpointing
+from normswap.replay.gain import Gains
 from normswap.replay.graphs import Arena, Graphs, Tape
 from normswap.replay.memory import Budget
 from normswap.replay.node import Replay
@@ -54,7 +55,6 @@ class Stack(PassHook):
     Attributes:
         passes: how many there have been in training.
         copies: of this pass's inputs, for a backward that has to recompute.
-        pays: for each class of block and kind of call that was verified, whether replay is faster.
     """
 
     key = "normswap.replay"
@@ -64,7 +64,7 @@ class Stack(PassHook):
         self.passes, self._idle = 0, 0.0
         self.runners: dict[nn.Module, Runner] = {}
         self.copies = Copies()
-        self.pays: dict[Hashable, bool] = {}
+        self.gains = Gains()
         self._arena: Arena | None = None
         self._tape: Tape | None = None
         self._owner: Callable[[], Any] = lambda: None

@@ -55,7 +55,7 @@ class Verification:
 
     @torch.no_grad()
     def check(self, graphs: Graphs) -> bool:
-        """Returns whether a replay is faster on the GPU than capturing it was on the host."""
+        """Returns whether a replay is faster on the GPU than the block's Python."""
         inputs, generator = self.call.tensors, self.pool.generator
         found = graphs.skeleton, graphs.sources
         if found != (self.run.skeleton, [i for i, _ in self.gradients]):

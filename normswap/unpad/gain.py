@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-import math
-
-import torch
 from torch import Tensor, nn
 
-from normswap.runtime.modes import autocast_dtype, device_type
+from normswap.blocks.cost import flops_per_second, matmul_dtype
 from normswap.unpad.attention import widest_flash_head
 from normswap.unpad.masks import Sequences
 from normswap.unpad.packing import bucket
@@ -36,24 +32,10 @@ def pays(weights: int, x: Tensor, sequences: Sequences) -> bool:
         return True
     tokens = rows * length - bucket(len(sequences.tokens))
     pairs = _MASKED_SLOWDOWN * rows * length**2 - int((sequences.lengths**2).sum())
-    has_flash = widest_flash_head(x.device, _dtype(x)) > 0
+    has_flash = widest_flash_head(x.device, matmul_dtype(x)) > 0
     return _seconds(weights, x, tokens, pairs if has_flash else 0) >= _SAVED_SECONDS
 
 
 def _seconds(weights: int, x: Tensor, tokens: int, pairs: int) -> float:
     flops = 6 * weights * tokens + 12 * x.shape[-1] * pairs
-    return flops / flops_per_second(x.device, _dtype(x))
-
-
-def _dtype(x: Tensor) -> torch.dtype:
-    return autocast_dtype(device_type(x)) or x.dtype
-
-
-@functools.cache
-def flops_per_second(device: torch.device, dtype: torch.dtype) -> float:
-    """Roughly what large matmuls reach. Work on another device counts for nothing."""
-    if device.type != "cuda":
-        return math.inf
-    card = torch.cuda.get_device_properties(device)
-    per_processor = 5e12 if card.major in (9, 10) else 2e12
-    return card.multi_processor_count * per_processor / (1 if dtype.itemsize == 2 else 8)
+    return flops / flops_per_second(x.device, matmul_dtype(x))

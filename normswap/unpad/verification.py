@@ -106,6 +106,8 @@ class _Experiment:
         return convert
 
     def _real_rows(self, tensor: Tensor) -> Tensor:
+        if tensor.device != self.device:
+            raise Unsupported(UnpadReason.DEVICE)
         if tensor.shape[:1] == (self.kept.numel(),):
             tensor = tensor.unflatten(0, self.kept.shape)
         if tensor.shape[:2] != self.kept.shape:

@@ -254,7 +254,8 @@ def test_a_context_variable_that_is_set_in_the_forward_alone(reentrant):
         return finish(model, loss)
 
     model = assert_same_bits(Tower(Steered, reentrant=reentrant), script, steps=3)
-    assert str(ReplayReason.EAGER_BACKWARD("")) in reasons(model)[-1]
+    # Only a checkpoint's backward reads the variable again.
+    assert (str(ReplayReason.EAGER_BACKWARD("")) in reasons(model)[-1]) == (reentrant is not None)
 
 
 @pytest.mark.sampled(4)

@@ -9,7 +9,7 @@ import torch
 
 import normswap
 from normswap import patcher
-from normswap.replay import capture, feature, graphs, runner, stack
+from normswap.replay import capture, feature, gain, graphs, runner, stack
 from normswap.replay.reasons import ReplayReason
 from tests.replay.support import (
     WIDTH,
@@ -79,6 +79,19 @@ def test_only_the_batches_that_gain_are_replayed(reentrant, captures):
     assert found[2:] == [busy, new, "", busy, new, busy, "", busy]
     # One block speaks for its class.
     assert (captures.count(20), captures.count(16)) == (1, 1)
+
+
+def test_a_batch_that_keeps_the_gpu_busy_is_not_even_timed(captures, monkeypatch):
+    # By this speed a block's matmuls take 0.5 ms for each position.
+    monkeypatch.setattr(gain, "flops_per_second", lambda *_: 6 * 4 * WIDTH**2 * 2 / 5e-4)
+    model = by_default(normswap.patch(Tower(), replay=True))
+    for length in (20, 20, 20, 30, 30):
+        step_at(model, length, False)
+    assert_refused(model, ReplayReason.NO_GAIN)
+    assert not captures
+    for _ in range(2):
+        step_at(model, 12, False)
+    assert_replayed(model)
 
 
 def test_replay_that_was_asked_for_is_used_anyway():
