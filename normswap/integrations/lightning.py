@@ -49,6 +49,7 @@ class Hooks:
     _apply: Callable[..., list[str]]
     _patch: Callable[..., None]
     _after_step: Callable[..., None]
+    _after_training: Callable[[], None]
     _warn: Callable[..., None]
     _fabric_set_up = False
 
@@ -70,6 +71,10 @@ class Hooks:
     def on_train_batch_end(self, /, *args: object, **kwargs: object) -> None:
         if trainer := _trainer_in(*args, *kwargs.values()):
             self._after_step(trainer.strategy.root_device, trainer.is_global_zero)
+
+    def on_fit_end(self, /, *args: object, **kwargs: object) -> None:
+        if _trainer_in(*args, *kwargs.values()):
+            self._after_training()
 
     def on_after_setup(self, /, *args: object, **kwargs: object) -> None:
         """Fabric calls this from `setup`."""

@@ -45,7 +45,8 @@ class Entry:
         name: its dotted name in the model.
         type: the name of its class.
         computes: its formula in a few words, if it was recognised.
-        backend: `"triton"` or `"pytorch"` for its latest call; `None` before the first.
+        backend: `"triton"` or `"pytorch"` for its latest call, or for a whole block `"graph"` or
+            `"packed"`; `None` before the first.
         reason: why it was skipped, did not take over an add, or did not run on Triton.
         dropped: for an unpadded block, the share of its latest batch's tokens that were padding.
     """

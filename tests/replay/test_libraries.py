@@ -252,7 +252,7 @@ def test_a_bucket_at_which_cudnns_masked_attention_gives_nans(reentrant):
 
 @with_and_without_checkpoints
 @pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
-def test_a_second_fit_after_lightning_has_moved_the_model_to_the_cpu(reentrant):
+def test_a_second_fit_after_lightning_has_moved_the_model_to_the_cpu(reentrant, pools):
     import lightning
 
     from tests.integrations.lightning_module import QUIET
@@ -284,6 +284,7 @@ def test_a_second_fit_after_lightning_has_moved_the_model_to_the_cpu(reentrant):
                 enable_checkpointing=False,
                 **QUIET,
             ).fit(module, torch.utils.data.DataLoader(rows, batch_size=2))
+            assert not pools
     torch.testing.assert_close(replayed.state_dict(), usual.state_dict(), rtol=0, atol=0)
     assert replayed.found == [[""] * 3] * 2
 
