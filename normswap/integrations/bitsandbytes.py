@@ -76,7 +76,8 @@ def read(layer: Any) -> tuple[Packed, Format, Any] | None:
     weight = weight_and_bias(layer)[0]
     state, layers = weight.quant_state, sys.modules["bitsandbytes.nn.modules"]
     with without_subclasses():
-        if type(weight) is not layers.Params4bit or weight.requires_grad:
+        # Pickling turns it into a plain parameter, with the same attributes.
+        if type(weight) not in (layers.Params4bit, nn.Parameter) or weight.requires_grad:
             return None
         codes = weight.data
     is_transposed = state.shape != (layer.out_features, layer.in_features)
