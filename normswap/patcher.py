@@ -6,7 +6,6 @@ import dataclasses
 import itertools
 import warnings
 import weakref
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -16,6 +15,7 @@ from torch import nn
 import normswap
 from normswap import machine
 from normswap.patched.options import Options
+from normswap.reasons import commonest
 from normswap.spec import Kernel
 from normswap.swap import patching
 from normswap.swap.features import FEATURES
@@ -106,8 +106,7 @@ class Patcher:
             self._warn(f"normswap: this job runs on the CPU, because {problem}.")
         expected = is_main and device.type == GPU and self.options.kernel is not Kernel.PYTORCH
         if expected and entries and all(entry.backend != "triton" for entry in entries):
-            reasons = Counter(entry.reason or "it was not called" for entry in entries)
-            why = "; ".join(f"{reason} ({count} norms)" for reason, count in reasons.most_common(3))
+            why = commonest([entry.reason or "it was not called" for entry in entries], "norms")
             self._warn(f"normswap: no norm ran on Triton in the first step: {why}.")
 
     def _after_training(self) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import enum
+from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 
@@ -133,3 +135,9 @@ class Unsupported(Exception):
     def __init__(self, fallback: Fallback) -> None:
         super().__init__(str(fallback))
         self.fallback = fallback
+
+
+def commonest(reasons: Iterable[object], units: str) -> str:
+    """The three most frequent, each with its count, for a warning."""
+    counts = Counter(map(str, reasons)).most_common(3)
+    return "; ".join(f"{reason} ({count} {units})" for reason, count in counts)

@@ -367,6 +367,11 @@ def is_in_backward() -> bool:
     return _graph_task() != -1
 
 
+def sets_to_itself(operator: object, args: Any) -> bool:
+    """A parametrisation does so to its weight, and PEFT registers one in each call of a router."""
+    return operator is torch.ops.aten.set_.source_Tensor and args[0].is_set_to(args[1])
+
+
 def is_conversion(operator: object) -> bool:
     """Whether this is the ATen operator behind `Tensor.to` and autocast."""
     return str(operator) == "aten._to_copy.default"

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from normswap.integrations import output_capturing
 from normswap.integrations.checkpointing import is_layer
 from normswap.patched.state import state_of
 from normswap.reasons import Outcome, Reason
-from normswap.torch_internals import children_of, is_compiled
+from normswap.torch_internals import children_of, foreign_hooks, is_compiled, is_opaque_wrapper
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 """They are never called, so their members belong to the module that holds them."""
@@ -42,3 +43,13 @@ def why_left_alone(block: nn.Module) -> Outcome:
     if (state := state_of(block)) and state.excluded:
         return Reason.EXCLUDED(state.excluded)
     return Reason.COMPILED if is_compiled(block) else None
+
+
+def hooked_part(block: nn.Module, with_own_hooks: bool = False) -> str | None:
+    """How a reason names the first module in `block` that is hooked, compiled or wrapped."""
+    for name, module in block.named_modules():
+        hooks = foreign_hooks(module) if name or with_own_hooks else []
+        is_hooked = not all(map(output_capturing.key_of, hooks))
+        if is_hooked or is_compiled(module) or is_opaque_wrapper(module):
+            return f"`{name}`" if name else "it"
+    return None

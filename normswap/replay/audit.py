@@ -21,6 +21,7 @@ from normswap.replay.tensors import has_memory
 from normswap.torch_internals import (
     TorchDispatchMode,
     is_conversion,
+    sets_to_itself,
     without_modes,
     without_subclasses,
     written_tensors,
@@ -102,11 +103,8 @@ class _Audit(TorchDispatchMode):
 
 
 def _does_nothing(operator: Any, args: Any) -> bool:
-    # A parametrisation, which PEFT registers in each call of a router, sets its weight to itself.
-    if operator is aten.set_.source_Tensor:
-        return args[0].is_set_to(args[1])
     # `lift_fresh` only says that `torch.tensor` has just built a constant.
-    return operator is aten.lift_fresh.default
+    return operator is aten.lift_fresh.default or sets_to_itself(operator, args)
 
 
 def _storage(tensor: Tensor) -> Any:

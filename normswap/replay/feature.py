@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copyreg
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
@@ -15,7 +14,7 @@ from normswap.patched.feature import Feature
 from normswap.patched.options import Options
 from normswap.patched.pickling import RESTORERS, restore
 from normswap.patched.state import Row
-from normswap.reasons import Reason
+from normswap.reasons import Reason, commonest
 from normswap.replay.reasons import ReplayReason
 from normswap.replay.stack import Stack
 
@@ -60,8 +59,7 @@ class Replay(Feature):
             return ""
         if steps <= _PATIENCE and _MAY_PASS & {*found}:
             return None
-        reasons = Counter(map(str, found)).most_common(3)
-        why = "; ".join(f"{reason} ({count} blocks)" for reason, count in reasons)
+        why = commonest(found, "blocks")
         return f"no block was replayed: {why or ReplayReason.NO_BLOCKS}"
 
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import pickle
-import random
 import sys
 import threading
 import weakref
@@ -16,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normswap.blocks.find import hooked_part
+from normswap.blocks.generators import HostGenerators
 from normswap.blocks.snapshot import TRUSTED, Snapshot, package_of
 from normswap.integrations import output_capturing
 from normswap.reasons import Outcome, Unsupported
@@ -24,11 +24,8 @@ from normswap.replay.reasons import ReplayReason
 from normswap.replay.tensors import has_memory
 from normswap.torch_internals import (
     PARAMETERS,
-    foreign_hooks,
     hook_tables,
-    is_compiled,
     is_in_backward,
-    is_opaque_wrapper,
     parameters_of,
     without_subclasses,
 )
@@ -62,11 +59,8 @@ class Guards:
     def __init__(
         self, block: nn.Module, runs_own_hooks: bool, on_free: Callable[..., None]
     ) -> None:
-        for name, module in block.named_modules():
-            hooks = foreign_hooks(module) if name or runs_own_hooks else []
-            is_hooked = not all(map(output_capturing.key_of, hooks))
-            if is_hooked or is_compiled(module) or is_opaque_wrapper(module):
-                raise Unsupported(ReplayReason.HOOKED(f"`{name}`" if name else "it"))
+        if part := hooked_part(block, runs_own_hooks):
+            raise Unsupported(ReplayReason.HOOKED(part))
         self.snapshot = Snapshot()
         self.snapshot.ignore(
             output_capturing.collector(), *([] if runs_own_hooks else hook_tables(block))
@@ -111,7 +105,7 @@ class Guards:
         """Follows the Python of a run, and extends the guards to all that it newly meets."""
         if sys.getprofile() is not None:
             raise Unsupported(ReplayReason.PROFILED)
-        generators, known = _HostGenerators(), len(self._codes)
+        generators, known = HostGenerators(), len(self._codes)
         # A collection runs other libraries' finalisers, and could destroy a graph in a capture.
         with no_collections():
             sys.setprofile(self._on_event)
@@ -129,7 +123,7 @@ class Guards:
     @contextlib.contextmanager
     def without_effects(self) -> Iterator[None]:
         """For a run that the user did not ask for. Raises `Unsupported` if it had any."""
-        generators = _HostGenerators()
+        generators = HostGenerators()
         try:
             with self.following():
                 yield
@@ -222,23 +216,3 @@ def _layouts(tensors: Sequence[Tensor]) -> list[object]:
 
 def _is_foreign(frame: FrameType) -> bool:
     return package_of(frame.f_globals.get("__name__")) not in TRUSTED
-
-
-class _HostGenerators:
-    """The states of Python's and NumPy's own generators, which a graph cannot advance.
-
-    Another thread may draw from them at any time, so they count only for code that names them.
-    """
-
-    def __init__(self) -> None:
-        self._numpy, self._python = sys.modules.get("numpy.random"), random.getstate()
-        self._state = self._numpy and self._numpy.get_state(legacy=False)
-
-    def have_moved(self) -> bool:
-        state = self._numpy and self._numpy.get_state(legacy=False)
-        return random.getstate() != self._python or pickle.dumps(state) != pickle.dumps(self._state)
-
-    def restore(self) -> None:
-        random.setstate(self._python)
-        if self._numpy:
-            self._numpy.set_state(self._state)

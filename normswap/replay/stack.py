@@ -87,9 +87,10 @@ class Stack(PassHook):
             runner.calls = 0
             if has_left_training and runner.guards and not runner.guards.has_weights_of(module):
                 runner.forget()
+            reason = why_left_alone(module)
             if is_training:
-                runner.outcome = why_left_alone(module) or ReplayReason.NOT_CALLED
-            if why_left_alone(module):
+                runner.outcome = reason or ReplayReason.NOT_CALLED
+            if reason:
                 continue
             if is_training and checkpointing.is_active(module):
                 handler = functools.partial(self._checkpoint, runner)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copyreg
 import weakref
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
@@ -16,7 +15,7 @@ from normswap.patched.feature import Feature
 from normswap.patched.options import Options
 from normswap.patched.pickling import RESTORERS, restore
 from normswap.patched.state import Row
-from normswap.reasons import Reason
+from normswap.reasons import Reason, commonest
 from normswap.unpad.evidence import Evidence
 from normswap.unpad.passes import Block
 from normswap.unpad.reasons import UnpadReason
@@ -71,8 +70,7 @@ class Unpad(Feature):
         found = [row.outcome or Reason.NOT_RUN for owner, _ in stacks for row in self.rows(owner)]
         if steps < _PATIENCE and {UnpadReason.OBSERVING, UnpadReason.NO_PADDING} & {*found}:
             return None
-        reasons = Counter(map(str, found)).most_common(3)
-        why = "; ".join(f"{reason} ({count} blocks)" for reason, count in reasons)
+        why = commonest(found, "blocks")
         return f"no block was unpadded: {why or UnpadReason.NO_BLOCKS}"
 
 

@@ -16,6 +16,7 @@ from normswap.torch_internals import (
     TorchDispatchMode,
     argument_names,
     is_conversion,
+    sets_to_itself,
     unobserved,
     written_tensors,
 )
@@ -73,8 +74,7 @@ class Audit(TorchDispatchMode):
         kwargs, names = kwargs or {}, argument_names(operator)
         if "c10d" in operator.namespace:
             raise Unsupported(UnpadReason.COLLECTIVE)
-        if operator is torch.ops.aten.set_.source_Tensor and args[0].is_set_to(args[1]):
-            # PEFT registers a parametrisation in each call, which sets the weight to itself.
+        if sets_to_itself(operator, args):
             return args[0]
         if "dropout_p" in names:
             args, kwargs = _with_zero(args, kwargs, names.index("dropout_p"), "dropout_p")

@@ -8,15 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import random
-from collections.abc import Iterator
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor
 
 from normswap.blocks.arguments import tensors_in
+from normswap.blocks.generators import HostGenerators
 from normswap.blocks.snapshot import Snapshot
 from normswap.integrations import output_capturing
 from normswap.unpad.call import Arguments, Forward, call_with
@@ -69,10 +67,12 @@ class Trial:
     def _run(self, x: Tensor) -> tuple[list[Tensor], float]:
         tensors = {key: x if t is self.x else t for key, t in self.tensors.items()}
         with (
-            _same_draws(),
+            contextlib.ExitStack() as undo,
             output_capturing.diverted(output_capturing.state()),
             sandbox(x.device, None) as audit,
         ):
+            # The sandbox sees to PyTorch's generators.
+            undo.callback(HostGenerators().restore)
             output = call_with(self.forward, _copied(self.others) | tensors)
         results = [self._real(t) for t in tensors_in(output) if t.shape[:2] == self.shape]
         # A statistic of the whole batch must not change either.
@@ -90,14 +90,3 @@ def _copied(value: Any) -> Any:
     found.add(value)
     memo = {id(t): t if t.requires_grad else t.clone() for t in found.tensors}
     return copy.deepcopy(value, memo)
-
-
-@contextlib.contextmanager
-def _same_draws() -> Iterator[None]:
-    """From Python's generator and NumPy's. The sandbox sees to PyTorch's."""
-    pythons, numpys = random.getstate(), numpy.random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(pythons)
-        numpy.random.set_state(numpys)

@@ -9,16 +9,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from normswap.blocks.find import hooked_part
 from normswap.blocks.snapshot import Snapshot
-from normswap.integrations import output_capturing
 from normswap.patched.state import unreported
 from normswap.reasons import Fallback, Outcome, Unsupported
 from normswap.torch_internals import (
     children_of,
     foreign_hooks,
     hook_tables,
-    is_compiled,
-    is_opaque_wrapper,
     local_shard,
     parameters_of,
 )
@@ -111,12 +109,7 @@ class _State:
 
 def why_hooked(block: nn.Module) -> Outcome:
     """Such a block may not be run for an experiment."""
-    for name, module in block.named_modules():
-        hooks = foreign_hooks(module) if module is not block else []
-        is_hooked = not all(map(output_capturing.key_of, hooks))
-        if is_hooked or is_compiled(module) or is_opaque_wrapper(module):
-            return UnpadReason.HOOKED(f"`{name}`" if name else "it")
-    return None
+    return UnpadReason.HOOKED(part) if (part := hooked_part(block)) else None
 
 
 def _is_sharded(member: object) -> bool:

@@ -173,3 +173,19 @@ def assert_middle_padded(model, reason):
     first, middle, last = reasons(model)
     assert (first, last) == ("", ""), reasons(model)
     assert middle and middle.startswith(str(reason).partition("{")[0]), middle
+
+
+class CheckpointedWhole(nn.Module):
+    """One checkpoint lies around all the blocks, and the loss outside it."""
+
+    def __init__(self, reentrant):
+        super().__init__()
+        self.inner, self.reentrant = language_model(use_cache=False), reentrant
+
+    def forward(self, input_ids, attention_mask, labels):
+        def logits(x):
+            return self.inner(inputs_embeds=x, attention_mask=attention_mask).logits
+
+        x = self.inner.model.embed_tokens(input_ids)
+        found = checkpoint(logits, x, use_reentrant=self.reentrant)
+        return F.cross_entropy(found[:, :-1].flatten(0, 1), labels[:, 1:].flatten())

@@ -12,7 +12,6 @@ import torch.nn.functional as F
 import transformers
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import normswap
 from normswap.unpad.reasons import UnpadReason
@@ -20,6 +19,7 @@ from tests.support import DEVICE, needs_gpu
 from tests.unpad.support import (
     WIDTH,
     Block,
+    CheckpointedWhole,
     Tower,
     assert_middle_padded,
     assert_padded,
@@ -209,24 +209,11 @@ def test_a_decoders_labels_are_not_the_encoders():
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("order", [1, -1])
 def test_two_forwards_with_other_labels_under_an_outer_checkpoint(reentrant, order):
-    class Head(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.inner = language_model(use_cache=False)
-
-        def forward(self, input_ids, attention_mask, labels):
-            def logits(x):
-                return self.inner(inputs_embeds=x, attention_mask=attention_mask).logits
-
-            x = self.inner.model.embed_tokens(input_ids)
-            found = checkpoint(logits, x, use_reentrant=reentrant)
-            return F.cross_entropy(found[:, :-1].transpose(1, 2), labels[:, 1:])
-
     def both(model, batch):
         batches = [batch, {**batch, "labels": batch["input_ids"]}]
         return sum(model(**each) for each in batches[::order])
 
-    stock = Head()
+    stock = CheckpointedWhole(reentrant)
     ours = train_beside(stock, [text()] * 2)
     assert_unpadded(ours)
     assert_same_step(ours, stock, text(), both)

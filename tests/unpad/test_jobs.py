@@ -11,7 +11,6 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
 
 import normswap
 from normswap.unpad import gain, masks
@@ -21,6 +20,7 @@ from tests.models import gradients
 from tests.support import DEVICE, ROOT, needs_gpu
 from tests.unpad.support import (
     Block,
+    CheckpointedWhole,
     Tower,
     assert_padded,
     assert_same_step,
@@ -129,20 +129,7 @@ def test_labels_on_padding_from_the_start(side):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_around_all_the_blocks(reentrant):
-    class Head(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.inner = language_model(use_cache=False)
-
-        def forward(self, input_ids, attention_mask, labels):
-            def logits(x):
-                return self.inner(inputs_embeds=x, attention_mask=attention_mask).logits
-
-            x = self.inner.model.embed_tokens(input_ids)
-            found = checkpoint(logits, x, use_reentrant=reentrant)
-            return F.cross_entropy(found[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
-
-    stock = Head()
+    stock = CheckpointedWhole(reentrant)
     ours = train_beside(stock, [text(), text(), badly_labelled("right")])
     assert_padded(ours, UnpadReason.LABELS)
     assert_same_step(ours, stock, text())
