@@ -177,7 +177,7 @@ def prepare_kernel(case: Case) -> Callable[[], dict[str, Any]]:
     tensors |= routing._asdict() if count > 1 else {}
     tensors |= {"weights": weights} if "weights" in case.operands else {}
     if "dweights" in case.operands:
-        tensors["dweights"] = launcher.shares(case.launch, weights, sizes[1])
+        tensors["dweights"] = launcher.shares(weights, sizes[1])
 
     def ours() -> None:
         if name == "per_expert":

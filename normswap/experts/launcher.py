@@ -34,11 +34,11 @@ def _aligned(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def shares(name: str, weights: Tensor, width: int) -> Tensor:
+def shares(weights: Tensor, width: int) -> Tensor:
     """A buffer for the routing weights' gradient, with a partial sum for each block of columns."""
     from normswap.experts.launches import blocks_in_row
 
-    return weights.new_empty((blocks_in_row(name, width), len(weights)), dtype=torch.float32)
+    return weights.new_empty((blocks_in_row(width), len(weights)), dtype=torch.float32)
 
 
 def sum_per_expert(kernel: Kernel, rows: Tensor, ends: Tensor) -> Tensor:

@@ -33,21 +33,9 @@ Dtypes = tuple[tuple[str, torch.dtype], ...]
 """The tensors that a call has, by their names in `IO`."""
 
 
-class BlockSize(NamedTuple):
-    """A program's tile: about `elements`, of which at most `columns` lie in one row."""
-
-    elements: int
-    columns: int
-    warps: int
-
-
-BLOCK_SIZES = {
-    "spread": BlockSize(1024, 1024, 4),
-    "collect": BlockSize(1024, 1024, 4),
-    "gate": BlockSize(1024, 1024, 4),
-    "gate_backward": BlockSize(1024, 1024, 4),
-    "per_expert": BlockSize(4096, 1024, 4),
-}
+_WIDEST_BLOCK = 1024
+_ELEMENTS, _ELEMENTS_PER_EXPERT = 1024, 4096
+"""About how many a program takes at a time: in most kernels, and in the sum for each expert."""
 
 
 @dataclass(frozen=True)
@@ -64,51 +52,41 @@ class ExpertsConstants:
     precise: Any = None
 
 
-def columns_of(name: str, width: int) -> int:
+def _columns(width: int) -> int:
     """The widest block that pads a row by less than an eighth, or by one narrow block."""
-    columns = min(BLOCK_SIZES[name].columns, triton.next_power_of_2(width))
+    columns = min(_WIDEST_BLOCK, triton.next_power_of_2(width))
     while columns > 128 and -width % columns > width // 8:
         columns //= 2
     return columns
 
 
-def blocks_in_row(name: str, width: int) -> int:
-    return triton.cdiv(width, columns_of(name, width))
+def blocks_in_row(width: int) -> int:
+    return triton.cdiv(width, _columns(width))
 
 
-def _shape(name: str, width: int) -> tuple[int, int]:
-    columns = columns_of(name, width)
-    return max(1, BLOCK_SIZES[name].elements // columns), columns
+def _pointers(dtypes: Dtypes) -> IO:
+    return IO(**{name: Pointer(name, dtype) for name, dtype in dtypes})
 
 
-def _arguments(
-    name: str, dtypes: Dtypes, width: int, **constants: Any
-) -> tuple[IO, ExpertsConstants, int]:
-    """A kernel's first and last arguments, and the number of blocks in a row."""
-    rows, columns = _shape(name, width)
-    constants |= {"width": width, "rows": rows, "columns": columns}
-    io = IO(**{key: Pointer(key, dtype) for key, dtype in dtypes})
-    return (
-        io,
-        ExpertsConstants(**{k: static(v) for k, v in constants.items()}),
-        blocks_in_row(name, width),
-    )
+def _constants(width: int, rows: int, **others: Any) -> ExpertsConstants:
+    fields = {"width": width, "rows": rows, "columns": _columns(width), **others}
+    return ExpertsConstants(**{name: static(value) for name, value in fields.items()})
 
 
 def _launch(
-    name: str, kernel: Any, dtypes: Dtypes, count: int, width: int, *numbers: Any, **constants: Any
+    kernel: Any, dtypes: Dtypes, count: int, width: int, *numbers: Any, **constants: Any
 ) -> Launch:
-    io, fixed, blocks = _arguments(name, dtypes, width, **constants)
-    grid = (triton.cdiv(count, _shape(name, width)[0]) * blocks, 1)
-    return Launch(kernel, grid, (io, Integer(count), *numbers, fixed), BLOCK_SIZES[name].warps)
+    rows = _ELEMENTS // _columns(width)
+    arguments = (_pointers(dtypes), Integer(count), *numbers, _constants(width, rows, **constants))
+    return Launch(kernel, (triton.cdiv(count, rows) * blocks_in_row(width), 1), arguments)
 
 
 def spread(dtypes: Dtypes, tokens: int, width: int, choices: int) -> Launch:
-    return _launch("spread", kernels.spread_kernel, dtypes, tokens, width, choices=choices)
+    return _launch(kernels.spread_kernel, dtypes, tokens, width, choices=choices)
 
 
 def collect(dtypes: Dtypes, tokens: int, width: int, choices: int) -> Launch:
-    return _launch("collect", kernels.collect_kernel, dtypes, tokens, width, choices=choices)
+    return _launch(kernels.collect_kernel, dtypes, tokens, width, choices=choices)
 
 
 def gate(dtypes: Dtypes, rows: int, width: int, formula: ExpertGate) -> Launch:
@@ -117,7 +95,6 @@ def gate(dtypes: Dtypes, rows: int, width: int, formula: ExpertGate) -> Launch:
     # transformers rounds before a clamp or a ReLU. With an adapter, its rounding cannot be matched.
     is_rounded = formula.has_kink and "more" not in given
     return _launch(
-        "gate_backward" if "y" in given else "gate",
         kernels.gate_kernel,
         dtypes,
         rows,
@@ -132,6 +109,6 @@ def gate(dtypes: Dtypes, rows: int, width: int, formula: ExpertGate) -> Launch:
 
 
 def per_expert(dtypes: Dtypes, experts: int, width: int, parts: int) -> Launch:
-    io, constants, blocks = _arguments("per_expert", dtypes, width, parts=parts)
-    grid, warps = (experts * parts * blocks, 1), BLOCK_SIZES["per_expert"].warps
-    return Launch(kernels.per_expert_kernel, grid, (io, constants), warps)
+    constants = _constants(width, _ELEMENTS_PER_EXPERT // _columns(width), parts=parts)
+    grid = (experts * parts * blocks_in_row(width), 1)
+    return Launch(kernels.per_expert_kernel, grid, (_pointers(dtypes), constants))

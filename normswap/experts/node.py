@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
+from normswap.experts.launcher import sum_per_expert
 from normswap.experts.routing import Routing, SavedRouting
 from normswap.experts.steps import Gradients, Operands, Step
 from normswap.layout import describe
@@ -59,10 +60,10 @@ _apply = direct_apply(_StepNode)
 
 
 def _backward(ctx: Any, routing: Any, kept: Operands, dy: Gradients) -> Operands:
-    like, wanted = ctx.like, Operands(*ctx.needs_input_grad[1:])
+    step, like, wanted = ctx.step, ctx.like, Operands(*ctx.needs_input_grad[1:])
     dx = dy.y.new_empty(like.x[0], dtype=like.x[1])
-    shares = ctx.step.backward(routing, kept, dy, dx, wanted.weights)
-    dbias = ctx.step.bias_gradient(routing, dx).to(like.bias[1]) if wanted.bias else None
+    shares = step.backward(routing, kept, dy, dx, wanted.weights)
+    dbias = sum_per_expert(step.kernel, dx, routing.ends).to(like.bias[1]) if wanted.bias else None
     dweights = shares.sum(0).to(like.weights[1]) if wanted.weights else None
     return Operands(dx if wanted.x else None, dx if wanted.more else None, dbias, dweights)
 

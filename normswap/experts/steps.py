@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from normswap.experts.gate import ExpertGate, expert_gate
-from normswap.experts.launcher import launch, shares, sum_per_expert
+from normswap.experts.launcher import launch, shares
 from normswap.spec import Kernel
 
 
@@ -58,9 +58,6 @@ class Step:
     def formula(self, routing: Any, given: Operands) -> Tensor:
         raise NotImplementedError
 
-    def bias_gradient(self, routing: Any, dx: Tensor) -> Tensor:
-        return sum_per_expert(self.kernel, dx, routing.ends)
-
 
 @dataclass
 class SpreadStep(Step):
@@ -105,7 +102,7 @@ class GateStep(Step):
     def backward(
         self, routing: Any, kept: Operands, dy: Gradients, dx: Tensor, for_weights: bool
     ) -> Tensor | None:
-        dweights = shares("gate_backward", kept.weights, dy.y.shape[1]) if for_weights else None
+        dweights = shares(kept.weights, dy.y.shape[1]) if for_weights else None
         self._launch(routing, kept, dx, y=dy.y, more_y=dy.more, dweights=dweights)
         return dweights
 
@@ -141,7 +138,7 @@ class CollectStep(Step):
     def backward(
         self, routing: Any, kept: Operands, dy: Gradients, dx: Tensor, for_weights: bool
     ) -> Tensor | None:
-        dweights = shares("spread", kept.weights, dx.shape[1]) if for_weights else None
+        dweights = shares(kept.weights, dx.shape[1]) if for_weights else None
         self._launch("spread", routing, kept, dx, out=dx, y=dy.y, dweights=dweights)
         return dweights
 
