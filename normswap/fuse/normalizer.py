@@ -83,10 +83,7 @@ class Normalizer(Producer):
         self.routes = LayoutCache(formula.routes.setdefault(self.kernel, {}))
         self.formula, self.small_width = formula, 0
         if self.kernel is Kernel.AUTO and formula.is_one_operator:
-            spec = formula.spec
-            self.small_width = (
-                backend.GROUP_WIDTH if spec.per_channel else spec.width(formula.example)
-            )
+            self.small_width = backend.width_of(formula.spec, formula.example)
 
     def parameters(self, callee: NormCallee) -> Parameters | None:
         """The weight and the bias, if `formula` holds or another that we can run does."""

@@ -35,17 +35,6 @@ def describe_backward(
 class Bound:
     """A compiled description. `run` returns all its tensors: the inputs, the new ones, a `None`."""
 
-    __slots__ = (
-        "_copies",
-        "_device",
-        "_empty",
-        "_is_usual",
-        "_rearranged",
-        "_writes",
-        "places",
-        "runs",
-    )
-
     def __init__(
         self, work: Description, inputs: Iterable[str], device: torch.device, card: DeviceProperties
     ) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
@@ -13,7 +13,7 @@ import torch
 from normswap import machine
 from normswap.launch.memory import bandwidth
 from normswap.reasons import Fallback, Outcome, Reason, Unsupported
-from normswap.spec import Kernel
+from normswap.spec import Kernel, Spec
 
 if TYPE_CHECKING:
     from normswap.launch.compile import DeviceProperties
@@ -37,6 +37,11 @@ def smallest_input(width: int) -> int:
     on an H100; a slower GPU becomes the bottleneck at a smaller size.
     """
     return int(min(max(2**33 // width, 2**22), 3 * 2**22) * bandwidth(0) / 3.4e12)
+
+
+def width_of(spec: Spec, shape: Sequence[int]) -> int:
+    """The width that `is_small` takes for this norm."""
+    return GROUP_WIDTH if spec.per_channel else spec.width(shape)
 
 
 def is_small(x: torch.Tensor, width: int) -> bool:

@@ -6,9 +6,8 @@ import functools
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
+from torch import is_grad_enabled, is_inference_mode_enabled
 
-from normswap import reference
 from normswap.layout import TensorMetas, describe
 from normswap.reasons import Outcome, Reason, Unsupported
 from normswap.runtime import backend, dtensor
@@ -98,19 +97,3 @@ class Caller:
             return Route(None, Reason.NOT_PLAIN)
         plan, reason, _ = self.route(subject, local, variant)
         return Route(plan and dtensor.Sharded(plan, local, operands[0]), reason)
-
-
-class _Fixed(Caller):
-    def plan(self, subject: Spec, operands: Sequence[TensorMetas]) -> Route:
-        return Route(self.build(subject, operands[0]))
-
-
-@functools.lru_cache(maxsize=256)
-def _fixed(spec: Spec, kernel: Kernel) -> Caller:
-    return _Fixed(kernel)
-
-
-def run_spec(spec: Spec, kernel: Kernel, operands: Operands) -> Tensor:
-    """The output of one of normswap's own calls, on Triton if that can be."""
-    plan = _fixed(spec, kernel).route(spec, operands).plan
-    return (plan.run(operands) if plan else reference.run(spec, operands)).y

@@ -30,13 +30,9 @@ class _Direct(Caller):
     def plan(self, subject: Any, operands: Sequence[TensorMetas]) -> Route:
         with unobserved():
             spec = specify(self.request, operands[0])
-        if (
-            self.kernel is Kernel.AUTO
-            and not spec.prologue
-            and reference.is_one_operator(spec, subject)
-        ):
-            width = backend.GROUP_WIDTH if spec.per_channel else spec.width(subject.x.shape)
-            if backend.is_small(subject.x, width):
+        is_one_operator = not spec.prologue and reference.is_one_operator(spec, subject)
+        if self.kernel is Kernel.AUTO and is_one_operator:
+            if backend.is_small(subject.x, backend.width_of(spec, subject.x.shape)):
                 return Route(None, Reason.TOO_SMALL, spec)
         return Route(self.build(spec, operands[0]))
 

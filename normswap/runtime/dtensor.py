@@ -10,7 +10,7 @@ from torch import Tensor
 
 from normswap.layout import dense_strides, memory_order
 from normswap.runtime.autograd import Plan
-from normswap.spec import PER, Operands, Per, Results, Spec
+from normswap.spec import PER, Operands, Per, Results
 
 
 class Sharded(NamedTuple):
@@ -19,10 +19,6 @@ class Sharded(NamedTuple):
     plan: Plan
     local: Operands
     like: Any
-
-    @property
-    def spec(self) -> Spec:
-        return self.plan.spec
 
     def run(self, operands: object) -> Results:
         y, total, *_ = self.plan.run(self.local)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,11 +12,13 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from normswap import reference
+from normswap.layout import TensorMetas
 from normswap.runtime import latest
 from normswap.runtime.autograd import Plan
-from normswap.runtime.call import run_spec
+from normswap.runtime.call import Caller, Route
 from normswap.runtime.modes import blocking_mode_now
-from normswap.spec import PER, Operands, Per, Results, Spec
+from normswap.spec import PER, Kernel, Operands, Per, Results, Spec
 from normswap.torch_internals import saved_inputs, version_of
 
 
@@ -26,12 +28,12 @@ class Recomputation:
     def __init__(
         self, plan: Plan, operands: Operands, results: Results, on_use: Callable[[], None]
     ) -> None:
-        self.spec, self.kernel, self.on_use = _output_alone(plan.spec), plan.kernel, on_use
+        self.forward, self.on_use = _forward_of(plan.spec, plan.kernel), on_use
         node: Any = results.y.grad_fn
         saved = dict(zip(plan.saved, node.saved_tensors, strict=True))
         saved["x"] = saved.get("residual_out", saved.get("x"))
         self.operands: dict[str, Tensor] = {}
-        for name in {"x", *[name for stage in self.spec.stages for name in stage.operands]}:
+        for name in {"x", *[name for stage in self.forward.spec.stages for name in stage.operands]}:
             # A sharded parameter may be gone when the consumers' backward runs.
             is_kept = name in saved and PER[name] is not Per.COLUMN
             tensor = saved[name].detach() if is_kept else getattr(operands, name).detach().clone()
@@ -65,16 +67,29 @@ class Recomputation:
                     "a tensor that recompute=True needs has been modified by an inplace operation."
                 )
             with torch.autocast(self.operands["x"].device.type, enabled=False):
-                output = run_spec(self.spec, self.kernel, Operands(**self.operands))
+                output = self.forward.run(Operands(**self.operands))
         self.served = (self.served + 1) % self.consumers
         self.output = output if self.served else None
         return output
 
 
-@functools.lru_cache(maxsize=256)
-def _output_alone(spec: Spec) -> Spec:
-    prologue = () if spec.residual_dtype else spec.prologue
-    return dataclasses.replace(spec, prologue=prologue, residual_dtype=None)
+class _Forward(Caller):
+    """Computes a spec's output alone, from the residual sum if the spec has one."""
+
+    def __init__(self, spec: Spec, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        prologue = () if spec.residual_dtype else spec.prologue
+        self.spec = dataclasses.replace(spec, prologue=prologue, residual_dtype=None)
+
+    def plan(self, subject: None, operands: Sequence[TensorMetas]) -> Route:
+        return Route(self.build(self.spec, operands[0]))
+
+    def run(self, operands: Operands) -> Tensor:
+        plan = self.route(None, operands).plan
+        return (plan.run(operands) if plan else reference.run(self.spec, operands)).y
+
+
+_forward_of = functools.lru_cache(maxsize=256)(_Forward)
 
 
 def drop_input(args: tuple[object, ...], result: object) -> None:
