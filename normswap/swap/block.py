@@ -7,16 +7,16 @@ import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
 from normswap.fuse import callees
 from normswap.fuse.expression import Expression
-from normswap.fuse.fusions import FUSIONS
+from normswap.fuse.fusions import FUSIONS, rotary
 from normswap.fuse.harmless import why_not_harmless
 from normswap.fuse.method import Fusion, Method, Place, Role, Roles
 from normswap.fuse.rewrite import replace_marked, rewrite
@@ -25,18 +25,13 @@ from normswap.fuse.source import read_definition, with_code
 from normswap.patched import forwards
 from normswap.patched.method import generate_method
 from normswap.patched.state import Norms, Row
-from normswap.patched.subclass import (
-    call_stock,
-    subclass,
-    without_subclass_wrapper,
-)
+from normswap.patched.subclass import call_stock, subclass, without_subclass_wrapper
 from normswap.reasons import Fallback, Outcome, Reason, Unsupported
 from normswap.recognize import lookalike
 from normswap.recognize.modules import original_class
 from normswap.runtime import backend
 from normswap.swap.parent import ParentState, may_get_wrapper
 from normswap.swap.survey import norms_among
-from normswap.swap.uncovered import uncovered
 from normswap.torch_internals import children_of
 
 _TOO_SMALL = Reason.TOO_SMALL
@@ -68,7 +63,7 @@ class BlockState(ParentState):
         return cls
 
     def has_rows(self, module: nn.Module) -> bool:
-        return bool(self.block and self.block.places) or any(uncovered(module, ()))
+        return bool(self.block and self.block.places) or _rotates_elsewhere(module, ())
 
     def adopt(self, block: Analysis) -> None:
         if block is not self.block:
@@ -83,15 +78,16 @@ class BlockState(ParentState):
     def rows(self, module: nn.Module) -> Iterator[Row]:
         block = self.block or analyze(module, norms_among(module))
         outcomes = self.sites.outcomes if self.block else [Reason.NOT_RUN] * len(block.places)
-        listed = []
+        listed, is_hidden = [], forwards.why_hidden(module)
         for place, latest in zip(block.places, outcomes, strict=True):
-            fusion, found = place.fusion, self._outcome(module, place, latest)
-            has_run = found is not Reason.NOT_RUN
+            fusion, found = place.fusion, self.outcome or latest
+            has_run = found is not Reason.NOT_RUN and not (place.refusal or is_hidden)
             found = found if has_run else foresee(module, place)
             if not found or fusion.resembles(callees.callee_of(module, place)):
                 listed.append(place)
                 yield Row(place.name, fusion.name, found, has_run, "triton", fusion.is_part_of_norm)
-        yield from uncovered(module, listed)
+        if _rotates_elsewhere(module, listed):
+            yield Row("", rotary.FUSION.name, Reason.ROTATION_ELSEWHERE, has_run=False)
         for site in self.sites.at if self.block else ():
             outcome = (site.inline or site).recomputed
             if outcome is not Reason.NOT_RUN:
@@ -99,10 +95,14 @@ class BlockState(ParentState):
                 outcome = self.outcome or outcome
                 yield Row(block.places[first].name, "recompute", outcome, has_run=not outcome)
 
-    def _outcome(self, module: nn.Module, place: Place, outcome: Outcome) -> Outcome:
-        if place.refusal or forwards.why_hidden(module):
-            return Reason.NOT_RUN
-        return self.outcome or outcome
+
+def _rotates_elsewhere(module: nn.Module, places: Sequence[Place]) -> bool:
+    """Whether it has a rotary embedding that no site can fuse, which only gets a row."""
+    if any(place.fusion is rotary.FUSION for place in places):
+        return False
+    # A helper object, such as diffusers' attention processor, is no module and is not rewritten.
+    helpers = [type(value) for value in vars(module).values() if callable(value)]
+    return any(map(lookalike.shows_a_rotation, [original_class(module), *helpers]))
 
 
 def foresee(module: nn.Module, place: Place) -> Outcome:
@@ -160,8 +160,7 @@ def _analyze(
             if name.startswith("super."):
                 raise Unsupported(Reason.INHERITED)
             if expressions := block.expressions[count:]:
-                found = _Found(block, block.places[first:], expressions)
-                members[name] = _switch(base, name, source.compile(), found, read)
+                members[name] = _switch(base, name, source.compile(), block, expressions, read)
         except Unsupported as error:
             _refuse(block.places[first:], error.fallback)
     try:
@@ -199,22 +198,21 @@ class _Source:
         return with_code(self.function, self.definition.compile())
 
 
-class _Found(NamedTuple):
-    block: Analysis
-    places: list[Place]
-    expressions: list[Expression]
-
-
 def _switch(
-    base: Any, name: str, fused: FunctionType, found: _Found, read: Callable[[], _Source]
+    base: Any,
+    name: str,
+    fused: FunctionType,
+    block: Analysis,
+    expressions: list[Expression],
+    read: Callable[[], _Source],
 ) -> Callable[..., Any]:
     """The method that runs `fused`, or the stock one if that has been replaced since."""
-    block, original, stock = found.block, getattr(base, name), operator.attrgetter(name)
+    original, stock = getattr(base, name), operator.attrgetter(name)
     # A notebook that reloads a file gives its old functions the new code.
     function = inspect.unwrap(original)
     code, outer_code, defaults = function.__code__, original.__code__, function.__defaults__
     # If each site depends on a norm that leaves small inputs to ATen, such an input skips them all.
-    norm, plain = min(e.norm if e.leaves_small else "" for e in found.expressions), fused
+    norm, plain = min(e.norm if e.leaves_small else "" for e in expressions), fused
     if norm:
         replace_marked((source := read()).method, [], [])
         plain = source.compile()
