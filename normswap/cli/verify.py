@@ -8,8 +8,8 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,10 +24,18 @@ from normswap.recognize.modules import argument_names, original_class
 from normswap.recognize.probe import recognize
 from normswap.spec import Kernel
 from normswap.swap import patching
-from normswap.swap.reporting import Entry, report
+from normswap.swap.reporting import report
 
 _ROWS = 16
 _BATCH, _HEADS, _TOKENS, _HEAD = 2, 3, 5, 32
+_ROTATED_ROWS = [(_BATCH, _HEADS, _TOKENS), (_BATCH, _TOKENS, _HEADS), (_TOKENS, _HEADS)]
+_TABLE_ROWS = [
+    (_BATCH, _TOKENS),
+    (_TOKENS,),
+    (_BATCH, 1, _TOKENS),
+    (_BATCH, _TOKENS, 1),
+    (_TOKENS, 1),
+]
 
 
 class Unchecked(Exception):
@@ -113,11 +121,13 @@ def verify_rotation(
 ) -> Check:
     """`function`, called with the literal `arguments`, in the first layout that is fused."""
     noise, declined = Noise(dtype), []
-    for example in _rotation_examples(arguments):
-        inputs = [noise(example.shape) for _ in example.positions[2:]]
-        tables = [noise(example.table) for _ in ("cos", "sin")]
+    for places, columns, rows, table_rows in itertools.product(
+        arguments.tensor_places(), (_HEAD, _HEAD // 2), _ROTATED_ROWS, _TABLE_ROWS
+    ):
+        inputs = [noise((*rows, _HEAD)) for _ in places[2:]]
+        tables = [noise((*table_rows, columns)) for _ in ("cos", "sin")]
         site = site_for(arguments, Kernel.TRITON)
-        call = functools.partial(_call_with, arguments, example.positions)
+        call = functools.partial(_call_with, arguments, places)
         plain = functools.partial(site.expression.original, function)
         try:
             original = evaluate(functools.partial(call, plain, tables), inputs, dtype)
@@ -137,33 +147,14 @@ def verify_rotation(
     raise Unchecked([*declined, "it does not run on tensors and two tables alone"][0])
 
 
-class _RotationExample(NamedTuple):
-    """Which of a call's arguments are tensors, the shape of those rotated, and the tables'."""
-
-    positions: list[int]
-    shape: tuple[int, ...]
-    table: tuple[int, ...]
-
-
-def _rotation_examples(arguments: Arguments) -> Iterator[_RotationExample]:
-    variables = [i for i, value in enumerate(arguments.values) if value is Ellipsis]
-    b, h, t = _BATCH, _HEADS, _TOKENS
-    rows = [(b, h, t), (b, t, h), (t, h)]
-    tables = [(b, t), (t,), (b, 1, t), (b, t, 1), (t, 1)]
-    for count, columns, row, table in itertools.product((4, 3), (_HEAD, _HEAD // 2), rows, tables):
-        if len(variables) >= count:
-            yield _RotationExample(variables[:count], (*row, _HEAD), (*table, columns))
-
-
 def _call_with(
     arguments: Arguments,
-    positions: Sequence[int],
+    places: Sequence[int],
     function: Callable[..., Any],
     tables: Sequence[Tensor],
     *rotated: Tensor,
 ) -> Any:
-    tensors = dict(zip(positions, [*rotated, *tables], strict=True))
-    return function(*[tensors.get(i) if v is ... else v for i, v in enumerate(arguments.values)])
+    return function(*arguments.filled(places, [*rotated, *tables]))
 
 
 def _with_random_parameters(module: nn.Module, noise: Noise) -> nn.Module:
@@ -190,8 +181,5 @@ def _compare(original: nn.Module, inputs: list[Tensor], fusion: Fusion | None) -
     if not entries:
         raise Unchecked("it is not taken outside its model")
     exact = evaluate_exactly(original.double(), inputs, dtype)
-    return judge(ours, theirs, exact, _why_not_triton(entries[0]))
-
-
-def _why_not_triton(entry: Entry) -> str | None:
-    return "" if entry.backend == "triton" else entry.reason or None
+    reason = "" if entries[0].backend == "triton" else entries[0].reason or None
+    return judge(ours, theirs, exact, reason)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, ClassVar, NamedTuple
@@ -214,6 +214,16 @@ class Arguments(NamedTuple):
     values: tuple[object, ...]
     keywords: tuple[str, ...] = ()
 
+    def tensor_places(self) -> list[list[int]]:
+        """Where its tensors may be, before a call shows: its first four variables, or three."""
+        variables = [i for i, value in enumerate(self.values) if value is Ellipsis]
+        return [variables[:count] for count in (4, 3) if len(variables) >= count]
+
+    def filled(self, places: Sequence[int], tensors: Sequence[Tensor]) -> tuple[object, ...]:
+        """The values with these tensors, and `None` for the other variables."""
+        given = dict(zip(places, tensors, strict=True))
+        return tuple(given.get(i) if v is Ellipsis else v for i, v in enumerate(self.values))
+
 
 def arguments_of(call: ast.Call) -> Arguments:
     given = [*call.args, *[keyword.value for keyword in call.keywords]]
@@ -236,8 +246,10 @@ def site_for(arguments: Arguments, kernel: Kernel) -> Site:
 def _foresee(callee: object, place: Place) -> Outcome:
     if liger.is_rotation(callee):
         return Reason.OTHER_LIBRARY(liger.NAME)
-    reasons = []
-    for call, places in _example_calls(callee, place.call):
+    arguments, tensor, reasons = arguments_of(place.call), torch.empty(0, device="meta"), []
+    for places in arguments.tensor_places():
+        values = arguments.filled(places, [tensor] * len(places))
+        call = FunctionCall(callee, values, arguments.keywords)
         for metas in rotation.examples(len(places) - 2):
             try:
                 rotation.recognize(call, places).solve_call(call, metas)
@@ -246,18 +258,6 @@ def _foresee(callee: object, place: Place) -> Outcome:
             else:
                 return None
     return next((r for r in reasons if "Error: " not in str(r)), Reason.NOT_ROTATION_CALL)
-
-
-def _example_calls(callee: object, call: ast.Call) -> Iterator[tuple[FunctionCall, list[int]]]:
-    """The call with its constants, and tensors for its first three or four variables."""
-    constants, keywords = arguments_of(call)
-    variables = [i for i, value in enumerate(constants) if value is Ellipsis]
-    for count in (4, 3):
-        if len(variables) >= count:
-            tensor = torch.empty(0, device="meta")
-            given = dict.fromkeys(variables) | dict.fromkeys(variables[:count], tensor)
-            values = tuple(given.get(i, value) for i, value in enumerate(constants))
-            yield FunctionCall(callee, values, keywords), variables[:count]
 
 
 def _finds(function: FunctionType, owner: type | None) -> bool:
