@@ -1,4 +1,4 @@
-"""The README's chart: each peer's speed on each whole job."""
+"""The manual's chart: each peer's speed on each whole job."""
 
 from __future__ import annotations
 

@@ -196,7 +196,7 @@ def prepare(job: Row | Case, without: str) -> Callable[[], dict[str, Any]]:
 
 
 def table() -> str:
-    """For docs/experts.md: GPU milliseconds, with the peak of memory in GiB."""
+    """For the manual: GPU milliseconds, with the peak of memory in GiB."""
     results = store.load("experts")
     lines = [["model, batch", *VARIANTS[:-1], "normswap", "times stock"], ["---"] * 6]
     shares, notes = [], []

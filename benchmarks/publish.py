@@ -1,6 +1,8 @@
 """Writes every measured figure of the README and the manual, and the chart, from the results.
 
 A page asks for a passage with a line `<!-- name -->`, and it goes up to the next `<!-- end -->`.
+The manual gets passages whose length is bounded. The full tables, and the notes that grow with
+what went wrong, go to the README beside the results.
 """
 
 from __future__ import annotations
@@ -10,16 +12,18 @@ import re
 import statistics
 import sys
 import textwrap
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from benchmarks import cases, chart, experts, store
 from benchmarks.job import tables as job_tables
-from benchmarks.job.jobs import OPTIONS
 from benchmarks.models import ROWS
 
 ROOT = store.RESULTS.parent.parent
-PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md", ROOT / "docs" / "experts.md")
+DETAILS = "benchmarks/results/README.md"
+PAGES = [ROOT / page for page in ("README.md", "docs/performance.md", "docs/models.md", DETAILS)]
 CHART = "docs/speed.svg"
 NAMES = {"ours": "normswap", "aten": "ATen", "liger": "Liger"}
 _MARKED = re.compile(r"( *)<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
@@ -28,22 +32,10 @@ _MARKED = re.compile(r"( *)<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
 def jobs() -> dict[str, str]:
     if not (rows := _rows("job")):
         return {}
-    by_job = job_tables.by_job(rows).values()
-    speeds = [job_tables.speed(peers, "normswap") for peers in by_job]
-    span = _span(speed.ratio for speed in speeds if speed)
-    gain = f" With no option set, normswap is {span} times as fast as stock." if span else ""
-    # The variants with an option show what each feature gains, and are no peers.
-    header, lines = job_tables.wall_times([row for row in rows if not OPTIONS.get(row["peer"])])
-    notes = job_tables.failures(rows)
-    if any(job_tables.CAVEAT in cell for line in lines for cell in line):
-        notes.append(f"{job_tables.CAVEAT} has a [caveat](docs/performance.md#whole-jobs).")
-    headline = _paragraph(
-        f"The table has whole jobs in TRL and Lightning, on an {_card('job')}, in "
-        f"[ms a micro-batch](docs/performance.md#whole-jobs).{gain}"
-    )
-    figure = f"![Speed of each whole job, as a multiple of stock's]({CHART})"
     return {
-        "headline": _join(headline, _table(header, lines), _bullets(notes), figure),
+        "headline": _headline(rows),
+        "unsloth_memory": _unsloth_memory(rows),
+        "job_summary": _job_summary(rows),
         "jobs": _join(
             _table(*job_tables.times(rows)),
             _bullets([_machine("job", "torch", "triton"), *job_tables.notes(rows)]),
@@ -52,6 +44,42 @@ def jobs() -> dict[str, str]:
         "job_memory": _table(*job_tables.memory(rows)),
         "job_warm_up": _table(*job_tables.warm_ups(rows)),
     }
+
+
+def _headline(rows: Sequence[job_tables.Row]) -> str:
+    speeds = [job_tables.speed(peers, "normswap") for peers in job_tables.by_job(rows).values()]
+    text = f"Measured on an {_card('job')}, after warming up."
+    if span := _span(speed.ratio for speed in speeds if speed):
+        text += f" With no option set, normswap is {span} times as fast as stock."
+    table = _table(*job_tables.headline(rows))
+    if job_tables.CAVEAT in table or job_tables.failures(rows):
+        text += f" [The notes]({DETAILS}#whole-jobs) explain each {job_tables.CAVEAT} and failure."
+    return _join(table, _paragraph(text))
+
+
+def _unsloth_memory(rows: Sequence[job_tables.Row]) -> str:
+    if not (pairs := job_tables.both_timed(rows, "Unsloth", "normswap")):
+        return "Unsloth's memory was not measured."
+    shares = [job_tables.used_gib(theirs) / job_tables.used_gib(ours) for theirs, ours in pairs]
+    less = sum(share < 1 for share in shares)
+    claim = "**Unsloth needs less memory**" if less else "Unsloth needs no less memory"
+    jobs = f"{less} of the {len(shares)} jobs" if 0 < less < len(shares) else "each job"
+    return _paragraph(
+        f"{claim} in {jobs} that both ran. Its peak above the weights is {_span(shares)} times "
+        "normswap's."
+    )
+
+
+def _job_summary(rows: Sequence[job_tables.Row]) -> str:
+    cpus = "; ".join(sorted({row["cpu"] for row in rows}))
+    sentences = [_machine("job", "torch", "triton"), f"CPU: {cpus}."]
+    if gap := job_tables.largest_gap(rows, ["normswap"]):
+        sentences.append(gap.replace("The largest", "normswap's largest"))
+    if pairs := job_tables.both_timed(rows, "normswap", "stock"):
+        longer = max(ours["warm_up_seconds"] - stock["warm_up_seconds"] for ours, stock in pairs)
+        sentences.append(f"Warming up takes it at most {longer:.0f} s longer than stock.")
+    figure = f"![Speed of each whole job, as a multiple of stock's]({Path(CHART).name})"
+    return _join(_table(*job_tables.summary(rows)), _paragraph(" ".join(sentences)), figure)
 
 
 def backbones() -> dict[str, str]:
@@ -68,21 +96,30 @@ def backbones() -> dict[str, str]:
     notes = [_machine("step")]
     for row in rows:
         held, wall = row["held_gib"], row["milliseconds"]
-        if "recompute" in held:
+        if {"stock", "ours", "recompute"} <= {*held}:
             notes.append(
                 f"{row['row']} holds {held['stock']:.1f} GiB for the backward as stock and "
                 f"{held['ours']:.1f} patched. With `recompute=True` it holds "
                 f"{held['recompute']:.1f}, and takes {wall['recompute']:.0f} ms."
             )
-    speeds = {r["row"]: r["milliseconds"]["stock"] / r["milliseconds"]["ours"] for r in rows}
+    made = {"backbones": _join(_table(["model, batch", *labels], lines), _bullets(notes))}
+    if speeds := [line for peer in labels[:3] if (line := _speed_on_backbones(rows, peer))]:
+        header = ["against", "backbones", "median", "best", "worst"]
+        made["backbone_summary"] = _join(
+            _table(header, speeds), _machine("step", "torch", "triton")
+        )
+    return made
+
+
+def _speed_on_backbones(rows: Sequence[dict[str, Any]], peer: str) -> list[Any]:
+    """normswap's speed as a multiple of this peer's, over the rows that have both."""
+    wall = {row["row"]: row["milliseconds"] for row in rows}
+    speeds = {name: ms[peer] / ms["ours"] for name, ms in wall.items() if {peer, "ours"} <= {*ms}}
+    if not speeds:
+        return []
+    median, best = statistics.median(speeds.values()), max(speeds.values())
     worst = min(speeds, key=speeds.__getitem__)
-    return {
-        "backbones": _join(_table(["model, batch", *labels], lines), _bullets(notes)),
-        "worst": _paragraph(
-            f"The worst [measured case](docs/performance.md#backbones) is {worst}, at "
-            f"{speeds[worst]:.2f} times stock's speed."
-        ),
-    }
+    return [peer, len(speeds), f"{median:.2f}", f"{best:.2f}", f"{speeds[worst]:.2f} ({worst})"]
 
 
 def kernels() -> dict[str, str]:
@@ -117,7 +154,7 @@ def from_start() -> dict[str, str]:
     if not (rows := _rows("job_from_start")):
         return {}
     notes = [_machine("job_from_start", "torch", "triton"), *job_tables.notes(rows)]
-    return {"from_start": _join(_table(*job_tables.from_start(rows)), _bullets(notes))}
+    return {"from_start": _table(*job_tables.from_start(rows)), "from_start_notes": _bullets(notes)}
 
 
 def lora_convergence() -> dict[str, str]:
@@ -131,7 +168,30 @@ def lora_convergence() -> dict[str, str]:
     gap, spread = max(ours[0] - max(stock), min(stock) - ours[0]), max(stock) - min(stock)
     if 0 < gap < spread:
         text += f" The gap of {gap:.4f} is noise: the stock runs differ by up to {spread:.4f}."
-    return {"lora_convergence": _paragraph(f"{text} {_machine('lora_convergence')}")}
+    return {"lora_convergence": _paragraph(text)}
+
+
+def unpad_convergence() -> dict[str, str]:
+    if not (rows := _rows("unpad_convergence")):
+        return {}
+    gaps = {
+        (row["variant"], row["precision"]): f"{row['mean_gap']:.2g}, {row['largest_gap']:.2g}"
+        for row in rows
+    }
+    precisions = [*dict.fromkeys(precision for _, precision in gaps)]
+    runs = {"unpad=True": "`unpad=True`", "stock, rearranged": "stock, rearranged"}
+    lines = [[name, *[gaps.get((run, p), "") for p in precisions]] for run, name in runs.items()]
+    return {"unpad_convergence": _table(["run", *precisions], lines)}
+
+
+def unpad_census() -> dict[str, str]:
+    counts = Counter(store.load("unpadding")["counts"])
+    text = (
+        f"Every block is unpadded in {counts['every block']} types, some in "
+        f"{counts['some blocks']}, and none in {counts['no block']}. A result differs in "
+        f"{counts['mismatch']}. No small model takes a step in {counts['no small model']}."
+    )
+    return {"unpad_census": _paragraph(text)}
 
 
 def fill(page: str, made: dict[str, str]) -> str:
@@ -191,9 +251,10 @@ def main() -> int:
     parser.add_argument("--check", action="store_true", help="only name the pages that are stale")
     checks, census = parser.parse_args().check, store.load("census")
     made = {**jobs(), **backbones(), **kernels(), **first_step(), **lora_convergence()}
-    made |= from_start()
+    made |= from_start() | unpad_convergence() | unpad_census()
     made |= {"experts": experts.table()} if _rows("experts") else {}
     made["reach"] = _paragraph(census_pages.headline(census))
+    made["census"] = census_pages.summary(census)
     texts = {page: fill(page.read_text("utf-8"), made) for page in PAGES}
     if checks:
         stale = [page for page, text in texts.items() if page.read_text("utf-8") != text]

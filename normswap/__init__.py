@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from normswap.swap.patching import patch, unpatch
     from normswap.swap.reporting import Report, report
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "FusedGroupNorm",
     "FusedLayerNorm",

@@ -4,6 +4,9 @@
 
 Each row has a "text" and a "label". Without --data, the task is to tell which standard-library
 module a docstring comes from. normswap is the line `normswap.patch(model)`.
+
+A missing label, such as NA, is an error, and so are two that differ only in case or a final period.
+A class of one row is pointed out.
 """
 
 from __future__ import annotations

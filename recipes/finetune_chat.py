@@ -7,6 +7,11 @@
 The rows are OpenAI's messages, ShareGPT, Alpaca, or a prompt and a completion, and the loss is on
 the assistant's turns. Without --data, the conversations are synthetic. normswap is the one line
 that adds `NormSwap()` to the callbacks.
+
+Alpaca's input follows its instruction after a blank line, and `developer` is read as `system`. Of a
+prompt and a completion, only the completion is learned. A message with an image is refused, and the
+default model's template has no place for tools. Unused columns and keys are listed, and sequences
+that are cut are counted. It saves the adapters, or with --full all weights.
 """
 
 from __future__ import annotations

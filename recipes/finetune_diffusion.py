@@ -4,6 +4,9 @@
 
 An image's caption is the .txt file of the same name, or else --prompt. Without a folder, the data
 is the two photographs that ship with scikit-learn. normswap is the line `normswap.patch(models)`.
+
+Images are cropped to their middle square. Hidden files are left out, and other files that are no
+images are pointed out. SDXL and Flux are refused.
 """
 
 from __future__ import annotations

@@ -5,6 +5,8 @@
     python recipes/finetune_lm.py --data notes.txt --steps 200 --resume
 
 normswap is the one line that adds `NormSwap()` to the callbacks.
+
+Without --data, the text is Python's help topics.
 """
 
 from __future__ import annotations

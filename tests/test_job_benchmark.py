@@ -301,7 +301,7 @@ def test_stored_rows_are_published_with_all_that_went_wrong(monkeypatch, tmp_pat
     assert command.main(["--logs", str(tmp_path), "--turns", "2"]) == 1
     made = publish.jobs()
     assert "| job | stock | compiled | Unsloth | normswap | floor |" in made["jobs"]
-    assert "| 400 / 300 | 400 / 300 | did not run | 200 / 300 | 100 |" in made["jobs"]
+    assert "| 400 / 300 | 400 / 300† | did not run | 200 / 300 | 100 |" in made["jobs"]
     assert "Unsloth: stopped by `out of memory`" in made["jobs"]
     assert "compiled: any loss is off by 10.00%" in made["jobs"]
     assert "includes compiling 2 graphs" in made["jobs"]

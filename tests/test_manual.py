@@ -7,12 +7,14 @@ import pytest
 
 import normswap
 from benchmarks import store
-from benchmarks.job.jobs import JOBS
+from benchmarks.job.jobs import JOBS, PUBLISHED
 from normswap import cli
 from tests.job_rows import failed, timed
 from tests.support import ROOT, python
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*MANUAL, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("benchmarks/results/*.md"))]
+MOST_WORDS = 11_000
 FIRST, SECOND = (job.label for job in JOBS[:2])
 
 
@@ -21,7 +23,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_each_link_leads_somewhere(page):
     broken = []
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
@@ -39,6 +41,11 @@ def test_each_public_name_and_option_is_documented():
     commands = cli._parser()._subparsers._group_actions[0].choices.values()
     options = set(re.findall(r"--[a-z-]+", " ".join(each.format_help() for each in commands)))
     assert options - set(re.findall(r"--[a-z-]+", command_line)) == {"--help"}
+
+
+def test_the_changelog_begins_with_this_version():
+    releases = re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text("utf-8"), re.M)
+    assert normswap.__version__ == next(name for name in releases if name != "Unreleased")
 
 
 def test_the_published_figures_are_those_of_the_results():
@@ -74,9 +81,13 @@ def test_the_headline_and_the_chart_follow_the_results(publish_jobs):
         timed(FIRST, "Unsloth", 300, padding_free=True, versions={"trl": "1"}),
     )
     assert "normswap is 1.2 to 3.0 times as fast" in passages["headline"]
-    assert f"| {FIRST} | 600 | 300† | 200 |" in passages["headline"]
-    assert "unpadded and 50% replayed, from a pool of 0.75 GiB" in passages["jobs"]
-    assert "Unsloth: it joins a batch's sequences without padding" in passages["jobs"]
+    assert f"| {FIRST} | 3,330 | 6,670† (Unsloth) | 10,000 |" in passages["headline"]
+    assert f"| {SECOND} | 3,330 | | 4,000 |" in passages["headline"]
+    cells = "| 1.00 (5.0) | 2.00† (5.0) | 1.33 (5.0) | 1.50 (5.0) | 3.00 (5.0) |"
+    assert f"| {FIRST} {cells}" in passages["job_summary"]
+    assert "100% of the blocks were unpadded and 50% replayed" in passages["jobs"]
+    assert "| 5.00 / 6.50 (0.75) |" in passages["job_memory"]
+    assert "† Unsloth: it joins a batch's sequences without padding" in passages["jobs"]
     assert "Libraries: trl 2; Unsloth with trl 1." in passages["jobs"]
     assert {"1.20", "1.50", "2.00†", "3.00"} <= set(re.findall(r">([^<]+)</text>", chart))
 
@@ -88,11 +99,73 @@ def test_a_peer_without_a_result_shows_as_such_with_its_cause(publish_jobs):
         failed(SECOND, "stock"),
         timed(FIRST, "normswap", 400),
     )
-    for text in (passages["headline"], passages["jobs"]):
-        assert f"| {SECOND} | did not run | did not run | |" in text
-        assert "Every job, Unsloth: stopped by `out of memory`." in text
-        assert f"{SECOND}, stock: stopped by `out of memory`." in text
+    for name in ("headline", "job_summary", "jobs"):
+        assert f"| {SECOND} | did not run | did not run | |" in passages[name]
+    assert "explain each † and failure" in passages["headline"]
+    assert "Unsloth: stopped by `out of memory` (every job)." in passages["jobs"]
+    assert f"stock: stopped by `out of memory` ({SECOND})." in passages["jobs"]
+    assert passages["unsloth_memory"] == "Unsloth's memory was not measured."
     assert chart.count("did not run") == 3
+
+
+def test_the_best_peer_is_the_fastest_that_ran_and_no_variant_of_ours(publish_jobs):
+    passages, _ = publish_jobs(
+        timed(FIRST, "Liger", 500),
+        timed(FIRST, "compiled", 400),
+        failed(FIRST, "Unsloth"),
+        timed(FIRST, "padded", 100),
+        failed(FIRST, "normswap"),
+    )
+    assert f"| {FIRST} | | 5,000† (compiled) | did not run |" in passages["headline"]
+    assert "times as fast" not in passages["headline"]
+
+
+@pytest.mark.parametrize(
+    ("peaks", "words"),
+    [
+        ((17, 25), "needs less memory** in 1 of the 2 jobs that both ran"),
+        ((17, 19), "is 0.4 to 0.8 times normswap's"),
+        ((20, 25), "needs no less memory"),
+    ],
+)
+def test_what_is_said_of_unsloths_memory_follows_the_results(publish_jobs, peaks, words):
+    jobs = dict(zip((FIRST, SECOND), peaks, strict=True))
+    passages, _ = publish_jobs(
+        *[timed(job, "Unsloth", peak_gib=peak) for job, peak in jobs.items()],
+        *[timed(job, "normswap") for job in jobs],
+    )
+    assert words in passages["unsloth_memory"]
+
+
+def test_backbones_are_compared_where_both_variants_ran(tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+    from benchmarks import publish
+    from benchmarks.models import ROWS
+
+    monkeypatch.setattr(store, "RESULTS", tmp_path)
+    times = [{"stock": 90, "compiled": 24, "ours": 30}, {"stock": 40, "ours": 50}, {"stock": 10}]
+    rows = [
+        {"row": row.label, "milliseconds": ms, "gpu_milliseconds": ms, "held_gib": {}}
+        for row, ms in zip(ROWS, times, strict=False)
+    ]
+    environment = {"card": "NVIDIA A10", "torch": "2", "triton": "3"}
+    (tmp_path / "step.json").write_text(json.dumps({"environment": environment, "rows": rows}))
+    summary = publish.backbones()["backbone_summary"]
+    assert f"| stock | 2 | 1.90 | 3.00 | 0.80 ({ROWS[1].label}) |" in summary
+    assert f"| compiled | 1 | 0.80 | 0.80 | 0.80 ({ROWS[0].label}) |" in summary
+    assert "Liger" not in summary
+
+
+@pytest.mark.parametrize("row", [timed, failed])
+def test_the_manual_stays_short_with_every_peer_on_every_job(publish_jobs, row):
+    passages, _ = publish_jobs(*[row(job.label, peer) for job in JOBS for peer in PUBLISHED])
+
+    def refill(match):
+        return f"<!-- {match[1]} --> {passages.get(match[1], match[2])} <!-- end -->"
+
+    manual = " ".join(page.read_text("utf-8") for page in MANUAL)
+    filled = re.sub(r"<!-- (\w+) -->(.*?)<!-- end -->", refill, manual, flags=re.S)
+    assert len(filled.split()) <= MOST_WORDS
 
 
 def test_a_passage_without_results_loses_its_old_figures():

@@ -1,4 +1,4 @@
-"""Counts what normswap takes, and writes results/census.json, results/census.md and docs/models.md.
+"""Counts what normswap takes, and writes results/census.json and results/census.md.
 
 python -m benchmarks.census                                   # everything
 python -m benchmarks.census --parts rotations mlps            # these parts; the others are kept

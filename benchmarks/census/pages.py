@@ -1,4 +1,4 @@
-"""The census as text: the counts in docs/models.md, and the full tables in results/census.md."""
+"""The census as text: the manual's passages, and the full tables in results/census.md."""
 
 from __future__ import annotations
 
@@ -22,12 +22,8 @@ _CLASS_PARTS = {
 def write(census: Mapping[str, Any]) -> str:
     """Returns the counts."""
     counts = [_transformers_counts(census), _diffusers_counts(census["diffusers_models"])]
-    pages = {
-        RESULTS.parent.parent / "docs" / "models.md": _manual(census, *counts),
-        RESULTS / "census.md": _full_tables(census),
-    }
-    for path, sections in pages.items():
-        path.write_text("\n\n".join(sections) + "\n")
+    sections = [*_counts(census, *counts), *_full_tables(census)]
+    (RESULTS / "census.md").write_text("\n\n".join(sections) + "\n")
     return "\n\n".join(counts)
 
 
@@ -40,14 +36,31 @@ def headline(census: Mapping[str, Any]) -> str:
     )
 
 
-def _manual(census: Mapping[str, Any], transformers: str, diffusers: str) -> list[str]:
+def summary(census: Mapping[str, Any]) -> str:
+    """The manual's table."""
+    diffusion = _built(census["diffusers_models"]).values()
+    rows = {
+        "LayerNorm and RMSNorm classes": _swapped(census["classes"]),
+        "GroupNorm classes": _swapped(census["group_norms"]),
+        "blocks that add and then normalise": _passed(census["blocks"]),
+        "rotary embeddings": _passed(census["rotations"]),
+        "gated MLPs": _passed(census["mlps"]),
+        "classes that use the experts interface": _passed(census["experts"]),
+        **_matching_steps(census["steps"]),
+        f"norm layers in diffusers {census['diffusers']}": _share(
+            _total(diffusion, "swapped"), _total(diffusion, "norms")
+        ),
+    }
+    return _table((f"transformers {census['transformers']}", "count"), rows.items())
+
+
+def _counts(census: Mapping[str, Any], transformers: str, diffusers: str) -> list[str]:
     return [
-        "# Supported models",
+        "# The census",
         _paragraph(
-            "normswap recognises what a module computes, so it has no list of models. For yours, "
-            "run `normswap inspect MODEL`. `python -m benchmarks.census` counts what it takes, and "
-            "[the full tables](../benchmarks/results/census.md) give the reason for each class "
-            "that is left."
+            "`python -m benchmarks.census` counts what normswap takes. After the counts come the "
+            "reasons for all that is left alone. [census.json](census.json) has a line for every "
+            "class and model, taken or not."
         ),
         f"## transformers {census['transformers']}",
         transformers,
@@ -66,7 +79,7 @@ def _manual(census: Mapping[str, Any], transformers: str, diffusers: str) -> lis
                 "Models are built from their default configs. Classes are found by the names in "
                 "their source, independently of normswap; one that cannot be built from guessed "
                 "arguments counts as not taken.",
-                "*Checked* is the check of [`--verify`](command-line.md#--verify), in bf16 in "
+                "*Checked* is the check of `normswap inspect --verify`, in bf16 in "
                 "Triton's interpreter. The class around a site is analysed, not run. Experts run "
                 "whole, with small weights.",
                 "In fp32, a step *matches* if each tensor is within 0.1% of its norm, or of the "
@@ -119,13 +132,16 @@ def _transformers_counts(census: Mapping[str, Any]) -> str:
     return _table(("what", "count"), rows.items())
 
 
-def _step_counts(steps: Rows) -> str:
-    stepped = _built(steps)
-    ran = stepped.values()
-    rows: dict[str, Any] = {}
-    for use in dict.fromkeys(use for entry in ran for use in entry["uses"]):
+def _matching_steps(steps: Rows) -> dict[str, Any]:
+    stepped, rows = _built(steps), {}
+    for use in dict.fromkeys(use for entry in stepped.values() for use in entry["uses"]):
         differences = {name: e["uses"][use] for name, e in stepped.items() if use in e["uses"]}
         rows[f"model types that match in {use}"] = _passed(differences)
+    return rows
+
+
+def _step_counts(steps: Rows) -> str:
+    ran, rows = _built(steps).values(), _matching_steps(steps)
     triton, pytorch = _total(ran, "triton"), _total(ran, "pytorch")
     rows |= {
         "mismatches in fp32 where stock fails the same check if its weights move by 1e-7": sum(
@@ -162,12 +178,6 @@ def _full_tables(census: Mapping[str, Any]) -> list[str]:
     models, diffusion = _built(census["models"]), _built(census["diffusers_models"])
     classes = census["classes"] | census["group_norms"]
     sections = [
-        "# What the census finds left alone",
-        _paragraph(
-            f"In transformers {census['transformers']} and diffusers {census['diffusers']}. "
-            "[The manual](../../docs/models.md) has the counts, and [census.json](census.json) a "
-            "line for every class and model, taken or not."
-        ),
         "## Norm classes",
         _table(
             ("class", "status", "why"),

@@ -17,6 +17,7 @@ Table = tuple[list[str], list[list[str]]]
 
 FAILED = "did not run"
 CAVEAT = "†"
+RIVALS = ("Liger", "compiled", "Unsloth")
 EARLY_STEP = 100
 _MISLED_BY_OTHERS = {f"replay: {reason}" for reason in (ReplayReason.NO_GAIN, ReplayReason.MEMORY)}
 """Replay times the GPU and reads its free memory, and other processes change both."""
@@ -63,8 +64,49 @@ def caveat(peers: Peers, peer: str) -> str:
     return CAVEAT * bool(remarks(peers[peer], peers.get("stock", {})))
 
 
-def wall_times(rows: Sequence[Row]) -> Table:
-    return _table(rows, lambda peers, p: f"{peers[p]['milliseconds']:.0f}{caveat(peers, p)}")
+def headline(rows: Sequence[Row]) -> Table:
+    """Real tokens a second: of stock, of the fastest of `RIVALS` by name, and of normswap."""
+
+    def cell(peers: Peers, peer: str) -> str:
+        return f"{_tokens_a_second(peers[peer])}{caveat(peers, peer)}"
+
+    def best(peers: Peers) -> str:
+        tried = [peer for peer in RIVALS if peer in peers]
+        if not (ran := [peer for peer in tried if _was_timed(peers, peer)]):
+            return FAILED if tried else ""
+        peer = min(ran, key=lambda name: peers[name]["milliseconds"] / peers[name]["tokens"])
+        return f"{cell(peers, peer)} ({peer})"
+
+    lines = [
+        [job, _text(peers, "stock", cell), best(peers), _text(peers, "normswap", cell)]
+        for job, peers in by_job(rows).items()
+    ]
+    return ["job", "stock", "best peer", "normswap"], lines
+
+
+def summary(rows: Sequence[Row]) -> Table:
+    """The multiple of stock's speed, and the peak GiB above the weights."""
+
+    def cell(peers: Peers, peer: str) -> str:
+        multiple = speed(peers, peer)
+        ratio = f"{multiple.ratio:.2f}" if multiple else "?"
+        return f"{ratio}{caveat(peers, peer)} ({used_gib(peers[peer]):.1f})"
+
+    return _table(rows, cell)
+
+
+def used_gib(row: Row) -> float:
+    """At the peak, above the weights."""
+    return row["peak_gib"] - row["weights_gib"]
+
+
+def both_timed(rows: Sequence[Row], peer: str, other: str) -> list[tuple[Row, Row]]:
+    """The two peers' rows, on each job that both have run."""
+    return [
+        (peers[peer], peers[other])
+        for peers in by_job(rows).values()
+        if _was_timed(peers, peer) and _was_timed(peers, other)
+    ]
 
 
 def times(rows: Sequence[Row]) -> Table:
@@ -72,7 +114,7 @@ def times(rows: Sequence[Row]) -> Table:
 
     def cell(peers: Peers, peer: str) -> str:
         found = [peers[peer].get(key) for key in ("milliseconds", "gpu_milliseconds")]
-        return " / ".join(f"{time:.0f}" for time in found if time)
+        return " / ".join(f"{time:.0f}" for time in found if time) + caveat(peers, peer)
 
     header, lines = _table(rows, cell)
     for line, peers in zip(lines, by_job(rows).values(), strict=True):
@@ -85,21 +127,19 @@ def throughput(rows: Sequence[Row]) -> Table:
     """Real tokens a second, and the multiple of stock's speed."""
 
     def cell(peers: Peers, peer: str) -> str:
-        tokens = round(1e3 * peers[peer]["tokens"] / peers[peer]["milliseconds"], -1)
         multiple = peer != "stock" and speed(peers, peer)
-        return f"{tokens:,.0f}" + (f" ({multiple})" if multiple else "")
+        return _tokens_a_second(peers[peer]) + (f" ({multiple})" if multiple else "")
 
     return _table(rows, cell)
 
 
 def memory(rows: Sequence[Row]) -> Table:
-    """Peak used / reserved GiB, above the weights. Both include the graphs' pool."""
+    """Peak used / reserved GiB above the weights, and how much of both is the graphs' pool."""
 
     def cell(peers: Peers, peer: str) -> str:
         row = peers[peer]
-        return " / ".join(
-            f"{row[k] - row['weights_gib']:.2f}" for k in ("peak_gib", "reserved_gib")
-        )
+        text = f"{used_gib(row):.2f} / {row['reserved_gib'] - row['weights_gib']:.2f}"
+        return f"{text} ({row['pool_gib']:.2f})" if row["pool_gib"] else text
 
     return _table(rows, cell)
 
@@ -139,28 +179,35 @@ def failures(rows: Sequence[Row]) -> list[str]:
     return _grouped(rows, cause)
 
 
-def notes(rows: Sequence[Row]) -> list[str]:
-    """All that a reader must know to trust the times."""
-    jobs = by_job(rows)
+def largest_gap(rows: Sequence[Row], judged: Sequence[str] = PUBLISHED) -> str:
+    """A sentence on how far the losses of these peers lie from stock's, if any were compared."""
     gaps = [
         agreement.gaps(row, peers["stock"])
-        for peers in jobs.values()
+        for peers in by_job(rows).values()
         for peer, row in peers.items()
-        if peer != "stock" and "losses" in row and "losses" in peers.get("stock", {})
+        if peer in {*judged} - {"stock"} and "losses" in row and "losses" in peers.get("stock", {})
     ]
     largest = [
         f"{max(gap[name] for gap in gaps if name in gap):.2%} in {words}"
         for name, words in [("any loss", "a step's loss"), ("mean loss", "a noisy job's mean loss")]
         if any(name in gap for gap in gaps)
     ]
-    found = [f"The largest gap to stock is {', and '.join(largest)}."] if largest else []
+    return f"The largest gap to stock is {', and '.join(largest)}." if largest else ""
+
+
+def notes(rows: Sequence[Row]) -> list[str]:
+    """All that a reader must know to trust the times."""
+
+    def caveats(peers: Peers, peer: str) -> str:
+        return "; ".join(remarks(peers[peer], peers.get("stock", {})))
+
+    jobs = by_job(rows)
+    found = [gap] if (gap := largest_gap(rows)) else []
     found += failures(rows)
-    found += _grouped(
-        rows, lambda peers, peer: "; ".join(remarks(peers[peer], peers.get("stock", {})))
-    )
+    found += [f"{CAVEAT} {note}" for note in _grouped(rows, caveats)]
     found += _grouped(rows, _shares)
     if mixed := [job for job, peers in jobs.items() if len({r["run"] for r in peers.values()}) > 1]:
-        found.append(f"{_jobs(mixed, jobs)}: the figures come from more than one run.")
+        found.append(f"The figures come from more than one run ({_jobs(mixed, jobs)}).")
     found.append(f"CPU: {'; '.join(sorted({row['cpu'] for row in rows}))}.")
     return found + _versions(jobs.values())
 
@@ -187,7 +234,7 @@ def _shares(peers: Peers, peer: str) -> str:
         return ""
     text = f"{row.get('unpad_share', 0):.0%} of the blocks were unpadded"
     if "replay_share" in row:
-        text += f" and {row['replay_share']:.0%} replayed, from a pool of {row['pool_gib']:.2f} GiB"
+        text += f" and {row['replay_share']:.0%} replayed"
     if row["warm_up_batches"] and (captures := row["graphs_captured_while_timed"]):
         text += f"; its time includes capturing {captures} CUDA graphs"
     return text
@@ -217,21 +264,29 @@ def _grouped(rows: Sequence[Row], note: Callable[[Peers, str], str]) -> list[str
         for peer in peers:
             if text := note(peers, peer):
                 groups.setdefault(f"{peer}: {text}", []).append(job)
-    return [f"{_jobs(labels, jobs)}, {text}." for text, labels in groups.items()]
+    return [f"{text} ({_jobs(labels, jobs)})." for text, labels in groups.items()]
 
 
 def _jobs(labels: Sequence[str], jobs: dict[str, Any]) -> str:
-    return "Every job" if len(labels) == len(jobs) > 1 else " and ".join(labels)
+    return "every job" if len(labels) == len(jobs) > 1 else "; ".join(labels)
+
+
+def _tokens_a_second(row: Row) -> str:
+    return f"{round(1e3 * row['tokens'] / row['milliseconds'], -1):,.0f}"
+
+
+def _was_timed(peers: Peers, peer: str) -> bool:
+    return "milliseconds" in peers.get(peer, {})
+
+
+def _text(peers: Peers, peer: str, cell: Callable[[Peers, str], str]) -> str:
+    """`cell` is asked only about a peer that was timed. One that was not tried stays empty."""
+    if peer not in peers:
+        return ""
+    return cell(peers, peer) if _was_timed(peers, peer) else FAILED
 
 
 def _table(rows: Sequence[Row], cell: Callable[[Peers, str], str]) -> Table:
-    """`cell` is asked only about peers that were timed. One that was not tried stays empty."""
-
-    def text(peers: Peers, peer: str) -> str:
-        if peer not in peers:
-            return ""
-        return cell(peers, peer) if "milliseconds" in peers[peer] else FAILED
-
-    header = columns(rows)
-    lines = [[job, *[text(peers, peer) for peer in header]] for job, peers in by_job(rows).items()]
+    header, jobs = columns(rows), by_job(rows)
+    lines = [[job, *[_text(peers, peer, cell) for peer in header]] for job, peers in jobs.items()]
     return ["job", *header], lines

@@ -3,6 +3,11 @@
 `datasets` reads the Hub and Parquet. Python's own modules read JSON and CSV, where `datasets` would
 guess types: "2024-01-01" becomes a date, "007" and "7" one label, and in a chat that also has
 content parts, "42" a number, while '"hi"' loses its quotes.
+
+A file with an unknown ending is plain text for finetune_lm.py, CSV for the ranker, and else JSON.
+Text may have a byte order mark. A CSV file's header is the first line with a column that the recipe
+needs, and shows the separator: a comma, semicolon, tab or bar. A quote that is left open is an
+error, except in a tab-separated file with a whole row on each line, where it is text.
 """
 
 from __future__ import annotations

@@ -133,7 +133,8 @@ def test_the_readmes_examples_run_as_written(source, tmp_path):
 @pytest.mark.hub
 @pytest.mark.exhaustive
 def test_the_guides_examples_run_as_written(tmp_path):
-    pytest.importorskip("peft")
+    for library in ("trl", "bitsandbytes"):
+        pytest.importorskip(library)
     run, _, work = install("wheel", tmp_path)
     printed = ""
     for script in examples("docs/guide.md", "python"):
