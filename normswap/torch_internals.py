@@ -293,8 +293,20 @@ def weight_and_bias(linear: Any) -> tuple[Any, Any]:
     return linear.weight, linear.bias
 
 
+_CALL_HOOKS = {"_forward_pre_hooks", "_forward_hooks", "_backward_hooks", "_backward_pre_hooks"}
+_BOOKKEEPING = {name for name in vars(nn.Module()) if "_hook" in name} - _CALL_HOOKS
+_BOOKKEEPING.add("_non_persistent_buffers_set")
+
+
 def hook_tables(module: nn.Module) -> list[object]:
     return [table for name, table in vars(module).items() if name[0] == "_" and "_hooks" in name]
+
+
+def attributes_in_play(module: nn.Module) -> list[str]:
+    """All but the tables that only `state_dict` reads, or only a hook that is called."""
+    is_container = type(module) in (nn.ModuleDict, nn.ModuleList, nn.ParameterDict)
+    idle = _BOOKKEEPING | _CALL_HOOKS if is_container else _BOOKKEEPING
+    return [name for name in vars(module) if name not in idle]
 
 
 def is_compiled(module: nn.Module) -> bool:

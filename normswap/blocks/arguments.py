@@ -78,6 +78,11 @@ class Withheld:
             self._updates.append((layer_idx, keys, values))
         return keys, values
 
+    def require_unused(self) -> None:
+        """The block may have caught the refusal, and taken a branch that it otherwise would not."""
+        if self._was_used:
+            self._refuse()
+
     def take_updates(self) -> list[tuple[int, Tensor, Tensor]]:
         updates, vars(self)["_updates"] = self._updates, None
         return updates or []

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import functools
+import mmap
 import os
 import random
 import sys
@@ -12,7 +14,7 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from contextvars import Context, ContextVar
-from itertools import chain, compress
+from itertools import chain, repeat
 from operator import attrgetter, is_not
 from types import (
     BuiltinMethodType,
@@ -31,6 +33,7 @@ import torch
 from torch import Tensor, nn
 
 from normswap.blocks.passes import StandIn
+from normswap.torch_internals import attributes_in_play
 
 CONSTANTS = frozenset(
     {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size}
@@ -41,6 +44,8 @@ TRUSTED = _OPAQUE | (sys.stdlib_module_names - {"__main__"})
 _LAYERS = "torch.nn.modules."
 _RANDOM = ("random", "numpy.random")
 _PLAIN_CONTAINERS = frozenset({dict, OrderedDict, list, set, deque})
+_UNWATCHABLE: Any = (*weakref.ProxyTypes, bytearray, memoryview, array.array, mmap.mmap)
+"""Like an iterator, these can change with no sign in any object that they refer to."""
 _LIMIT = 50_000
 _UNSET = object()
 _contents = attrgetter("cell_contents")
@@ -93,6 +98,8 @@ class Snapshot:
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._empty: dict[int, Any] = {}
         self._views: list[tuple[Any, list[object]]] = []
+        self._picks: list[tuple[dict[str, Any], str, object]] = []
+        self._picked: list[tuple[dict[str, Any], int]] = []
         self._globals: dict[tuple[int, str], tuple[dict[str, Any], str, object]] = {}
         self._cells: list[tuple[CellType, object]] = []
         self._objects: list[object] = []
@@ -181,8 +188,7 @@ class Snapshot:
             self._arrays += [(value, value.copy())] if self._size < _LIMIT else []
         if kind is ModuleType and package_of(value.__name__) not in TRUSTED:
             self._modules.append(value)
-        if kind in weakref.ProxyTypes or hasattr(kind, "__next__"):
-            # Neither shows what it will give next.
+        if issubclass(kind, _UNWATCHABLE) or hasattr(kind, "__next__"):
             self._size = _LIMIT
         if kind is MethodType:
             return value.__self__, value.__func__
@@ -204,7 +210,9 @@ class Snapshot:
                 self._objects.append(value)
                 self._locals += [(value, attributes)] if base is threading.local else []
                 self._keep(attributes)
-                found += [kind, *self._view(attributes.values())]
+                is_module = issubclass(kind, nn.Module)
+                values = self._pick(value) if is_module else self._view(attributes.values())
+                found += [kind, *values]
         if slots := _slots_of(kind):
             self._keep(view := _Slots(value, slots))
             found += [kind, *self._view(view)]
@@ -238,6 +246,14 @@ class Snapshot:
         self._size += len(items)
         return items
 
+    def _pick(self, module: nn.Module) -> list[object]:
+        """Half of a module's attributes are idle tables, each a cache miss in every check."""
+        attributes, names = vars(module), attributes_in_play(module)
+        self._picks += [(attributes, name, attributes[name]) for name in names]
+        self._picked.append((attributes, len(attributes)))
+        self._size += len(names)
+        return [attributes[name] for name in names]
+
     def seal(self) -> None:
         """Lays the snapshot out in flat lists, so that `holds` runs no Python for each entry."""
         # A module that was found as a value may be read by any of the code. The list may grow.
@@ -247,39 +263,40 @@ class Snapshot:
         self.is_complete = self._size < _LIMIT
         self._bare = [*self._empty.values(), *[view for view, items in self._views if not items]]
         self._full = [view for view, items in self._views if items]
-        self._lengths = [len(items) for _, items in self._views if items]
-        self._namespaces = [namespace for namespace, _, _ in self._globals.values()]
-        self._names = [name for _, name, _ in self._globals.values()]
-        self._values = [
+        sized = [*[(view, len(items)) for view, items in self._views if items], *self._picked]
+        self._sized, self._lengths = [each for each, _ in sized], [length for _, length in sized]
+        named = [*self._picks, *self._globals.values()]
+        self._namespaces = [namespace for namespace, _, _ in named]
+        self._names = [name for _, name, _ in named]
+        self._only_cells = [cell for cell, _ in self._cells]
+        values = [
             *chain.from_iterable(items for _, items in self._views),
-            *[value for _, _, value in self._globals.values()],
+            *[value for _, _, value in named],
             *[value for _, value in self._cells],
             *map(type, self._objects),
             *[value for _, value in (*self._variables, *self._locals)],
         ]
-        self._only_cells = [cell for cell, _ in self._cells]
-        self._ids = set(map(id, self._values))
+        self._values, self._ids = numpy.fromiter(values, object), set(map(id, values))
+        self._addresses = _addresses(self._values)
 
     def reaches(self, value: object) -> bool:
         return id(value) in self._ids
 
     def holds(self) -> bool:
-        if any(array.tobytes() != saved.tobytes() for array, saved in self._arrays):
+        if any(live.tobytes() != saved.tobytes() for live, saved in self._arrays):
             return False
-        if any(self._bare) or list(map(len, self._full)) != self._lengths:
+        if any(self._bare) or list(map(len, self._sized)) != self._lengths:
             return False
-        now = [
-            *chain.from_iterable(self._full),
-            *map(dict.get, self._namespaces, self._names),
-            *map(_contents, self._only_cells),
-            *map(type, self._objects),
-            *[variable.get(_UNSET) for variable, _ in self._variables],
-            *[_on_this_thread(local) for local, _ in self._locals],
+        others = [
+            map(dict.get, self._namespaces, self._names, repeat(_UNSET)),
+            map(_contents, self._only_cells),
+            map(type, self._objects),
+            [variable.get(_UNSET) for variable, _ in self._variables],
+            [_on_this_thread(local) for local, _ in self._locals],
         ]
-        if not any(map(is_not, now, self._values)):
-            return True
-        pairs = compress(zip(now, self._values, strict=True), map(is_not, now, self._values))
-        return all(_equal(new, old) for new, old in pairs)
+        now = numpy.fromiter(chain.from_iterable(self._full + others), object, len(self._values))
+        replaced = _addresses(now) != self._addresses
+        return all(map(_equal, now[replaced], self._values[replaced]))
 
     @contextlib.contextmanager
     def reverted(self) -> Iterator[None]:
@@ -295,7 +312,7 @@ class Snapshot:
             key: (ns, name, ns.get(name)) for key, (ns, name, _) in self._globals.items()
         }
         now._cells = [(cell, cell.cell_contents) for cell, _ in self._cells]
-        now._arrays = [(array, array.copy()) for array, _ in self._arrays]
+        now._arrays = [(live, live.copy()) for live, _ in self._arrays]
         self.restore()
         for local, attributes in self._locals:
             _restore_dict(_on_this_thread(local), attributes)
@@ -329,9 +346,14 @@ class Snapshot:
             namespace[name] = value
         for cell, value in self._cells:
             cell.cell_contents = value
-        for array, saved in self._arrays:
-            if array.flags.writeable and array.tobytes() != saved.tobytes():
-                array[...] = saved
+        for live, saved in self._arrays:
+            if live.flags.writeable and live.tobytes() != saved.tobytes():
+                live[...] = saved
+
+
+def _addresses(objects: numpy.ndarray[Any, Any]) -> numpy.ndarray[Any, Any]:
+    """Each one's `id`. Comparing these takes a hundredth of the time of `is` on each pair."""
+    return numpy.frombuffer(objects.tobytes(), numpy.intp)
 
 
 def _on_this_thread(local: threading.local) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from normswap.reasons import Unsupported
 from normswap.replay.audit import audit
 from normswap.replay.call import BlockCall
 from normswap.replay.runner import Runner, why_failed
-from normswap.replay.stack import Stack, _why_not_now
+from normswap.replay.stack import Stack, why_not_now
 from normswap.spec import Kernel
 from normswap.swap import patching
 from normswap.swap.reporting import Entry, report
@@ -41,11 +41,11 @@ _STEPS = 3
 class _AuditingStack(Stack):
     """Goes as far as a block's capture, and then runs the block as usual."""
 
-    def _choose(
+    def choose(
         self, runner: Runner, usual: Callable[[], Any], runs_hooks: bool, *given: Any
     ) -> Callable[[], Any]:
         try:
-            if reason := _why_not_now():
+            if reason := why_not_now():
                 raise Unsupported(reason)
             call, guards = BlockCall(*given), runner.guards
             if guards is None:

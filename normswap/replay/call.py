@@ -82,6 +82,20 @@ class BlockCall:
             raise Unsupported(ArgumentReason.USES_OBJECT("tensor with attributes"))
         return constants
 
+    def keeps_attributes(self) -> bool:
+        """Whether its tensors' own Python attributes are as they were."""
+        return flatten([vars(t) or None for t in self.tensors], [], []) == self.key[-1]
+
+    @contextlib.contextmanager
+    def attributes_put_back(self, aliases: Sequence[Tensor]) -> Iterator[None]:
+        """For a while, the aliases of its tensors have the attributes that those had."""
+        present = list(map(vars, aliases))
+        for alias, attributes in zip(aliases, unflatten(self.key[-1], [], []), strict=False):
+            alias.__dict__ = attributes or {}
+        yield
+        for alias, attributes in zip(aliases, present, strict=True):
+            alias.__dict__ = attributes
+
     def has_changed(self) -> bool:
         return flatten(self.arguments, list(self.tensors), list(self.objects)) != self.skeleton
 

@@ -40,9 +40,7 @@ class Deferred(Withheld):
 
     def take_calls(self) -> list[tuple[str, tuple[Any, ...]]]:
         """The methods to call on the argument itself, each with its arguments."""
-        if self._was_used:
-            # The block has caught the refusal, and taken a branch that it otherwise would not.
-            self._refuse()
+        self.require_unused()
         items, vars(self)["_items"] = self._items, []
         updates = [("update", (keys, values, layer)) for layer, keys, values in self.take_updates()]
         return [*updates, *[("__setitem__", item) for item in items]]

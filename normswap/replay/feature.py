@@ -38,7 +38,7 @@ class Replay(Feature):
 
     def release(self, module: nn.Module) -> None:
         if stack := Stack.of(module):
-            stack.release()
+            stack.pooling.release()
 
     def rows(self, module: nn.Module) -> Iterator[Row]:
         stack = Stack.of(module)

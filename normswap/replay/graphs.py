@@ -17,6 +17,7 @@ from normswap.replay import capture, tensors
 from normswap.replay.call import BlockCall, Checkpointing, Gradients, Run
 from normswap.replay.guards import Guards
 from normswap.replay.reasons import ReplayReason
+from normswap.replay.tensors import Buffers
 
 _lock = threading.RLock()
 """Held from loading a graph's inputs until its results are copied out."""
@@ -137,19 +138,21 @@ class Graphs:
                 self._backward, (upstream, found) = pool.capture(backward, is_apart=self.keeps)
         run.require_unmarked()
         self.host_seconds, self.sources = (time.perf_counter() - start) / 2, [i for i, _ in found]
-        self._inputs, self._outputs, self.upstream, self._gradients = [
+        inputs, outputs, self.upstream, gradients = [
             [*map(pool.borrow, each)]
             for each in (inputs, run.outputs, upstream, [g for _, g in found])
         ]
+        self._inputs, self._outputs, self._gradients = map(Buffers, (inputs, outputs, gradients))
+        self._backward_inputs = Buffers(self.upstream if self.keeps else inputs + self.upstream)
         tape.length, arena.size = tape.length + 1, max(arena.size, call.tensors[0].nbytes)
         tape.held += [run] if self.keeps and due else []
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         with _lock:
             self.arena.make_room(self.tape, self.position)
-            tensors.copy_all(self._inputs, inputs)
+            self._inputs.load(inputs)
             self._forward()
-            return tensors.clone_all(self._outputs)
+            return self._outputs.clone()
 
     def keep_activations(self, age: int) -> Activations:
         """Those that `forward` has just left in the pool."""
@@ -163,17 +166,17 @@ class Graphs:
         """`state` is the generator's from before the forward."""
         with _lock:
             if self.keeps:
-                tensors.copy_all(self.upstream, upstream)
+                self._backward_inputs.load(upstream)
                 self._backward()
             else:
                 self.arena.make_room(self.tape, self.position)
-                tensors.copy_all([*self._inputs, *self.upstream], [*inputs, *upstream])
+                self._backward_inputs.load([*inputs, *upstream])
                 with rewound(self.arena.pool.generator, state):
                     self._backward()
-            return tensors.clone_all(self._gradients)
+            return self._gradients.clone()
 
     def takes(self, inputs: Sequence[Tensor]) -> bool:
-        return all(map(tensors.lie_alike, self._inputs, inputs))
+        return all(map(tensors.lie_alike, self._inputs.tensors, inputs))
 
 
 def expected_outputs(run: Run, seen: list[bool] | None) -> list[bool]:

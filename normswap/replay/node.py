@@ -104,7 +104,9 @@ class Replay:
     def _what_changed(self) -> str:
         if self.activations is None:
             is_same = self.guards.hold() and self.graphs.takes(self.call.tensors)
-            is_same = is_same and flags.current() == self.call.flags
+            is_same = (
+                is_same and flags.current() == self.call.flags and self.call.keeps_attributes()
+            )
             is_same = is_same and self.graphs.arena.pool.serves(self.call.device)
         elif not self.activations.is_intact:
             return "its activations had been overwritten"
@@ -121,8 +123,12 @@ class Replay:
             raise RuntimeError(_WEIGHTS_CHANGED)
         with guards.snapshot.reverted() if self.graphs.keeps else contextlib.nullcontext():
             run = Run(call, guards, call.tensors, stays_connected=creates_graph)
-        generator = self.graphs.arena.pool.generator
-        with rewound(generator, self.state), guards.snapshot.reverted(), flags.set_to(call.flags):
+        with (
+            rewound(self.graphs.arena.pool.generator, self.state),
+            guards.snapshot.reverted(),
+            flags.set_to(call.flags),
+            call.attributes_put_back(run.leaves),
+        ):
             guards.snapshot.context().run(run.forward)
         return run.backward(upstream, autocast_dtype(call.device.type), create_graph=creates_graph)
 

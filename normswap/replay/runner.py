@@ -28,6 +28,7 @@ from normswap.runtime.cache import remember
 from normswap.torch_internals import has_gradient_hooks
 
 if TYPE_CHECKING:
+    from normswap.replay.pooling import Pooling
     from normswap.replay.stack import Stack
 
 MOST_GRAPHS = 48
@@ -77,7 +78,7 @@ class Runner:
                 raise refusal
         if self.guards is None:
             return self._observe(stack, call, usual, runs_own_hooks)
-        if graphs is None or not stack.admits(graphs):
+        if graphs is None or not stack.pooling.admits(graphs):
             graphs = self._capture(stack, call, self.guards, key)
         if any(map(self.guards.snapshot.reaches, call.objects)):
             raise Unsupported(ArgumentReason.USES_OBJECT("value that its code also names"))
@@ -90,7 +91,7 @@ class Runner:
         self._captures_left += 1 / _REPLAYS_PER_CAPTURE
         saved = self._saved[call.form]
         return Replay(
-            graphs, call, self.guards, saved, stack.passes, stack.copies, self._on_fallback
+            graphs, call, self.guards, saved, stack.pooling.passes, stack.copies, self._on_fallback
         )
 
     def refuse(self, reason: Fallback) -> Unsupported:
@@ -115,7 +116,7 @@ class Runner:
         """The usual run. If it turns out to have no effects, the block gets its guards."""
         if sys.getprofile() is not None:
             raise Unsupported(ReplayReason.PROFILED)
-        on_free = functools.partial(_on_free, weakref.ref(stack), weakref.ref(self))
+        on_free = functools.partial(_on_free, weakref.ref(stack.pooling), weakref.ref(self))
         try:
             guards = Guards(self.module, runs_own_hooks, on_free)
         except Unsupported as error:
@@ -148,7 +149,7 @@ class Runner:
         pays = stack.gains.pays(self.module, call, stack.is_forced)
         if pays is False:
             raise Unsupported(ReplayReason.NO_GAIN)
-        arena, tape = stack.room_for(call)
+        arena, tape = stack.pooling.room_for(call)
         self._captures_left, handled = self._captures_left - 1, sys.exc_info()[1]
         try:
             with interruptions.deferred_signals(), guards.without_effects():
@@ -181,11 +182,11 @@ class Runner:
             self._pause, self._pause_reason = self._next_pause(), self.outcome
 
 
-def _on_free(stack: weakref.ref[Stack], runner: weakref.ref[Runner], storage: object) -> None:
+def _on_free(pooling: weakref.ref[Pooling], runner: weakref.ref[Runner], storage: object) -> None:
     """A weight has moved or has been freed, maybe for good. The pool need not wait for a pass."""
     if (found := runner()) and found.graphs:
         found.graphs = {}
-        if owner := stack():
+        if owner := pooling():
             owner.close_if_unused()
 
 

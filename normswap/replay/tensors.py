@@ -5,7 +5,9 @@ A kernel is chosen by its operands' strides and alignment, and another kernel ma
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -49,10 +51,15 @@ def has_memory(t: Tensor) -> bool:
     )
 
 
+def _allocator(like: Tensor) -> Callable[[], Tensor]:
+    layout = tuple(like.shape), like.stride()
+    if like.is_cuda:
+        return functools.partial(empty_strided_cuda, *layout, like.dtype)
+    return functools.partial(torch.empty_strided, *layout, dtype=like.dtype, device=like.device)
+
+
 def empty_like(t: Tensor) -> Tensor:
-    if t.is_cuda:
-        return empty_strided_cuda(tuple(t.shape), t.stride(), t.dtype)
-    return torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device)
+    return _allocator(t)()
 
 
 def lie_alike(a: Tensor, b: Tensor) -> bool:
@@ -68,26 +75,43 @@ def span(t: Tensor) -> Tensor:
     return t.as_strided((last + 1,), (1,))
 
 
-def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """Each pair must lie alike. The small ones take one launch for each dtype."""
-    groups: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
-    for target, source in zip(targets, sources, strict=True):
-        if not target.is_contiguous():
-            target, source = span(target), span(source)
-        if target.numel() >= _LARGE:
-            target.copy_(source)
-        else:
-            group = groups.setdefault(target.dtype, ([], []))
-            group[0].append(target)
-            group[1].append(source)
-    for group in groups.values():
-        foreach_copy(*group)
+class Buffers:
+    """Tensors that stay where they are. How to fill and to copy them is worked out once.
 
+    The small ones take one launch for each dtype.
+    """
 
-def clone_all(tensors: Sequence[Tensor]) -> list[Tensor]:
-    clones = [empty_like(t) for t in tensors]
-    copy_all(clones, tensors)
-    return clones
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.tensors = list(tensors)
+        self._allocators = list(map(_allocator, tensors))
+        self._spans = list(map(span, tensors))
+        self._strided = [i for i, t in enumerate(tensors) if not t.is_contiguous()]
+        groups: dict[object, list[int]] = {}
+        for i, t in enumerate(self._spans):
+            groups.setdefault(i if t.numel() >= _LARGE else t.dtype, []).append(i)
+        self._single = [group[0] for group in groups.values() if len(group) == 1]
+        self._joint = [itemgetter(*group) for group in groups.values() if len(group) > 1]
+
+    def load(self, sources: Sequence[Tensor]) -> None:
+        """Each must lie like its buffer."""
+        self._copy(self._spans, self._spans_of(sources))
+
+    def clone(self) -> list[Tensor]:
+        clones = [allocate() for allocate in self._allocators]
+        self._copy(self._spans_of(clones), self._spans)
+        return clones
+
+    def _spans_of(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        spans = list(tensors)
+        for i in self._strided:
+            spans[i] = span(spans[i])
+        return spans
+
+    def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+        for i in self._single:
+            targets[i].copy_(sources[i])
+        for pick in self._joint:
+            foreach_copy(pick(targets), pick(sources))
 
 
 class Copies:
@@ -105,7 +129,7 @@ class Copies:
         else:
             key = id(t), 0 if t.is_inference() else version_of(t)
             if key not in self._made:
-                self._made[key] = t, clone_all([t])[0]
+                self._made[key] = t, Buffers([t]).clone()[0]
             copy = self._made[key][1]
         vars(copy).update(vars(t))
         return copy

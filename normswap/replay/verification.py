@@ -94,7 +94,7 @@ def _unchanged(watched: Sequence[Tensor]) -> Iterator[Callable[[], None]]:
 
     def check() -> None:
         if not _all_true(list(map(_same_bits, watched, copies))):
-            tensors.copy_all(watched, copies)
+            tensors.Buffers(watched).load(copies)
             raise Unsupported(ReplayReason.WRITES_TENSOR)
 
     try:

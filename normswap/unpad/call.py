@@ -119,7 +119,9 @@ class Call:
         earlier, packing.shared = packing.shared, {}
 
         def gather(padded: Tensor) -> Tensor:
-            if padded is self.x or padded.requires_grad:
+            if padded is self.x:
+                return packing.gather(padded)
+            if padded.requires_grad:
                 return packing.gather(padded.expand(*self.shape, *padded.shape[2:]))
             key = id(padded), version_of(padded)
             packing.shared[key] = earlier.get(key) or (
@@ -156,6 +158,8 @@ def run(
         output = call_with(forward, arguments | {place: argument} | keywords)
     if mask is not None and not mask.was_used:
         raise Unsupported(UnpadReason.MASK_USE)
+    for each in withheld:
+        each.require_unused()
     cached = [
         (position, layer, keys.transpose(1, 2), values.transpose(1, 2))
         for position, each in enumerate(withheld)

@@ -1,4 +1,4 @@
-"""Whether unpadding a batch makes the job faster. No clock is read."""
+"""Whether unpadding a batch makes the job faster, and to what size. No clock is read."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ _BUSY_SECONDS = 4e-3
 """A block's forward and backward take about this long in Python."""
 _SAVED_SECONDS = 1e-3
 """Unpadding a block adds up to half of this in Python."""
+_FILLER_SECONDS = 2.5e-4
+"""Of a block's matmuls. In a few thousand batches, finer buckets would save less than they cost."""
 _MASKED_SLOWDOWN = 3
 """Of SDPA with a dense mask, against flash attention on as many pairs of tokens."""
 
@@ -20,6 +22,12 @@ _MASKED_SLOWDOWN = 3
 def weights_in(block: nn.Module) -> int:
     """Two 4-bit weights count as one, which allows for the Python that their layers add."""
     return sum(weight.numel() for weight in block.parameters() if not nn.parameter.is_lazy(weight))
+
+
+def size_for(weights: int, x: Tensor, sequences: Sequences) -> int:
+    """The batch's bucket. Off a GPU, nothing is captured."""
+    per_token = _seconds(weights, x, 1, 0)
+    return bucket(len(sequences.tokens), per_token and _FILLER_SECONDS / per_token)
 
 
 def pays(weights: int, x: Tensor, sequences: Sequences) -> bool:
@@ -30,7 +38,7 @@ def pays(weights: int, x: Tensor, sequences: Sequences) -> bool:
     rows, length = sequences.shape
     if _seconds(weights, x, rows * length, _MASKED_SLOWDOWN * rows * length**2) < _BUSY_SECONDS:
         return True
-    tokens = rows * length - bucket(len(sequences.tokens))
+    tokens = rows * length - size_for(weights, x, sequences)
     pairs = _MASKED_SLOWDOWN * rows * length**2 - int((sequences.lengths**2).sum())
     has_flash = widest_flash_head(x.device, matmul_dtype(x)) > 0
     return _seconds(weights, x, tokens, pairs if has_flash else 0) >= _SAVED_SECONDS

@@ -13,7 +13,7 @@ from torch import Tensor
 from normswap.torch_internals import direct_apply, run_after_backward, version_of, with_batch_last
 from normswap.unpad.masks import Sequences
 
-_SIZES_PER_OCTAVE = 16
+_SIZES_PER_OCTAVE = (16, 8, 4)
 _SMALLEST_STEP = 64
 _LONGEST_AT_LEAST, _BOUNDS_STEP = 1024, 8
 """The longest sequence and the number of sequences are rounded up too, so that they recur."""
@@ -26,9 +26,14 @@ _GRADIENT_ON_PADDING = (
 )
 
 
-def bucket(tokens: int) -> int:
-    """The size that a count of tokens is rounded up to, so that few shapes recur."""
-    step = max(_SMALLEST_STEP, 2 ** (tokens.bit_length() - 1) // _SIZES_PER_OCTAVE)
+def bucket(tokens: int, cheap: float = 0) -> int:
+    """The size that a count of tokens is rounded up to, so that few shapes recur.
+
+    Each size costs replay a capture. So they lie as far apart as filler is `cheap`, in tokens.
+    """
+    octave = 1 << (tokens.bit_length() - 1)
+    steps = [octave // sizes for sizes in _SIZES_PER_OCTAVE]
+    step = max(_SMALLEST_STEP, steps[0], *[step for step in steps if step <= cheap])
     return -(-tokens // step) * step
 
 
@@ -51,11 +56,11 @@ class Packing:
         sequences: Sequences,
         mask: Tensor | None,
         device: torch.device,
-        size: int | None = None,
+        size: int,
         offset: int = 0,
     ) -> None:
         tokens, (rows, length) = sequences.tokens, sequences.shape
-        self.sequences, self.mask, self.size = sequences, mask, size or bucket(len(tokens))
+        self.sequences, self.mask, self.size = sequences, mask, size
         self.real = slice(offset, offset + len(tokens))
         self.shared: dict[object, tuple[Tensor, Tensor]] = {}
         longest = int(sequences.lengths.max())

@@ -238,7 +238,7 @@ class Pass:
             sequences = masks.read(mask, conventions.labelled_positions(mask))
         if not (self.is_forced or gain.pays(self.weights, x, sequences)):
             raise Unsupported(UnpadReason.NO_GAIN)
-        packing = Packing(sequences, mask, x.device)
+        packing = Packing(sequences, mask, x.device, gain.size_for(self.weights, x, sequences))
         packing.tables.checks_at_once = self.evidence.may_step_in_backward()
         if sequences.padding:
             self._padding = packing.tables

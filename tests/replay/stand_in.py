@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from normswap.replay.tensors import clone_all, span
+from normswap.replay.tensors import Buffers, span
 
 
 class Recorder(TorchDispatchMode):
@@ -68,7 +68,7 @@ class RecordingPool:
     def slots(likes, are_contiguous=False):
         """Unlike a real capture, this one computes, so indices must be valid."""
         with _disable_current_modes(), torch.no_grad():
-            return [t.contiguous().clone() for t in likes] if are_contiguous else clone_all(likes)
+            return Buffers([t.contiguous() if are_contiguous else t for t in likes]).clone()
 
     @staticmethod
     def seconds(replay):

@@ -1,5 +1,6 @@
 """Arguments and results that are more than a tensor's values."""
 
+import array
 import collections
 import types
 
@@ -25,6 +26,7 @@ from tests.replay.support import (
     inputs,
     llama,
     tokens,
+    with_and_without_checkpoints,
 )
 from tests.support import DEVICE
 
@@ -74,6 +76,39 @@ class Unmarking(Tower):
             x = layer(x)
             assert x.layer == layer.index
         return x.square().mean()
+
+
+@with_and_without_checkpoints
+def test_an_attribute_of_a_tensor_argument_that_changes_before_the_backward(reentrant):
+    class Reads(Block):
+        def extra(self, h, bias):
+            return (h * bias.scale + bias).sin()
+
+    def script(model, step):
+        bias = torch.ones(2 * WIDTH, device=DEVICE)
+        bias.scale = 2.0
+        loss = model(inputs(), bias=bias)
+        bias.scale += step >= 4
+        return finish(model, loss)
+
+    assert_same_bits(Tower(Reads, reentrant=reentrant), script, steps=6)
+
+
+@pytest.mark.parametrize("make", [bytearray, lambda values: array.array("b", values)])
+def test_raw_bytes_that_change_in_place(make):
+    class Reads(Block):
+        def __init__(self, index):
+            super().__init__(index)
+            self.scales = make([1])
+
+        def extra(self, h):
+            return h * self.scales[0]
+
+    def script(model, step):
+        model.layers[1].scales[0] = 1 + (step >= 4)
+        return finish(model, model(inputs()))
+
+    assert_refused(assert_same_bits(Tower(Reads), script, steps=6), ReplayReason.TOO_MUCH_STATE)
 
 
 def test_an_attribute_of_a_result():

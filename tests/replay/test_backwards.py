@@ -11,7 +11,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import normswap
-from normswap.replay import stack
+from normswap.replay import pooling
 from normswap.replay.reasons import ReplayReason
 from tests import models
 from tests.replay.support import (
@@ -329,7 +329,7 @@ def test_forwards_whose_backwards_come_in_any_order_or_never(order, reentrant):
 
 
 def test_a_backward_that_comes_after_its_pool_was_given_up(monkeypatch):
-    monkeypatch.setattr(stack, "_IDLE_PASSES", 2)
+    monkeypatch.setattr(pooling, "_IDLE_PASSES", 2)
 
     def script(model, step):
         loss = trained(model)(inputs())

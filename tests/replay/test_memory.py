@@ -10,7 +10,7 @@ import torch
 
 import normswap
 from normswap.cli.timing import pool_bytes
-from normswap.replay import memory, stack
+from normswap.replay import memory, pooling
 from normswap.replay.reasons import ReplayReason
 from tests.replay.support import (
     Block,
@@ -55,7 +55,7 @@ def test_the_pool_is_freed_at_once(how, reentrant, pools):
 
 @with_and_without_checkpoints
 def test_a_pool_that_serves_no_block_is_freed(reentrant, pools, monkeypatch):
-    monkeypatch.setattr(stack, "_IDLE_PASSES", 3)
+    monkeypatch.setattr(pooling, "_IDLE_PASSES", 3)
     model = trained(normswap.patch(Tower(reentrant=reentrant), replay=True))
     assert pools
     for length in range(3, 8):
@@ -216,7 +216,7 @@ def test_another_allocator(setting, reason):
 
 
 def test_16_passes_without_gradients_count_as_one_idle_pass(pools, monkeypatch):
-    monkeypatch.setattr(stack, "_IDLE_PASSES", 2)
+    monkeypatch.setattr(pooling, "_IDLE_PASSES", 2)
     model = trained(normswap.patch(Tower(), replay=True)).eval()
     with torch.no_grad():
         for _ in range(32):

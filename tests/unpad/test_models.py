@@ -295,6 +295,13 @@ def test_buckets_are_few_and_waste_little():
     assert len(set(sizes)) == 16 + 5 * 16
 
 
+def test_buckets_lie_further_apart_where_filler_is_cheap():
+    sizes = [bucket(tokens, cheap=300) for tokens in range(1, 2**15)]
+    assert sorted(set(sizes))[8:18] == [640, 768, 896, 1024, 1280, 1536, 1792, 2048, 2304, 2560]
+    for tokens, size in enumerate(sizes, 1):
+        assert 0 <= size - tokens < max(64, tokens / 16, min(300, tokens / 4))
+
+
 def test_an_empty_row_a_full_bucket_and_no_padding():
     stock = language_model()
     ours = train_beside(stock, [text(), text((9, 0, 4)), text((40, 24))])
