@@ -98,6 +98,7 @@ version_of = attrgetter("_version")
 set_grad_enabled = _find("_C._set_grad_enabled", torch.set_grad_enabled)
 saved_tensor_handles = attrgetter("_raw_saved_tensors")
 always_called_hooks_of = attrgetter("_forward_hooks_always_called")
+dict_version = _find("_C._dynamo.guards.dict_version", lambda table: object())
 foreach_copy = _find("_foreach_copy_", lambda to, sources: list(map(Tensor.copy_, to, sources)))
 backward_keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
 is_plain_backward = _find("autograd._is_checkpoint_valid", lambda: True)
@@ -302,11 +303,11 @@ def hook_tables(module: nn.Module) -> list[object]:
     return [table for name, table in vars(module).items() if name[0] == "_" and "_hooks" in name]
 
 
-def attributes_in_play(module: nn.Module) -> list[str]:
-    """All but the tables that only `state_dict` reads, or only a hook that is called."""
+def idle_tables(module: nn.Module) -> list[object]:
+    """Those that only `state_dict` reads, or only a hook that is called."""
     is_container = type(module) in (nn.ModuleDict, nn.ModuleList, nn.ParameterDict)
-    idle = _BOOKKEEPING | _CALL_HOOKS if is_container else _BOOKKEEPING
-    return [name for name in vars(module) if name not in idle]
+    names = _BOOKKEEPING | _CALL_HOOKS if is_container else _BOOKKEEPING
+    return list(map(vars(module).get, names))
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -384,9 +385,16 @@ def sets_to_itself(operator: object, args: Any) -> bool:
     return operator is torch.ops.aten.set_.source_Tensor and args[0].is_set_to(args[1])
 
 
+@functools.cache
 def is_conversion(operator: object) -> bool:
     """Whether this is the ATen operator behind `Tensor.to` and autocast."""
     return str(operator) == "aten._to_copy.default"
+
+
+@functools.cache
+def tags_of(operator: Any) -> frozenset[str]:
+    """Comparing the tags themselves takes a microsecond for each."""
+    return frozenset(tag.name for tag in operator.tags)
 
 
 @functools.cache
@@ -402,6 +410,8 @@ def _written_arguments(operator: Any) -> list[str]:
 
 def written_tensors(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that an ATen operator writes to. BatchNorm's do not declare the statistics."""
+    if not (_written_arguments(operator) or "training" in argument_names(operator)):
+        return []
     given = dict(zip(argument_names(operator), args, strict=False)) | kwargs
     statistics = ["running_mean"] if given.get("training") else []
     return [given.get(name) for name in (*_written_arguments(operator), *statistics)]

@@ -139,10 +139,13 @@ def unflatten(skeleton: Skeleton, tensors: Sequence[Tensor], objects: Sequence[o
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    if type(value) in (tuple, list, dict):
-        items = value.values() if type(value) is dict else value
-        return [tensor for item in items for tensor in tensors_in(item)]
-    return [value] if issubclass(type(value), Tensor) else []
+    found, waiting = [], [value]
+    while waiting:
+        if (kind := type(item := waiting.pop())) in (tuple, list, dict):
+            waiting += reversed(item.values() if kind is dict else item)
+        elif issubclass(kind, Tensor):
+            found.append(item)
+    return found
 
 
 def bucket_among(args: Sequence[object], kwargs: Mapping[str, object]) -> Bucketed | None:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import array
 import contextlib
 import functools
+import gc
 import mmap
 import os
 import random
 import sys
 import threading
 import weakref
+from array import array as typed_array
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from contextvars import Context, ContextVar
-from itertools import chain, repeat
+from itertools import chain
 from operator import attrgetter, is_not
 from types import (
     BuiltinMethodType,
@@ -32,8 +33,9 @@ import numpy
 import torch
 from torch import Tensor, nn
 
+from normswap.blocks.dictionaries import Dictionaries, base_of
 from normswap.blocks.passes import StandIn
-from normswap.torch_internals import attributes_in_play
+from normswap.torch_internals import idle_tables
 
 CONSTANTS = frozenset(
     {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size}
@@ -44,7 +46,7 @@ TRUSTED = _OPAQUE | (sys.stdlib_module_names - {"__main__"})
 _LAYERS = "torch.nn.modules."
 _RANDOM = ("random", "numpy.random")
 _PLAIN_CONTAINERS = frozenset({dict, OrderedDict, list, set, deque})
-_UNWATCHABLE: Any = (*weakref.ProxyTypes, bytearray, memoryview, array.array, mmap.mmap)
+_UNWATCHABLE: Any = (*weakref.ProxyTypes, bytearray, memoryview, typed_array, mmap.mmap)
 """Like an iterator, these can change with no sign in any object that they refer to."""
 _LIMIT = 50_000
 _UNSET = object()
@@ -97,9 +99,8 @@ class Snapshot:
         self._seen: dict[int, object] = {}
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._empty: dict[int, Any] = {}
+        self._dictionaries, self._reached = Dictionaries(_equal), set[int]()
         self._views: list[tuple[Any, list[object]]] = []
-        self._picks: list[tuple[dict[str, Any], str, object]] = []
-        self._picked: list[tuple[dict[str, Any], int]] = []
         self._globals: dict[tuple[int, str], tuple[dict[str, Any], str, object]] = {}
         self._cells: list[tuple[CellType, object]] = []
         self._objects: list[object] = []
@@ -115,7 +116,7 @@ class Snapshot:
 
     def ignore(self, *values: object) -> None:
         """These may change, and are not followed."""
-        self._seen |= {id(value): value for value in values}
+        self._seen.update(zip(map(id, values), values, strict=True))
 
     def add(self, root: object) -> None:
         waiting = [root]
@@ -143,15 +144,19 @@ class Snapshot:
     def _add_names(self, code: CodeType, namespace: dict[str, Any]) -> None:
         """Of a trusted module, only the functions are watched, which a user may replace."""
         is_foreign = package_of(namespace.get("__name__")) not in TRUSTED
+        new = []
         for name in namespace.keys() & code.co_names:
             value = namespace[name]
             if (is_foreign or callable(value)) and (id(namespace), name) not in self._globals:
                 self._globals[id(namespace), name] = namespace, name, value
+                new.append(name)
                 self.add(value if is_foreign or type(value) is FunctionType else None)
             if isinstance(value, ModuleType) and (code, value) not in self._followed:
                 self._followed.add((code, value))
                 self.may_draw |= value.__name__.startswith(_RANDOM)
                 self._add_names(code, vars(value))
+        if new:
+            self._watch(namespace, new)
 
     def _enter(self, value: Any) -> Iterable[object]:
         """Starts to watch `value`, and returns what it refers to."""
@@ -168,9 +173,11 @@ class Snapshot:
         if issubclass(kind, (tuple, frozenset)):
             return value
         if issubclass(kind, dict):
-            base = _base_of(value)
             self._keep(value)
-            return [*self._view(base.keys(value)), *self._view(base.values(value))]
+            if isinstance(value, OrderedDict):
+                # It keeps its order apart from its entries.
+                self._view(OrderedDict.keys(value))
+            return self._watch(value)
         if issubclass(kind, (list, set, deque)):
             self._keep(value)
             return self._view(value)
@@ -209,10 +216,9 @@ class Snapshot:
             if type(attributes := base.__getattribute__(value, "__dict__")) is dict:
                 self._objects.append(value)
                 self._locals += [(value, attributes)] if base is threading.local else []
+                self.ignore(*(idle_tables(value) if issubclass(kind, nn.Module) else ()))
                 self._keep(attributes)
-                is_module = issubclass(kind, nn.Module)
-                values = self._pick(value) if is_module else self._view(attributes.values())
-                found += [kind, *values]
+                found += [kind, *self._watch(attributes)]
         if slots := _slots_of(kind):
             self._keep(view := _Slots(value, slots))
             found += [kind, *self._view(view)]
@@ -223,8 +229,9 @@ class Snapshot:
         if package in TRUSTED and not issubclass(cls, nn.Module):
             return ()
         self._keep(cls)
-        members = self._view(vars(cls).values())
-        named = zip(vars(cls), members, strict=True)
+        # The dictionary behind the read-only view.
+        self._watch(*gc.get_referents(vars(cls)))
+        named = vars(cls).items()
         own = [m for name, m in named if type(m) is FunctionType or not name.startswith("__")]
         return [*cls.__bases__, *(() if package in TRUSTED else own)]
 
@@ -241,18 +248,18 @@ class Snapshot:
     def _keep(self, target: object) -> None:
         self._copies.setdefault(id(target), (target, _contents_of(target)))
 
+    def _watch(self, table: dict[Any, Any], names: list[str] | None = None) -> list[object]:
+        if not dict.__len__(table):
+            return self._view(dict.keys(table))
+        entries = self._dictionaries.add(table, names)
+        self._reached.update(map(id, entries))
+        self._size += len(entries) // 2
+        return entries
+
     def _view(self, view: Iterable[object]) -> list[object]:
         self._views.append((view, items := list(view)))
         self._size += len(items)
         return items
-
-    def _pick(self, module: nn.Module) -> list[object]:
-        """Half of a module's attributes are idle tables, each a cache miss in every check."""
-        attributes, names = vars(module), attributes_in_play(module)
-        self._picks += [(attributes, name, attributes[name]) for name in names]
-        self._picked.append((attributes, len(attributes)))
-        self._size += len(names)
-        return [attributes[name] for name in names]
 
     def seal(self) -> None:
         """Lays the snapshot out in flat lists, so that `holds` runs no Python for each entry."""
@@ -263,40 +270,34 @@ class Snapshot:
         self.is_complete = self._size < _LIMIT
         self._bare = [*self._empty.values(), *[view for view, items in self._views if not items]]
         self._full = [view for view, items in self._views if items]
-        sized = [*[(view, len(items)) for view, items in self._views if items], *self._picked]
-        self._sized, self._lengths = [each for each, _ in sized], [length for _, length in sized]
-        named = [*self._picks, *self._globals.values()]
-        self._namespaces = [namespace for namespace, _, _ in named]
-        self._names = [name for _, name, _ in named]
-        self._only_cells = [cell for cell, _ in self._cells]
-        values = [
+        self._lengths = [len(items) for _, items in self._views if items]
+        self._values = [
             *chain.from_iterable(items for _, items in self._views),
-            *[value for _, _, value in named],
             *[value for _, value in self._cells],
             *map(type, self._objects),
             *[value for _, value in (*self._variables, *self._locals)],
         ]
-        self._values, self._ids = numpy.fromiter(values, object), set(map(id, values))
-        self._addresses = _addresses(self._values)
+        self._only_cells = [cell for cell, _ in self._cells]
+        self._reached.update(map(id, self._values))
 
     def reaches(self, value: object) -> bool:
-        return id(value) in self._ids
+        return id(value) in self._reached
 
     def holds(self) -> bool:
-        if any(live.tobytes() != saved.tobytes() for live, saved in self._arrays):
+        if any(array.tobytes() != saved.tobytes() for array, saved in self._arrays):
             return False
-        if any(self._bare) or list(map(len, self._sized)) != self._lengths:
+        if any(self._bare) or list(map(len, self._full)) != self._lengths:
             return False
-        others = [
-            map(dict.get, self._namespaces, self._names, repeat(_UNSET)),
-            map(_contents, self._only_cells),
-            map(type, self._objects),
-            [variable.get(_UNSET) for variable, _ in self._variables],
-            [_on_this_thread(local) for local, _ in self._locals],
+        if not self._dictionaries.hold():
+            return False
+        now = [
+            *chain.from_iterable(self._full),
+            *map(_contents, self._only_cells),
+            *map(type, self._objects),
+            *[variable.get(_UNSET) for variable, _ in self._variables],
+            *[_on_this_thread(local) for local, _ in self._locals],
         ]
-        now = numpy.fromiter(chain.from_iterable(self._full + others), object, len(self._values))
-        replaced = _addresses(now) != self._addresses
-        return all(map(_equal, now[replaced], self._values[replaced]))
+        return not any(map(is_not, now, self._values)) or all(map(_equal, now, self._values))
 
     @contextlib.contextmanager
     def reverted(self) -> Iterator[None]:
@@ -312,7 +313,7 @@ class Snapshot:
             key: (ns, name, ns.get(name)) for key, (ns, name, _) in self._globals.items()
         }
         now._cells = [(cell, cell.cell_contents) for cell, _ in self._cells]
-        now._arrays = [(live, live.copy()) for live, _ in self._arrays]
+        now._arrays = [(array, array.copy()) for array, _ in self._arrays]
         self.restore()
         for local, attributes in self._locals:
             _restore_dict(_on_this_thread(local), attributes)
@@ -346,14 +347,9 @@ class Snapshot:
             namespace[name] = value
         for cell, value in self._cells:
             cell.cell_contents = value
-        for live, saved in self._arrays:
-            if live.flags.writeable and live.tobytes() != saved.tobytes():
-                live[...] = saved
-
-
-def _addresses(objects: numpy.ndarray[Any, Any]) -> numpy.ndarray[Any, Any]:
-    """Each one's `id`. Comparing these takes a hundredth of the time of `is` on each pair."""
-    return numpy.frombuffer(objects.tobytes(), numpy.intp)
+        for array, saved in self._arrays:
+            if array.flags.writeable and array.tobytes() != saved.tobytes():
+                array[...] = saved
 
 
 def _on_this_thread(local: threading.local) -> dict[str, Any]:
@@ -363,16 +359,11 @@ def _on_this_thread(local: threading.local) -> dict[str, Any]:
 def _contents_of(target: Any) -> Any:
     if isinstance(target, type):
         return dict(vars(target))
-    return dict(_base_of(target).items(target)) if isinstance(target, dict) else list(target)
-
-
-def _base_of(mapping: dict[Any, Any]) -> Any:
-    """A subclass's own methods may build or import what they return."""
-    return OrderedDict if isinstance(mapping, OrderedDict) else dict
+    return dict(base_of(target).items(target)) if isinstance(target, dict) else list(target)
 
 
 def _restore_dict(target: dict[Any, Any], saved: dict[Any, Any]) -> None:
-    base = _base_of(target)
+    base = base_of(target)
     now = dict(base.items(target))
     if list(now) != list(saved) or any(map(is_not, now.values(), saved.values())):
         base.clear(target)

@@ -22,6 +22,7 @@ from normswap.torch_internals import (
     TorchDispatchMode,
     is_conversion,
     sets_to_itself,
+    tags_of,
     without_modes,
     without_subclasses,
     written_tensors,
@@ -69,14 +70,14 @@ class _Audit(TorchDispatchMode):
     def _why_not(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Outcome:
         if "c10d" in operator.namespace:
             return ReplayReason.COLLECTIVE
-        read, tags = tensors_in([args, kwargs]), operator.tags
-        waits = torch.Tag.data_dependent_output in tags
+        read, tags = tensors_in([args, kwargs]), tags_of(operator)
+        waits = "data_dependent_output" in tags
         if operator is aten.index.Tensor:
             waits = any(t.dtype in (torch.bool, torch.uint8) for t in read[1:])
-        elif torch.Tag.dynamic_output_shape in tags:
+        elif "dynamic_output_shape" in tags:
             waits = kwargs.get("output_size") is None
         is_elsewhere = torch.device(kwargs.get("device") or "cpu").type != self.device.type
-        if torch.Tag.nondeterministic_seeded in tags:
+        if "nondeterministic_seeded" in tags:
             if kwargs.get("generator") or (is_elsewhere and not read):
                 return ReplayReason.HOST_GENERATOR
         if waits or (is_conversion(operator) and kwargs.get("device") and is_elsewhere):

@@ -7,13 +7,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from operator import itemgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from normswap.layout import PLAIN_TYPES
+from normswap.layout import PLAIN_TYPES, picker
 from normswap.reasons import Unsupported
 from normswap.replay.reasons import ReplayReason
 from normswap.torch_internals import empty_strided_cuda, foreach_copy, version_of
@@ -86,11 +85,12 @@ class Buffers:
         self._allocators = list(map(_allocator, tensors))
         self._spans = list(map(span, tensors))
         self._strided = [i for i, t in enumerate(tensors) if not t.is_contiguous()]
-        groups: dict[object, list[int]] = {}
+        self._large = [i for i, t in enumerate(self._spans) if t.numel() >= _LARGE]
+        small: dict[torch.dtype, list[int]] = {}
         for i, t in enumerate(self._spans):
-            groups.setdefault(i if t.numel() >= _LARGE else t.dtype, []).append(i)
-        self._single = [group[0] for group in groups.values() if len(group) == 1]
-        self._joint = [itemgetter(*group) for group in groups.values() if len(group) > 1]
+            if i not in self._large:
+                small.setdefault(t.dtype, []).append(i)
+        self._small = [picker(*group) for group in small.values()]
 
     def load(self, sources: Sequence[Tensor]) -> None:
         """Each must lie like its buffer."""
@@ -108,9 +108,9 @@ class Buffers:
         return spans
 
     def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
-        for i in self._single:
+        for i in self._large:
             targets[i].copy_(sources[i])
-        for pick in self._joint:
+        for pick in self._small:
             foreach_copy(pick(targets), pick(sources))
 
 

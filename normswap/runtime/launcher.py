@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from normswap.layout import dense_strides
 from normswap.reasons import Fallback, Unsupported
 from normswap.runtime import backend
 from normswap.spec import Kernel
-from normswap.torch_internals import current_device
+from normswap.torch_internals import current_device, empty_strided_cuda
 
 if TYPE_CHECKING:
     from normswap.launch.compile import DeviceProperties, Launch
@@ -24,6 +25,13 @@ Run = Callable[..., None]
 def may_switch(device: torch.device) -> bool:
     """Whether another device may be the current one when this one is used."""
     return device.type == "cuda" and torch.cuda.device_count() > 1
+
+
+def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Any]:
+    """A function that allocates an empty tensor with the least CPU overhead."""
+    if device.type == "cuda" and not may_switch(device):
+        return functools.partial(empty_strided_cuda, tuple(shape), dense_strides(shape), dtype)
+    return functools.partial(torch.empty, shape, dtype=dtype, device=device)
 
 
 @functools.lru_cache(maxsize=2048)

@@ -37,7 +37,7 @@ class Unpad(Feature):
                 stack.detach(module)
             return
         stack = Stack.of(owner) or Stack()
-        stack.is_forced = bool(options.unpad)
+        stack.is_forced, stack.kernel = bool(options.unpad), options.kernel
         stack.evidence, stack.leader = Evidence(), None
         stack.attach(module)
 
@@ -81,4 +81,4 @@ def _stacks(model: nn.Module) -> list[tuple[nn.Module, Stack]]:
 
 FEATURE = Unpad()
 RESTORERS["unpad"] = Stack
-copyreg.pickle(Stack, lambda stack: (restore, ("unpad", stack.is_forced)))
+copyreg.pickle(Stack, lambda stack: (restore, ("unpad", stack.is_forced, stack.kernel.value)))

@@ -10,8 +10,10 @@ import numpy
 import torch
 from torch import Tensor
 
+from normswap.spec import Kernel
 from normswap.torch_internals import direct_apply, run_after_backward, version_of, with_batch_last
 from normswap.unpad.masks import Sequences
+from normswap.unpad.rows import take_rows
 
 _SIZES_PER_OCTAVE = (16, 8, 4)
 _SMALLEST_STEP = 64
@@ -66,7 +68,7 @@ class Packing:
         longest = int(sequences.lengths.max())
         self.longest = min(self.size, max(1 << (longest - 1).bit_length(), _LONGEST_AT_LEAST))
 
-        index = numpy.full(self.size, tokens[0])
+        index = numpy.full(self.size, -1)
         index[self.real] = tokens
         inverse = numpy.full(rows * length, -1)
         inverse[tokens] = numpy.arange(self.size)[self.real]
@@ -79,11 +81,11 @@ class Packing:
         count = max(sum(map(len, starts)), len(sequences.lengths) + 1)
         bounds = numpy.full(count + -count % _BOUNDS_STEP + 1, self.size)
         bounds[: sum(map(len, starts))] = numpy.concatenate(starts)
-        tables = [index, inverse.clip(min=offset), numpy.flatnonzero(inverse < 0), bounds]
+        filled = [numpy.where(index < 0, tokens[0], index), inverse.clip(min=offset)]
+        tables = [*filled, index, inverse, numpy.flatnonzero(inverse < 0), bounds]
         joined = torch.from_numpy(numpy.concatenate(tables)).to(device, non_blocking=True)
-        indices, inverses, dropped, wide = joined.split([len(t) for t in tables])
-        identity = hash((rows, length, tokens.tobytes()))
-        self.tables = Tables(sequences.shape, indices, inverses, dropped, self.real.stop, identity)
+        *parts, wide = joined.split([len(t) for t in tables])
+        self.tables = Tables(sequences.shape, hash((rows, length, tokens.tobytes())), *parts)
         self.bounds = wide.int()
 
     def gather(self, padded: Tensor) -> Tensor:
@@ -100,28 +102,30 @@ class Tables:
     """All that a backward needs of a `Packing`. They live for as long as the loss is kept.
 
     Attributes:
-        index: for each packed token, its position in the flattened batch. `inverse` leads back.
-        dropped: the padded positions.
-        end: where the real tokens end in the packed row.
         identity: equal for batches with the same padding.
+        index: for each packed token, its position in the flattened batch. `inverse` leads back.
+        real_index, real_inverse: the same for gradients, with -1 for filler and padding.
+        dropped: the padded positions.
         checks_at_once: whether a weight may be updated before the backward ends.
     """
 
     shape: tuple[int, int]
+    identity: int
     index: Tensor
     inverse: Tensor
+    real_index: Tensor
+    real_inverse: Tensor
     dropped: Tensor
-    end: int
-    identity: int
     checks_at_once: bool = False
+    kernel: Kernel = Kernel.PYTORCH
 
-    def packed_rows(self, padded: Tensor) -> Tensor:
-        # `flatten` does not take the gradients of `is_grads_batched`.
-        rows = padded.reshape(self.inverse.numel(), *padded.shape[2:])
-        return rows.index_select(0, self.index).unsqueeze(0)
+    def packed_rows(self, padded: Tensor, only_real: bool = False) -> Tensor:
+        index = self.real_index if only_real else self.index
+        return take_rows(padded, index, (1, index.numel()), self.kernel)
 
-    def padded_rows(self, packed: Tensor) -> Tensor:
-        return packed.squeeze(0).index_select(0, self.inverse).view(*self.shape, *packed.shape[2:])
+    def padded_rows(self, packed: Tensor, only_real: bool = False) -> Tensor:
+        index = self.real_inverse if only_real else self.inverse
+        return take_rows(packed, index, self.shape, self.kernel)
 
     def peaks(self, gradient: Tensor) -> Tensor:
         """The largest magnitude at each position of the flattened batch."""
@@ -159,8 +163,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         tables = ctx.tables
-        gradient = tables.padded_rows(upstream)
-        gradient.view(tables.inverse.numel(), -1).index_fill_(0, tables.dropped, 0)
+        gradient = tables.padded_rows(upstream, only_real=True)
         setattr(gradient, _ZERO_ON_PADDING, (tables.identity, version_of(gradient)))
         return gradient, None
 
@@ -178,9 +181,7 @@ class _Scatter(torch.autograd.Function):
             return None, None
         if ctx.tables.dropped.numel():
             ctx.tables.check(upstream)
-        gradient = ctx.tables.packed_rows(upstream)
-        gradient[:, ctx.tables.end :] = 0
-        return gradient, None
+        return ctx.tables.packed_rows(upstream, only_real=True), None
 
 
 _gather, _scatter = direct_apply(_Gather), direct_apply(_Scatter)

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +35,9 @@ from normswap.unpad.reasons import UnpadReason
 from normswap.unpad.trial import Trial
 from normswap.unpad.verdicts import Verdicts, why_hooked
 from normswap.unpad.verification import why_failed
+
+if TYPE_CHECKING:
+    from normswap.unpad.stack import Stack
 
 Plan = Callable[[Forward, tuple[Any, ...], dict[str, Any]], Any]
 """Runs a block, given its forward and its padded arguments."""
@@ -67,11 +70,9 @@ class Block:
 class Pass:
     """Its methods `forward` and `checkpoint` stand in for a block's own."""
 
-    def __init__(
-        self, evidence: Evidence, is_forced: bool, weights: int, badly_labelled: dict[object, bool]
-    ) -> None:
-        self.evidence, self.is_forced, self.weights = evidence, is_forced, weights
-        self.badly_labelled = badly_labelled
+    def __init__(self, stack: Stack, evidence: Evidence, weights: int) -> None:
+        self.evidence, self.weights, self.badly_labelled = evidence, weights, stack.badly_labelled
+        self.is_forced, self.kernel = stack.is_forced, stack.kernel
         self.has_gradients, self.hooks = torch.is_grad_enabled(), saved_tensor_hooks(True)
         self._packings: dict[object, tuple[Tensor | None, Packing | Fallback]] = {}
         self._padding: Tables | None = None
@@ -239,6 +240,7 @@ class Pass:
         if not (self.is_forced or gain.pays(self.weights, x, sequences)):
             raise Unsupported(UnpadReason.NO_GAIN)
         packing = Packing(sequences, mask, x.device, gain.size_for(self.weights, x, sequences))
+        packing.tables.kernel = self.kernel
         packing.tables.checks_at_once = self.evidence.may_step_in_backward()
         if sequences.padding:
             self._padding = packing.tables

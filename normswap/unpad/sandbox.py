@@ -17,6 +17,7 @@ from normswap.torch_internals import (
     argument_names,
     is_conversion,
     sets_to_itself,
+    tags_of,
     unobserved,
     written_tensors,
 )
@@ -78,7 +79,7 @@ class Audit(TorchDispatchMode):
             return args[0]
         if "dropout_p" in names:
             args, kwargs = _with_zero(args, kwargs, names.index("dropout_p"), "dropout_p")
-        elif torch.Tag.nondeterministic_seeded in operator.tags:
+        elif "nondeterministic_seeded" in tags_of(operator):
             if kwargs.get("generator") is not None:
                 raise Unsupported(UnpadReason.RANDOM)
             self.draws = True
@@ -100,7 +101,7 @@ class Audit(TorchDispatchMode):
         self.routes |= name in _ROUTING
         if self._looks_up_positions(name, inputs, outputs):
             raise Unsupported(UnpadReason.POSITIONS)
-        is_arithmetic = torch.Tag.pointwise in operator.tags or is_conversion(operator)
+        is_arithmetic = "pointwise" in tags_of(operator) or is_conversion(operator)
         for output in outputs:
             if output.is_floating_point():
                 self.epsilon = max(self.epsilon, torch.finfo(output.dtype).eps)

@@ -13,6 +13,7 @@ from normswap.blocks.passes import PassHook, StandIn
 from normswap.integrations import checkpointing
 from normswap.reasons import Outcome
 from normswap.runtime.modes import blocking_mode_now
+from normswap.spec import Kernel
 from normswap.torch_internals import (
     has_global_hooks,
     is_in_backward,
@@ -39,8 +40,9 @@ class Stack(PassHook):
 
     key = "normswap.unpad"
 
-    def __init__(self, is_forced: bool = False) -> None:
+    def __init__(self, is_forced: bool = False, kernel: str = "auto") -> None:
         super().__init__(is_forced)
+        self.kernel = Kernel(kernel)
         self.evidence, self.weights = Evidence(), 0
         self.leader: weakref.ref[nn.Module] | None = None
         self.blocks: dict[nn.Module, Block] = {}
@@ -72,7 +74,7 @@ class Stack(PassHook):
             leading.evidence.update(trained)
         reason = UnpadReason.READS_PADDING if leading.evidence.reads_padding else reason
         self.outcome = reason
-        current = Pass(leading.evidence, self.is_forced, leading.weights, self.badly_labelled)
+        current = Pass(self, leading.evidence, leading.weights)
         for position, (module, block) in enumerate(() if reason else self.blocks.items()):
             block.outcome = UnpadReason.NOT_CALLED
             if why_left_alone(module):

@@ -33,6 +33,7 @@ from normswap.spec import (
     Spec,
     Times,
 )
+from normswap.unpad import launches as unpad
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 CARDS = {
@@ -234,6 +235,11 @@ def usual_experts(card):
         for backward in ("", "y dweights" if "weights" in rest else "y"):
             names = f"out x order experts {rest} {backward}"
             yield experts.gate(given(names, dtype), 99, width, gate)
+
+
+def usual_unpadding(card):
+    for width, dtype in ((4096, BF16), (24, FP16), (768, FP32)):
+        yield unpad.take_rows(99, width, dtype)
 
 
 def spilled_bytes(compiled):

@@ -1,6 +1,7 @@
 """Blocks that are written to break unpadding. Each must give stock's result."""
 
 import random
+import types
 
 import pytest
 import torch
@@ -256,6 +257,18 @@ def test_a_block_that_writes_to_a_dictionary_that_it_is_given():
         return model(**batch, shared=shared) + shared["h"][0].mean()
 
     assert reasons(train_beside(Tower(Shares), [text()] * 3, loss))[1]
+
+
+def test_a_block_that_catches_every_error_in_reading_an_object():
+    class Forgiving(Block):
+        def extra(self, h, options):
+            try:
+                return h * options.scale
+            except Exception:
+                return h
+
+    batch = {**text(), "options": types.SimpleNamespace(scale=2.0)}
+    assert reasons(train_beside(Tower(Forgiving), [batch] * 3))[1]
 
 
 @pytest.mark.parametrize("shape", [(3, 19), (1, 19, WIDTH), (19,), (3, 19, 19)])
