@@ -2,6 +2,7 @@
 
 import collections
 import operator
+import sys
 
 import pytest
 from torch import nn
@@ -89,7 +90,7 @@ def snapshot_of(root):
 @pytest.mark.parametrize("write", WRITES)
 def test_a_write_is_seen_and_taken_back(write, has_versions, monkeypatch):
     if not has_versions:
-        monkeypatch.setattr(dictionaries, "_version", lambda _: object())
+        monkeypatch.setattr(dictionaries, "HAVE_VERSIONS", False)
     root = watched()
     for i in range(1, 41):
         snapshot = snapshot_of(root)
@@ -109,5 +110,6 @@ def test_an_equal_list_in_the_place_of_another_is_still_watched():
     assert not snapshot.holds()
 
 
+@pytest.mark.skipif(sys.version_info[:2] == (3, 13), reason="its early releases miss a write")
 def test_this_python_needs_no_look_at_the_entries():
-    assert dictionaries._versions_follow_writes()
+    assert dictionaries.HAVE_VERSIONS

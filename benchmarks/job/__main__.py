@@ -49,7 +49,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add("--turns", type=int, default=8, help="timed stretches, of 2 micro-batches; 5 in Lightning")
     add("--lead-in", type=int, default=2, help="steps on random batches that begin the warm-up")
-    add("--alone", nargs="*", choices=PEERS, help="warm up these peers, or all, one at a time")
+    add(
+        "--alone", nargs="*", help="warm up these peers, or all, one at a time; named as in --peers"
+    )
     add(
         "--from-start",
         type=int,
@@ -65,8 +67,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     options = parser.parse_args(argv)
 
     peers = [peer.partition("=")[::2] for peer in options.peers]
-    if unknown := [peer for peer, _ in peers if peer not in PEERS]:
-        parser.error(f"--peers has {unknown}, and takes only {list(PEERS)}")
+    alone = [
+        peer.partition("=")[::2] for peer in (PEERS if options.alone == [] else options.alone or ())
+    ]
+    if unknown := [peer for peer, _ in peers + alone if peer not in PEERS]:
+        parser.error(f"--peers or --alone has {unknown}, and takes only {list(PEERS)}")
     if not (2 <= options.turns <= 50 and 1 <= options.lead_in <= 500):
         parser.error("--turns must be from 2 to 50, and --lead-in from 1 to 500")
     jobs = [job._replace(turns=options.turns, lead_in=options.lead_in) for job in JOBS]
@@ -84,6 +89,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             for job in jobs
             for peer, pattern in dict(peers).items()
             if job.admits(peer) and all(re.search(p, job.label) for p in (options.only, pattern))
+        ]
+        options.alone = [
+            (j.label, peer) for j in jobs for peer, p in alone if re.search(p, j.label)
         ]
     except re.error as error:
         parser.error(f"{error.pattern!r} is no regular expression: {error}")
@@ -141,8 +149,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logs.mkdir(parents=True, exist_ok=True)
     print(f"Each process's output is in {logs}.", flush=True)
     unsloth_path = options.unsloth_path and options.unsloth_path.absolute()
-    alone = () if options.alone is None else options.alone or PEERS
-    settings = schedule.Settings(logs, options.timeout, alone, unsloth_path)
+    settings = schedule.Settings(logs, options.timeout, options.alone, unsloth_path)
     name = "job_from_start" if options.from_start else "job"
     setup = {
         "run": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),

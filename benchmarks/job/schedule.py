@@ -56,13 +56,13 @@ class Settings(NamedTuple):
     """What holds for a whole run.
 
     Attributes:
-        alone: the peers that have the machine to themselves while they warm up.
+        alone: the jobs' labels and peers that have the machine to themselves while they warm up.
         unsloth_path: goes first on the import path of Unsloth's workers alone.
     """
 
     logs: Path
     timeout: float
-    alone: Sequence[str] = ()
+    alone: Sequence[tuple[str, str]] = ()
     unsloth_path: Path | None = None
 
 
@@ -71,7 +71,7 @@ class Worker:
 
     def __init__(self, job: Job, peer: str, settings: Settings, context: Any) -> None:
         self.job, self.peer, self.timeout = job, peer, settings.timeout
-        self.gib, self.alone = job.gib_of(peer), peer in settings.alone
+        self.gib, self.alone = job.gib_of(peer), (job.label, peer) in settings.alone
         self.row: Row = {"job": job.label, "peer": peer, "warmed_up_alone": self.alone}
         self.running: Stage | None = None
         self.folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)

@@ -1,4 +1,4 @@
-"""How fast a card is likely to multiply, without reading a clock."""
+"""How fast a card is likely to multiply and to copy, without reading a clock."""
 
 from __future__ import annotations
 
@@ -8,11 +8,16 @@ import math
 import torch
 from torch import Tensor
 
+from normswap.launch.memory import bandwidth
 from normswap.runtime.modes import autocast_dtype, device_type
 
 
 def matmul_dtype(x: Tensor) -> torch.dtype:
     return autocast_dtype(device_type(x)) or x.dtype
+
+
+def bytes_per_second(device: torch.device) -> float:
+    return bandwidth(device.index) if device.type == "cuda" else math.inf
 
 
 @functools.cache

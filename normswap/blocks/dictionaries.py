@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
-from itertools import chain, compress, count
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, compress, count, repeat
 from operator import is_, ne
 from typing import Any
 
@@ -14,7 +14,7 @@ _MISSING = object()
 
 
 def _versions_follow_writes() -> bool:
-    """Python keeps no such promise. It may bypass a dictionary once it has optimised a loop."""
+    """In early releases of Python 3.13, setting an object's attribute goes unnoticed."""
 
     class Probe:
         value = 0
@@ -25,19 +25,18 @@ def _versions_follow_writes() -> bool:
     for value in range(100):
         probe.value = value
         versions.add(dict_version(attributes))
-    return len(versions) == 100
+    del probe.value
+    return len(versions | {dict_version(attributes)}) == 101
 
 
-_version: Callable[[Any], object] = (
-    dict_version if _versions_follow_writes() else lambda _: object()
-)
+HAVE_VERSIONS = _versions_follow_writes()
 
 
 class Dictionaries:
     """Only a dictionary whose version has moved is compared with its saved entries.
 
-    `equal` decides on an entry that is no longer the same object. None may be empty, since filling
-    an empty one in bulk leaves its version.
+    `equal` decides on an entry that is no longer the same object. No dictionary may be empty,
+    since filling an empty one in bulk leaves its version.
     """
 
     def __init__(self, equal: Callable[[Any, Any], bool]) -> None:
@@ -55,7 +54,7 @@ class Dictionaries:
         return entries
 
     def hold(self) -> bool:
-        versions = list(map(_version, self._tables))
+        versions = list(map(dict_version, self._tables))
         if versions == self._versions:
             return True
         for i in compress(count(), map(ne, versions, self._versions)):
@@ -74,7 +73,20 @@ def base_of(mapping: dict[Any, Any]) -> Any:
     return OrderedDict if isinstance(mapping, OrderedDict) else dict
 
 
+class Named:
+    """The values under some keys, as they are whenever it is read."""
+
+    def __init__(self, table: dict[Any, Any], names: list[Any]) -> None:
+        self.table, self.names = table, names
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __iter__(self) -> Iterator[object]:
+        return map(self.table.get, self.names, repeat(_MISSING))
+
+
 def _entries(table: dict[Any, Any], names: list[Any] | None) -> list[object]:
     if names is None:
         return list(chain.from_iterable(base_of(table).items(table)))
-    return [table.get(name, _MISSING) for name in names]
+    return list(Named(table, names))

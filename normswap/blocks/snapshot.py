@@ -15,7 +15,7 @@ from array import array as typed_array
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from contextvars import Context, ContextVar
-from itertools import chain
+from itertools import chain, compress
 from operator import attrgetter, is_not
 from types import (
     BuiltinMethodType,
@@ -33,7 +33,8 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from normswap.blocks.dictionaries import Dictionaries, base_of
+from normswap.blocks import dictionaries
+from normswap.blocks.dictionaries import Dictionaries, Named, base_of
 from normswap.blocks.passes import StandIn
 from normswap.torch_internals import idle_tables
 
@@ -249,8 +250,10 @@ class Snapshot:
         self._copies.setdefault(id(target), (target, _contents_of(target)))
 
     def _watch(self, table: dict[Any, Any], names: list[str] | None = None) -> list[object]:
-        if not dict.__len__(table):
-            return self._view(dict.keys(table))
+        if not (dictionaries.HAVE_VERSIONS and dict.__len__(table)):
+            base = base_of(table)
+            views = [Named(table, names)] if names else [base.keys(table), base.values(table)]
+            return [entry for view in views for entry in self._view(view)]
         entries = self._dictionaries.add(table, names)
         self._reached.update(map(id, entries))
         self._size += len(entries) // 2
@@ -297,7 +300,8 @@ class Snapshot:
             *[variable.get(_UNSET) for variable, _ in self._variables],
             *[_on_this_thread(local) for local, _ in self._locals],
         ]
-        return not any(map(is_not, now, self._values)) or all(map(_equal, now, self._values))
+        replaced = list(map(is_not, now, self._values))
+        return all(map(_equal, compress(now, replaced), compress(self._values, replaced)))
 
     @contextlib.contextmanager
     def reverted(self) -> Iterator[None]:

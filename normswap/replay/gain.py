@@ -6,12 +6,27 @@ from typing import Any
 
 from torch import nn
 
-from normswap.blocks.cost import flops_per_second, matmul_dtype
+from normswap.blocks.cost import bytes_per_second, flops_per_second, matmul_dtype
 from normswap.replay.call import BlockCall
+from normswap.replay.graphs import Graphs
+from normswap.replay.verification import Verification
 from normswap.runtime.cache import remember
 
 _BUSY_SECONDS = 8e-3
 """Of matmuls at full speed. Such a block takes the GPU longer than a slow host takes to run it."""
+_CHEAP_COPIES, _DOUBT = 0.01, 3
+"""If its copies take the GPU so small a share, a needless replay loses little. It then gets the
+benefit of the doubt, since in a job's cold caches Python is slower than when it is timed."""
+_TIMINGS = 8
+"""Another process may have the GPU for a moment."""
+
+
+def is_faster(graphs: Graphs, verification: Verification) -> bool:
+    """Whether a replay takes the GPU less time than the block's own code takes the host."""
+    host = verification.host_seconds()
+    copying = 2 * graphs.copied / bytes_per_second(verification.call.device)
+    timings = (verification.replay_seconds(graphs) for _ in range(_TIMINGS))
+    return any(gpu < host * (_DOUBT if copying < _CHEAP_COPIES * gpu else 1) for gpu in timings)
 
 
 class Gains:
@@ -32,6 +47,6 @@ class Gains:
             return False
         return self._timed.get((cls, call.key))
 
-    def note(self, block: nn.Module, call: BlockCall, is_faster: bool) -> None:
+    def note(self, block: nn.Module, call: BlockCall, pays: bool) -> None:
         shape: Any = type(block), call.key
-        remember(self._timed, shape, is_faster)
+        remember(self._timed, shape, pays)

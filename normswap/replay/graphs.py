@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import time
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -98,7 +97,7 @@ class Graphs:
 
     Attributes:
         expected: which outputs the backward takes a gradient for.
-        host_seconds: a bound on what the block's Python takes. Capturing takes over twice as long.
+        copied: the bytes that a forward and a backward copy into the pool and out of it.
         is_branched: each of its outputs leaves out some weight or input.
         edges: the position of a tensor for each way by which a gradient may reach it.
         sources: the position of the tensor that each of the backward's gradients belongs to.
@@ -108,7 +107,7 @@ class Graphs:
         self, arena: Arena, tape: Tape, call: BlockCall, guards: Guards, expected: list[bool] | None
     ) -> None:
         self.arena, self.tape, self.position, pool = arena, tape, tape.length, arena.pool
-        self.keeps, start = call.checkpointing is Checkpointing.NONE, time.perf_counter()
+        self.keeps = call.checkpointing is Checkpointing.NONE
 
         def forward() -> Run:
             run = Run(call, guards, pool.slots(call.tensors))
@@ -137,13 +136,15 @@ class Graphs:
                 # A second backward needs the later blocks' activations as they were.
                 self._backward, (upstream, found) = pool.capture(backward, is_apart=self.keeps)
         run.require_unmarked()
-        self.host_seconds, self.sources = (time.perf_counter() - start) / 2, [i for i, _ in found]
+        self.sources = [i for i, _ in found]
         inputs, outputs, self.upstream, gradients = [
             [*map(pool.borrow, each)]
             for each in (inputs, run.outputs, upstream, [g for _, g in found])
         ]
         self._inputs, self._outputs, self._gradients = map(Buffers, (inputs, outputs, gradients))
         self._backward_inputs = Buffers(self.upstream if self.keeps else inputs + self.upstream)
+        moved = [*inputs, *outputs, *self._backward_inputs.tensors, *gradients]
+        self.copied = sum(tensors.span(t).nbytes for t in moved)
         tape.length, arena.size = tape.length + 1, max(arena.size, call.tensors[0].nbytes)
         tape.held += [run] if self.keeps and due else []
 
@@ -174,6 +175,12 @@ class Graphs:
                 with rewound(self.arena.pool.generator, state):
                     self._backward()
             return self._gradients.clone()
+
+    def run_both(self, inputs: Sequence[Tensor], upstream: Sequence[Tensor], state: Tensor) -> None:
+        """For a check, which does not use the results."""
+        self.forward(inputs)
+        if upstream:
+            self.backward(inputs, upstream, state)
 
     def takes(self, inputs: Sequence[Tensor]) -> bool:
         return all(map(tensors.lie_alike, self._inputs.tensors, inputs))

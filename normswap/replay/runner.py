@@ -17,7 +17,7 @@ from torch import nn
 
 from normswap.blocks.arguments import ArgumentReason, require_empty
 from normswap.reasons import Fallback, Outcome, Reason, Unsupported
-from normswap.replay import interruptions
+from normswap.replay import gain, interruptions
 from normswap.replay.call import BlockCall
 from normswap.replay.graphs import Graphs, expected_outputs
 from normswap.replay.guards import Guards
@@ -159,10 +159,11 @@ class Runner:
                     verification.differentiate(expected_outputs(verification.run, self._expected))
                 graphs = Graphs(arena, tape, call, guards, self._expected)
             if verification:
-                is_faster = verification.check(graphs)
+                verification.check(graphs)
                 self._saved[call.form] = verification.saved
                 if pays is None:
-                    stack.gains.note(self.module, call, pays := stack.is_forced or is_faster)
+                    pays = stack.is_forced or gain.is_faster(graphs, verification)
+                    stack.gains.note(self.module, call, pays)
         except Exception as error:
             if interruptions.comes_from_signal(error):
                 raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -47,6 +48,7 @@ class Verification:
         generator, pairs = self.pool.generator, zip(self.run.outputs, expected, strict=True)
         with rewound(generator), self.pool.forbidding_waits():
             upstream = [t.new_empty(t.shape).normal_() if is_due else None for t, is_due in pairs]
+            self._given = upstream
             self.upstream, state = [t for t in upstream if t is not None], generator.get_state()
             # Some kernels write over the gradient that they are given.
             self.gradients = self.run.backward([t if t is None else t.clone() for t in upstream])
@@ -54,32 +56,44 @@ class Verification:
                 raise Unsupported(ReplayReason.RANDOM_BACKWARD)
 
     @torch.no_grad()
-    def check(self, graphs: Graphs) -> bool:
-        """Returns whether a replay is faster on the GPU than the block's Python."""
+    def check(self, graphs: Graphs) -> None:
         inputs, generator = self.call.tensors, self.pool.generator
         found = graphs.skeleton, graphs.sources
         if found != (self.run.skeleton, [i for i, _ in self.gradients]):
             raise Unsupported(ReplayReason.REPLAY_DIFFERS)
-
-        def replay(inputs: Sequence[Tensor]) -> None:
-            graphs.forward(inputs)
-            if self.upstream:
-                graphs.backward(inputs, self.upstream, self.after)
 
         with rewound(generator, self.before):
             agree = list(map(_same_bits, graphs.forward(inputs), self.run.outputs))
             draws_alike = generator.get_state().equal(self.after)
             if not graphs.keeps:
                 # In training, other graphs run between a block's forward and its backward.
-                replay([_blank(t) if t.is_floating_point() else t for t in inputs])
+                blanks = [_blank(t) if t.is_floating_point() else t for t in inputs]
+                graphs.run_both(blanks, self.upstream, self.after)
             if self.gradients:
                 gradients = graphs.backward(inputs, self.upstream, self.before)
                 agree.append(_close(gradients, [g for _, g in self.gradients]))
             if not (draws_alike and _all_true(agree)):
                 raise Unsupported(ReplayReason.REPLAY_DIFFERS)
-            # Another process may have had the GPU for a moment.
-            timings = (self.pool.seconds(lambda: replay(inputs)) for _ in range(3))
-            return any(seconds < graphs.host_seconds for seconds in timings)
+
+    def host_seconds(self) -> float:
+        """What the block's own Python takes. Its first run after a profile hook is slow."""
+        call, timings = self.call, []
+        for _ in range(2):
+            run = Run(call, self.run.guards, [t.detach() for t in call.tensors])
+            upstream = [t if t is None else t.clone() for t in self._given]
+            with rewound(self.pool.generator):
+                start = time.perf_counter()
+                run.forward()
+                run.backward(upstream)
+                timings.append(time.perf_counter() - start)
+        return min(timings)
+
+    @torch.no_grad()
+    def replay_seconds(self, graphs: Graphs) -> float:
+        with rewound(self.pool.generator):
+            return self.pool.seconds(
+                lambda: graphs.run_both(self.call.tensors, self.upstream, self.after)
+            )
 
 
 @contextlib.contextmanager

@@ -94,6 +94,22 @@ def test_a_batch_that_keeps_the_gpu_busy_is_not_even_timed(captures, monkeypatch
     assert_replayed(model)
 
 
+@pytest.mark.parametrize(
+    ("gpu", "copying", "pays"),
+    [(0.9, 0.1, True), (1.1, 0.1, False), (2.9, 0.02, True), (2.9, 0.04, False), (3.1, 0, False)],
+)
+def test_a_replay_whose_copies_are_cheap_gets_the_benefit_of_the_doubt(
+    gpu, copying, pays, monkeypatch
+):
+    # Each pass copies five tensors like the input, and the weights' gradients.
+    copied = 4 * (5 * inputs().numel() + sum(p.numel() for p in Block(0).parameters()))
+    monkeypatch.setattr(gain, "bytes_per_second", lambda _: 2 * copied / (copying or 1e-9))
+    monkeypatch.setattr(gain.Verification, "host_seconds", lambda _: 1.0)
+    monkeypatch.setattr(capture.Pool, "seconds", staticmethod(lambda replay: gpu))
+    model = trained(by_default(normswap.patch(Tower(), replay=True)))
+    assert set(reasons(model)) == {"" if pays else str(ReplayReason.NO_GAIN)}
+
+
 def test_replay_that_was_asked_for_is_used_anyway():
     model = normswap.patch(Tower(), replay=True)
     for _ in range(3):
@@ -179,6 +195,5 @@ def test_the_callback_waits_for_a_shape_to_recur_before_it_warns(lengths, monkey
 @needs_gpu
 @pytest.mark.parametrize(("host_seconds", "reason"), [(0, str(ReplayReason.NO_GAIN)), (HOUR, "")])
 def test_the_gpus_own_clock_decides(host_seconds, reason, monkeypatch):
-    given = property(lambda _: host_seconds, lambda *_: None)
-    monkeypatch.setattr(graphs.Graphs, "host_seconds", given, raising=False)
+    monkeypatch.setattr(gain.Verification, "host_seconds", lambda _: host_seconds)
     assert reasons(trained(normswap.patch(Tower()))) == [reason] * 3
