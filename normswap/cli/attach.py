@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+from pathlib import Path
 from types import ModuleType
 
 from torch import distributed, nn
@@ -39,7 +40,7 @@ def _record(model: nn.Module, report: Report) -> None:
     record["table"] = str(report).partition("\n")[2]
     # The folder is gone if this process has outlived the first, or is on another machine.
     with contextlib.suppress(FileNotFoundError):
-        (settings.folder() / f"{os.getpid()}-{id(model)}").write_text(json.dumps(record))
+        Path(settings.ending().folder, f"{os.getpid()}-{id(model)}").write_text(json.dumps(record))
 
 
 def attach(module: ModuleType) -> None:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import json
 import os
-from pathlib import Path
 from typing import Any
+
+from normswap.cli.ending import Ending
 
 _VARIABLE = "NORMSWAP_RUN"
 
 
-def publish(options: dict[str, object], folder: Path) -> None:
-    os.environ[_VARIABLE] = json.dumps({"options": options, "folder": str(folder)})
+def publish(options: dict[str, object], ending: Ending) -> None:
+    os.environ[_VARIABLE] = json.dumps({"options": options, "ending": ending})
 
 
 def options() -> dict[str, Any]:
@@ -19,6 +20,5 @@ def options() -> dict[str, Any]:
     return json.loads(os.environ[_VARIABLE])["options"]
 
 
-def folder() -> Path:
-    """Where each process leaves its models' reports."""
-    return Path(json.loads(os.environ[_VARIABLE])["folder"])
+def ending() -> Ending:
+    return Ending(*json.loads(os.environ[_VARIABLE])["ending"])

@@ -95,6 +95,44 @@ def test_strict_fails_if_nothing_was_patched(ending, lenient, strict, tmp_path):
     assert ("--strict, but nothing was patched" in done.stderr) == (strict == 1)
 
 
+EXEC = "import os, sys; os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
+CHILD = "import subprocess, sys; subprocess.run([sys.executable, *sys.argv[1:]], check=True)"
+
+
+@pytest.fixture
+def replaced(tmp_path):
+    """Runs a program that execs another Python, as `axolotl train` does its launcher."""
+    (script := tmp_path / "command.py").write_text(EXEC)
+    (temporary := tmp_path / "temporary").mkdir()
+
+    def run(options, *arguments, **how):
+        done = python(*RUN, *options, script, *arguments, env={"TMPDIR": str(temporary)}, **how)
+        assert not list(temporary.glob("normswap-*"))
+        return done
+
+    return run
+
+
+def test_after_an_exec_the_status_is_passed_on_and_strict_still_fails(replaced):
+    done = replaced([], "-c", "raise SystemExit(3)", succeeds=False)
+    assert (done.returncode, done.stderr.count("warning: nothing was patched")) == (3, 1)
+    code = "import atexit; atexit.register(print, 'saved')"
+    done = replaced(["--strict"], "-c", CHILD, "-c", code, succeeds=False)
+    assert (done.returncode, done.stdout) == (1, "saved\n")
+    assert done.stderr.count("--strict, but nothing was patched") == 1
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("launcher", [["-c", CHILD], []], ids=["in a child", "itself"])
+def test_after_an_exec_the_report_is_printed(launcher, replaced, tmp_path):
+    pytest.importorskip("accelerate")
+    (script := tmp_path / "loop.py").write_text(
+        ACCELERATE.replace("MODEL", NORM).replace("PREPARE", PREPARE)
+    )
+    done = replaced(["--strict", "--report", "--kernel", "triton"], *launcher, script)
+    assert done.stderr.count("; 1 ran on Triton\nlayers") == 1
+
+
 LATE = """
 import concurrent.futures, threading, time, torch, accelerate
 idle = concurrent.futures.ThreadPoolExecutor()
@@ -292,7 +330,7 @@ def test_replay_reaches_the_program_as_it_was_given(flags, value, tmp_path, monk
     from normswap.cli import main, run
 
     given = {}
-    monkeypatch.setattr(run, "_turn_on", lambda options, folder: given.update(options))
+    monkeypatch.setattr(run, "_turn_on", lambda options, ending: given.update(options))
     monkeypatch.setattr(sys, "argv", sys.argv)
     assert main(["run", *flags, str(tmp_path / "missing.py")]) == 2
     assert given["replay"] is value

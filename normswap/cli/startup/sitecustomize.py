@@ -7,9 +7,10 @@ import sys
 
 # The program may also start a Python of another environment, which has no normswap.
 if "NORMSWAP_RUN" in os.environ and importlib.util.find_spec("normswap"):
-    from normswap.cli import watch
+    from normswap.cli import settings, watch
 
     watch.start()
+    settings.ending().finish_at_exit()
 
 # This file hides the environment's own `sitecustomize`, which must still run.
 _others = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
