@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 import normswap
 from normswap import Kernel, Quant, functional
@@ -144,6 +145,51 @@ def test_the_guides_examples_run_as_written(tmp_path):
     assert "not run yet" not in printed
     (bench,) = commands("docs/guide.md")
     run_bench(run, bench)
+
+
+AT_THE_LOWER_BOUNDS = {
+    "finetune": [
+        "integrations/test_hugging_face.py::test_lora_trains_saves_and_merges",
+        "recipes/test_language_models.py::test_accumulated_batches_train_as_one_large_batch",
+        "replay/test_trainers.py::test_the_trainer_ends_at_the_same_weights",
+        "unpad/test_trainers.py::test_lightning_ends_at_stocks_weights",
+    ],
+    "recipes": [
+        "integrations/test_trainers.py::test_dpo_with_its_reference_model",
+        "recipes/test_images.py::test_diffusion_trains_as_stock_does_and_its_adapters_load",
+        "recipes/test_images.py::test_images_are_read_as_a_viewer_shows_them",
+        "recipes/test_language_models.py::test_qlora_learns_as_stock_does",
+    ],
+}
+
+
+def lower_bounds(extra):
+    """As pins. torch and Triton are too large to fetch, and stay as they are."""
+    project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text("utf-8"))[
+        "project"
+    ]
+    extras = project["optional-dependencies"]
+    lines = [*project["dependencies"], *extras["finetune"], *extras[extra]]
+    needed = [each for each in map(Requirement, lines) if not each.marker or each.marker.evaluate()]
+    bounds = {each.name: bound.version for each in needed for bound in each.specifier}
+    # transformers imports `kernels` if it is installed, so that must be of its time too.
+    bounds["transformers[kernels]"] = bounds.pop("transformers")
+    return [f"{name}=={bounds[name]}" for name in bounds.keys() - {"torch", "triton"}]
+
+
+@pytest.mark.hub
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("extra", AT_THE_LOWER_BOUNDS)
+def test_jobs_match_stock_with_the_oldest_libraries_that_are_admitted(extra, tmp_path):
+    if extra == "recipes" and sys.version_info >= (3, 13):
+        pytest.skip("the oldest pandas, Pillow and scikit-learn have no wheels for this Python")
+    run, _, _ = install("wheel", tmp_path)
+    run("python", "-m", "pip", "install", "--only-binary=:all:", *lower_bounds(extra))
+    tests = [f"{ROOT}/tests/{name}" for name in AT_THE_LOWER_BOUNDS[extra]]
+    # The borrowed, newer libraries declare plugins that the older ones lack.
+    options = ["-q", "--disable-plugin-autoload", "-p", "no:cacheprovider"]
+    printed = run("python", "-m", "pytest", *options, *tests).stdout
+    assert "skipped" not in printed.splitlines()[-1]
 
 
 def test_without_triton_auto_warns_once_and_triton_raises():
