@@ -275,10 +275,11 @@ def test_a_job_from_its_start_is_published_with_its_pool():
     from benchmarks import publish
 
     for peer, time, pools in [("stock", 400, [0] * 30), ("normswap", 100, [*range(1, 31)])]:
-        row = timed(LORA.label, peer, seconds=0.6 * time, turn_milliseconds=[time] * 30)
+        turns = [1.2 * time] * 15 + [0.8 * time] * 15
+        row = timed(LORA.label, peer, seconds=0.6 * time, turn_milliseconds=turns)
         row |= {"warm_up_batches": 0, "turn_pool_gib": pools, "pool_gib": pools[-1]}
         store.update("job_from_start", row, ("job", "peer"))
-    cells = "| 240.0 s for 300 steps | 60.0 s for 300 steps (4.00), pool 10.00 / 30.00 GiB |"
+    cells = "| 240.0 s for 300 steps | 60.0 s for 300 steps (4.00), at 80% of its second half's speed, pool 10.00 / 30.00 GiB |"
     assert cells in publish.from_start()["from_start"]
 
 

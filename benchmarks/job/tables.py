@@ -152,12 +152,16 @@ def warm_ups(rows: Sequence[Row]) -> Table:
 
 
 def from_start(rows: Sequence[Row]) -> Table:
-    """Seconds for all steps, the multiple of stock's speed, and the pool early and at the end."""
+    """Seconds for all steps, its speed against stock's and its own late one, and the pool."""
 
     def cell(peers: Peers, peer: str) -> str:
         row, multiple = peers[peer], peer != "stock" and speed(peers, peer)
         text = f"{row['seconds']:.1f} s for {STEPS_A_TURN * len(row['turn_milliseconds'])} steps"
         text += (f" ({multiple.ratio:.2f})" if multiple else "") + caveat(peers, peer)
+        if peer != "stock":
+            turns = row["turn_milliseconds"]
+            kept = statistics.fmean(turns[len(turns) // 2 :]) / statistics.fmean(turns)
+            text += f", at {kept:.0%} of its second half's speed"
         sizes = [size for size in (pool_at(row, EARLY_STEP), row["pool_gib"]) if size is not None]
         pools = " / ".join(f"{size:.2f}" for size in sizes)
         return f"{text}, pool {pools} GiB" if any(sizes) else text
