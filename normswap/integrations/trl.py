@@ -7,6 +7,7 @@ DPO's first loss away from log 2. Reward models are compared with nothing, and s
 from __future__ import annotations
 
 import functools
+import hashlib
 from collections.abc import Callable
 from typing import Any
 
@@ -44,18 +45,16 @@ def _evaluate(
 
 
 def _precompute(
-    method: Any, trainer: Any, prepare: Prepare, /, *args: object, **kwargs: object
+    method: Any, trainer: Any, prepare: Prepare, /, dataset: Any, *args: object, **kwargs: object
 ) -> Any:
-    """TRL caches the results on disk under a hash of the weights, which patching leaves as it is.
+    """TRL caches the results on disk under a hash of the dataset and the weights.
 
-    Without a key of its own, a patched run would read a stock run's numbers, and the reverse.
+    Patching changes neither, so a patched run would read a stock run's numbers, and the reverse.
     """
-    how, weights = prepare(trainer), getattr(trainer, "_precompute_model_hash", None)
-    trainer._precompute_model_hash = f"{weights} {how}" if how else weights
-    try:
-        return method(*args, **kwargs)
-    finally:
-        trainer._precompute_model_hash = weights
+    if (how := prepare(trainer)) and hasattr(dataset, "_fingerprint"):
+        key = hashlib.sha256(f"{dataset._fingerprint} {how}".encode()).hexdigest()
+        dataset = dataset.select(range(len(dataset)), new_fingerprint=key)
+    return method(dataset, *args, **kwargs)
 
 
 _WRAPPERS = {"evaluation_loop": _evaluate, "_precompute_ref_logps": _precompute}

@@ -112,8 +112,11 @@ def test_dpos_first_loss_is_log_2(stage, precomputes, reference, folder, setting
 
 
 def test_patched_and_stock_runs_do_not_read_each_others_cached_log_probs(
-    folder, settings, tmp_path
+    folder, settings, tmp_path, monkeypatch
 ):
+    # Before 1.14.2, TRL hashes the weights on the spot, so no attribute reaches its key.
+    fixed = property(lambda _: "weights", lambda *_: None)
+    monkeypatch.setattr(trl.DPOTrainer, "_precompute_model_hash", fixed, raising=False)
     datasets.Dataset.from_dict(PAIRS).save_to_disk(path := str(tmp_path / "data"))
     settings["precompute_ref_log_probs"] = True
     for given in ([], callbacks(), [], [normswap.NormSwap(kernel="triton", exclude="mlp")]):
