@@ -23,17 +23,13 @@ from normswap.spec import Kernel
 
 
 class Settings(NamedTuple):
-    """`dropout(x.to(dropout_dtype), p).to(dtype)`. With a `rank`, that is multiplied by `a`.
-
-    `at` says where `a` and the product lie among the factors.
-    """
+    """`dropout(x.to(dropout_dtype), p).to(dtype)`. With a `rank`, that is multiplied by `a`."""
 
     p: float
     dropout_dtype: torch.dtype
     dtype: torch.dtype
     kernel: Kernel
     rank: int = 0
-    at: tuple[int, int] = (0, 0)
 
 
 class Dropout:
@@ -48,11 +44,16 @@ class Dropout:
         self._new_mask = host.allocator((math.prod(x.shape) // 8,), torch.int8, x.device)
 
     def on_triton(
-        self, x: Tensor, factors: Tensor | None, needs_mask: bool = True, needs_rows: bool = True
+        self,
+        x: Tensor,
+        a: Tensor | None = None,
+        low_partials: Tensor | None = None,
+        needs_mask: bool = True,
+        needs_rows: bool = True,
     ) -> tuple[Tensor, Tensor] | None:
         """The dropped input and the mask's bits, if our kernel can draw them now.
 
-        What is not needed stays unwritten.
+        The product's partial sums go to `low_partials`. What is not needed stays unwritten.
         """
         if not self._may_draw or philox.is_in_foreign_capture():
             return None
@@ -61,7 +62,7 @@ class Dropout:
         if not (run := self._runs[needs]):
             return None
         dropped, bits, (origin, numbers) = self._new_rows(), self._new_mask(), self._draws.reserve()
-        run((x, bits, dropped, factors, factors, origin), *numbers)
+        run((x, bits, dropped, a, low_partials, origin), *numbers)
         return dropped, bits
 
     def in_pytorch(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -71,12 +72,12 @@ class Dropout:
         return dropped.to(dtype).contiguous(), Mask.of(is_kept, self.scale, kernel).data
 
     def _bind(self, needs_mask: bool, needs_rows: bool) -> Run | None:
-        x, (p, _, dtype, kernel, rank, at) = self.x, self.settings
-        checked = self.settings._replace(p=0.3, at=(0, 0))
+        x, (p, _, dtype, kernel, rank) = self.x, self.settings
+        checked = self.settings._replace(p=0.3)
         if not (grid := self._grid or _checked_grid(x.device, x.dtype, checked)):
             return None
         self._draws = philox.Draws(x.device, math.prod(x.shape), p, grid)
-        sizes = math.prod(x.shape[:-1]), x.shape[-1], rank, at
+        sizes = math.prod(x.shape[:-1]), x.shape[-1], rank
         settings = *sizes, x.dtype, dtype, needs_mask, needs_rows, self.scale
         return host.bind(launches.down, kernel, x.device, *settings, *grid)
 
@@ -108,14 +109,15 @@ def _checked_grid(
 def _repeats_aten(x: Tensor, settings: Settings, grid: philox.Grid) -> bool:
     """Whether both give the same mask and RNG offset. The generator's state is restored."""
     generator, rank = torch.cuda.default_generators[x.get_device()], settings.rank
-    dropout = Dropout(meta_of(x), settings._replace(at=(0, rank * x.shape[1])), grid)
-    factors = x.new_ones(rank * sum(x.shape), dtype=settings.dtype)
+    dropout, (rows, width) = Dropout(meta_of(x), settings, grid), x.shape
+    a = x.new_ones((rank, width), dtype=settings.dtype)
+    partials = x.new_empty(launches.down_partials(rows, width, rank), dtype=torch.float32)
     with philox.generator_lock:
         before = generator.get_offset()
         try:
             expected, after = dropout.in_pytorch(x)[0], generator.get_offset()
             generator.set_offset(before)
-            ours = dropout.on_triton(x, factors)
+            ours = dropout.on_triton(x, a, partials)
             return bool(ours and generator.get_offset() == after and ours[0].equal(expected))
         finally:
             generator.set_offset(before)

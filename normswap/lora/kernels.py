@@ -1,13 +1,15 @@
 """LoRA's low-rank matmuls and its dropout, whose mask is one byte for each octet of elements.
 
-The low-rank matrices share one tensor, and `at` holds their offsets in it.
+The low-rank matrices share one tensor, and `at` holds their offsets in it. A low-rank result has
+too few tiles to fill a GPU, so its sum is split over programs (split-K). Each takes a `span` of the
+terms and writes partial sums in fp32, which `sum_kernel` adds in a fixed order.
 """
 
 import triton
 import triton.language as tl
 
 from normswap.kernels.jit import INTERPRETED, helper
-from normswap.kernels.numerics import narrow, widen
+from normswap.kernels.numerics import interleave4, narrow, widen
 
 OCTETS = tl.constexpr(256)
 """How many a program of `apply_kernel` takes."""
@@ -28,24 +30,34 @@ def philox(key, counter, thread):
 
 
 @helper
-def draw(octet, key, start, threshold, THREADS: tl.constexpr, VECTOR: tl.constexpr):
-    """The mask's bytes. ATen assigns runs of `VECTOR` elements to its threads round-robin."""
-    byte = octet * 0
-    for half in tl.static_range(2):
-        if VECTOR == 4:
-            thread, turn = 2 * octet % THREADS + half, 2 * octet // THREADS
-        else:
-            thread, turn = octet % THREADS, octet // THREADS * 2 + half
-        words = philox(key, start + turn.to(tl.uint64), thread)
-        for i in tl.static_range(4):
-            byte |= tl.where(words[i] < threshold, 1 << (4 * half + i), 0).to(tl.uint32)
-    return byte
+def draw(octet, key, start, threshold, scale, K: tl.constexpr):
+    """The mask as `scale` or zero for each element, and as bytes.
+
+    ATen assigns runs of `K.vector` elements to its threads round-robin.
+    """
+    if K.vector == 4:
+        thread, counter = octet % (K.threads // 2) * 2, start + octet // (K.threads // 2)
+        words = philox(key, counter, thread) + philox(key, counter, thread + 1)
+    else:
+        thread, counter = octet % K.threads, start + octet // K.threads * 2
+        words = philox(key, counter, thread) + philox(key, counter + 1, thread)
+    # In floats a bit takes one multiply-add, and leaves the integer units to Philox.
+    kept, byte = (), tl.full(octet.shape, 0.5, tl.float32)
+    for i in tl.static_range(8):
+        kept += (tl.where(words[i] < threshold, scale, 0.0),)
+        byte += kept[i] * ((1 << i) / scale)
+    even = interleave4(kept[0], kept[2], kept[4], kept[6])
+    odd = interleave4(kept[1], kept[3], kept[5], kept[7])
+    return tl.interleave(even, odd), byte.to(tl.int32).to(tl.int8)
 
 
 @helper
-def masked(value, is_kept, scale, dtype: tl.constexpr):
-    """A dropped infinity becomes NaN, as in PyTorch."""
-    return narrow(value * tl.where(is_kept, tl.full((1,), scale, tl.float32), 0.0), dtype)
+def unpack(byte, scale):
+    """`scale` or zero for each element. Multiplying by it makes NaN of a dropped infinity."""
+    bits = (byte[:, :, None].to(tl.int32) >> tl.arange(0, 8)[None, None, :]) & 1
+    # Booleans would take twice the instructions to reach a matmul's layout.
+    factor = tl.reshape(bits, (byte.shape[0], byte.shape[1] * 8)) * scale.to(tl.int32, bitcast=True)
+    return factor.to(tl.float32, bitcast=True)
 
 
 @helper
@@ -68,66 +80,84 @@ def cast_kernel(io, width, out, K: tl.constexpr):
     tl.store(io.factors + K.rank * width + rank * out + column, narrow(b, K.dtype), in_b)
 
 
+@helper
+def load_low(low, row, rows, K: tl.constexpr):
+    """These rows of a matrix that is `K.rank` wide."""
+    rank = tl.arange(0, K.padded_rank)[None, :]
+    return tl.load(low + row * K.rank + rank, (row < rows) & (rank < K.rank), 0.0)
+
+
+@helper
+def store_low(low, value, row, rows, K: tl.constexpr):
+    rank = tl.arange(0, K.padded_rank)[None, :]
+    tl.store(low + row * K.rank + rank, value, (row < rows) & (rank < K.rank))
+
+
+@helper
+def load_factor(factor, column, width, K: tl.constexpr):
+    """These columns of `a` or of `b.T`."""
+    rank = tl.arange(0, K.padded_rank)[:, None]
+    return tl.load(factor + rank * width + column, (rank < K.rank) & (column < width), 0.0)
+
+
+@helper
+def scaled_product(low, factor, mask, row, rows, first, width, scale, K: tl.constexpr):
+    """`low @ factor * scale`, under the mask if there is one. `first` is the first column."""
+    scale = tl.full((1,), scale, tl.float32)
+    if mask is not None:
+        octet = first // 8 + tl.arange(0, K.columns // 8)[None, :]
+        byte = tl.load(mask + row * (width // 8) + octet, (row < rows) & (octet < width // 8))
+        scale = unpack(byte, scale)
+    return dot(low, factor, None) * scale
+
+
 @triton.jit
 def down_kernel(
-    io, seed_low, seed_high, offset, threshold, rows, width, at, scale, K: tl.constexpr
+    io, seed_low, seed_high, offset, threshold, rows, width, span, scale, K: tl.constexpr
 ):
     """`dropout(x) @ a.T` in one read of `x`, with the mask that ATen draws at this seed and offset.
 
     `origin` holds a seed and an offset that are added to those, which a CUDA graph cannot change.
-    `out` gets `dropout(x)`. There is no product without `a`. Without `K.threads` there is no
-    dropout, and `scale` multiplies the product. Each warp takes a part of the columns, since the
-    product has too few columns to split.
+    `out` gets `dropout(x)`. There is no product without `a`, and no dropout without `K.threads`.
     """
     if K.threads != 0:
         key = tl.full((1,), seed_low, tl.uint64) | (tl.full((1,), seed_high, tl.uint64) << 32)
         key += tl.load(io.origin).to(tl.uint64, bitcast=True)
         start = tl.load(io.origin + 1).to(tl.uint64, bitcast=True)
         start = (start + tl.full((1,), offset, tl.uint64)) >> 2
-        below = tl.full((1,), threshold, tl.uint32)
-    part, rank = tl.arange(0, K.parts)[:, None, None] * K.columns, tl.arange(0, K.padded_rank)
-    own_rows = tl.program_id(0) * K.rows + tl.arange(0, K.rows)
-    row, across = own_rows[None, :, None], tl.arange(0, K.columns)
-    total = tl.full((K.parts, K.rows, K.padded_rank), 0, tl.float32)
-    for first in range(0, width, K.parts * K.columns):
-        column = first + part + across[None, None, :]
+        below, kept = tl.full((1,), threshold, tl.uint32), tl.full((1,), scale, tl.float32)
+    row, part = tl.program_id(0) * K.rows + tl.arange(0, K.rows)[:, None], tl.program_id(1)
+    low = tl.full((K.rows, K.padded_rank), 0, tl.float32)
+    for step in range(0, span, K.columns):
+        first = part * span + step
+        column = first + tl.arange(0, K.columns)[None, :]
         inside = (row < rows) & (column < width)
-        x = widen(tl.load(io.x + row * width + column, inside, 0.0), tl.float32)
+        x = tl.load(io.x + row * width + column, inside, 0.0)
         if io.a is not None:
-            k, r = first + part + across[None, :, None], rank[None, None, :]
-            a = tl.load(io.a + at.a + r * width + k, (k < width) & (r < K.rank), 0.0)
-        if K.threads == 0:
-            dropped = narrow(x, K.dtype)
-        else:
-            octet = (first + part) // 8 + tl.arange(0, K.columns // 8)[None, None, :]
+            a = load_factor(io.a, column, width, K)
+        if K.threads != 0:
+            octet = first // 8 + tl.arange(0, K.columns // 8)[None, :]
             place = row * (width // 8) + octet
-            byte = draw(place.to(tl.uint32), key, start, below, K.threads, K.vector)
+            factor, byte = draw(place.to(tl.uint32), key, start, below, kept, K)
             if io.mask is not None:
-                tl.store(io.mask + place, byte.to(tl.int8), (row < rows) & (octet < width // 8))
-            bits = byte[:, :, :, None].to(tl.int32) >> tl.arange(0, 8)[None, None, None, :]
-            is_kept = tl.reshape(bits, (K.parts, K.rows, K.columns)) & 1 != 0
-            dropped = masked(x, is_kept, scale, K.dtype)
+                tl.store(io.mask + place, byte, (row < rows) & (octet < width // 8))
+            x = narrow(widen(x, tl.float32) * factor, K.dtype)
         if io.out is not None:
-            tl.store(io.out + row * width + column, dropped, inside)
+            tl.store(io.out + row * width + column, x, inside)
         if io.a is not None:
-            total = dot(dropped, a, total)
+            low = dot(x, tl.trans(a), low)
     if io.a is not None:
-        is_low = (own_rows[:, None] < rows) & (rank[None, :] < K.rank)
-        low = tl.sum(total, 0)
-        if K.threads == 0:
-            low *= tl.full((1,), scale, tl.float32)
-        to = io.low + at.low + own_rows[:, None] * K.rank + rank[None, :]
-        tl.store(to, narrow(low, K.dtype), is_low)
+        store_low(io.low_partials + part * rows * K.rank, low, row, rows, K)
 
 
 @triton.jit
 def apply_kernel(io, octets, scale):
     """Applies a mask that was drawn before."""
-    octet, bit = tl.program_id(0) * OCTETS + tl.arange(0, OCTETS), tl.arange(0, 8)[None, :]
-    position, inside = octet[:, None] * 8 + bit, octet[:, None] < octets
+    octet = tl.program_id(0) * OCTETS + tl.arange(0, OCTETS)[:, None]
+    position, inside = octet * 8 + tl.arange(0, 8)[None, :], octet < octets
     value = widen(tl.load(io.x + position, inside), tl.float32)
-    is_kept = (tl.load(io.mask + octet, octet < octets)[:, None].to(tl.int32) >> bit) & 1 != 0
-    tl.store(io.out + position, masked(value, is_kept, scale, io.out.dtype.element_ty), inside)
+    value *= unpack(tl.load(io.mask + octet, inside), tl.full((1,), scale, tl.float32))
+    tl.store(io.out + position, narrow(value, io.out.dtype.element_ty), inside)
 
 
 @triton.jit
@@ -135,54 +165,80 @@ def up_kernel(io, rows, width, at, scale, K: tl.constexpr):
     """`low @ a * scale` under a mask, or plus an addend. It writes the wide result only once."""
     across = (width + K.columns - 1) // K.columns
     row = tl.program_id(0) // across * K.rows + tl.arange(0, K.rows)[:, None]
-    first, rank = tl.program_id(0) % across * K.columns, tl.arange(0, K.padded_rank)
-    column, r = first + tl.arange(0, K.columns)[None, :], rank[:, None]
-    is_low = (row < rows) & (rank[None, :] < K.rank)
-    low = tl.load(io.low + at.low + row * K.rank + rank[None, :], is_low, 0.0)
-    a = tl.load(io.a + at.a + r * width + column, (r < K.rank) & (column < width), 0.0)
+    first = tl.program_id(0) % across * K.columns
+    column = first + tl.arange(0, K.columns)[None, :]
+    low, a = load_low(io.low + at.low, row, rows, K), load_factor(io.a + at.a, column, width, K)
+    result = scaled_product(low, a, io.mask, row, rows, first, width, scale, K)
     inside = (row < rows) & (column < width)
-    if io.mask is not None:
-        octet = first // 8 + tl.arange(0, K.columns // 8)[None, :]
-        byte = tl.load(io.mask + row * (width // 8) + octet, (row < rows) & (octet < width // 8))
-        bits = byte[:, :, None].to(tl.int32) >> tl.arange(0, 8)[None, None, :]
-        is_kept = tl.reshape(bits, (K.rows, K.columns)) & 1 != 0
-        result = masked(dot(low, a, None), is_kept, scale, K.dtype)
-    else:
-        product = dot(low, a, None) * tl.full((1,), scale, tl.float32)
-        if io.addend is not None:
-            product += widen(tl.load(io.addend + row * width + column, inside), tl.float32)
-        result = narrow(product, K.dtype)
-    tl.store(io.out + row * width + column, result, inside)
-
-
-@helper
-def sum_over_rows(low, wide, column, rows, width, K: tl.constexpr):
-    """These columns of `low.T @ wide`."""
-    rank, total = tl.arange(0, K.padded_rank), tl.full((K.padded_rank, K.columns), 0, tl.float32)
-    for first in range(0, rows, K.rows):
-        row = first + tl.arange(0, K.rows)
-        is_low = (row[None, :] < rows) & (rank[:, None] < K.rank)
-        left = tl.load(low + row[None, :] * K.rank + rank[:, None], is_low, 0.0)
-        inside = (row[:, None] < rows) & (column < width)
-        total = dot(left, tl.load(wide + row[:, None] * width + column, inside, 0.0), total)
-    return total
+    if io.addend is not None:
+        result += widen(tl.load(io.addend + row * width + column, inside), tl.float32)
+    tl.store(io.out + row * width + column, narrow(result, K.dtype), inside)
 
 
 @triton.jit
-def factor_gradients_kernel(io, rows, width, out, low_at, scale, K: tl.constexpr):
-    """`da = dlow.T @ dropped` and `db = dy.T @ low * scale`. The programs for `db` come first."""
-    rank, across = tl.arange(0, K.padded_rank)[:, None], tl.arange(0, K.columns)[None, :]
+def up_backward_kernel(io, rows, width, span, at, K: tl.constexpr):
+    """`dlow = dy @ b` and `db = dy.T @ low` in one read of `dy`, without their scale."""
+    columns, part = tl.program_id(0) * K.columns + tl.arange(0, K.columns), tl.program_id(1)
+    column, db = columns[None, :], tl.full((K.columns, K.padded_rank), 0, tl.float32)
+    if io.dlow_partials is not None:
+        b = tl.trans(load_factor(io.factors + at.a, column, width, K))
+    for step in range(0, span, K.rows):
+        row = part * span + step + tl.arange(0, K.rows)[:, None]
+        dy = tl.load(io.dy + row * width + column, (row < rows) & (column < width), 0.0)
+        if io.db_partials is not None:
+            db = dot(tl.trans(dy), load_low(io.factors + at.low, row, rows, K), db)
+        if io.dlow_partials is not None:
+            dlow = io.dlow_partials + tl.program_id(0) * rows * K.rank
+            store_low(dlow, dot(dy, b, None), row, rows, K)
+    if io.db_partials is not None:
+        store_low(io.db_partials + part * width * K.rank, db, columns[:, None], width, K)
+
+
+@triton.jit
+def down_backward_kernel(io, rows, width, span, scale, K: tl.constexpr):
+    """`dx = dlow @ a * scale` under the mask, and `da = dlow.T @ dropped`."""
+    first, part = tl.program_id(0) * K.columns, tl.program_id(1)
+    column = first + tl.arange(0, K.columns)[None, :]
+    da = tl.full((K.columns, K.padded_rank), 0, tl.float32)
+    if io.dx is not None:
+        a = load_factor(io.a, column, width, K)
+    # Unlike the launch's `num_stages`, the loop's also prefetches the mask.
+    for step in tl.range(0, span, K.rows, num_stages=K.stages):
+        row = part * span + step + tl.arange(0, K.rows)[:, None]
+        dlow, inside = load_low(io.dlow, row, rows, K), (row < rows) & (column < width)
+        if io.da_partials is not None:
+            dropped = tl.load(io.dropped + row * width + column, inside, 0.0)
+            da = dot(tl.trans(dropped), dlow, da)
+        if io.dx is not None:
+            dx = scaled_product(dlow, a, io.mask, row, rows, first, width, scale, K)
+            tl.store(io.dx + row * width + column, narrow(dx, K.dtype), inside)
+    if io.da_partials is not None:
+        rank = tl.arange(0, K.padded_rank)[:, None]
+        to = io.da_partials + (part * K.rank + rank) * width + column
+        tl.store(to, tl.trans(da), (rank < K.rank) & (column < width))
+
+
+@helper
+def add_parts(partials, out, size, program, scale, K: tl.constexpr):
+    """This program's elements of the sum. `partials` is `size.parts` by `size.elements`."""
+    place = program * K.columns + tl.arange(0, K.columns)[None, :]
+    total = tl.full((K.rows, K.columns), 0, tl.float32)
+    for first in range(0, size.parts, K.rows):
+        part = first + tl.arange(0, K.rows)[:, None]
+        inside = (part < size.parts) & (place < size.elements)
+        total += tl.load(partials + part * size.elements + place, inside, 0.0)
+    result = tl.sum(total, 0, keep_dims=True) * tl.full((1,), scale, tl.float32)
+    tl.store(out + place, narrow(result, out.dtype.element_ty), place < size.elements)
+
+
+@triton.jit
+def sum_kernel(io, low, factor, low_at, scale, K: tl.constexpr):
+    """Adds up and scales the partial sums of a `low`, and of a factor's gradient."""
     program = tl.program_id(0)
-    if io.db is not None:
-        column = program * K.columns + across
-        if program * K.columns < out:
-            db = sum_over_rows(io.low + low_at, io.dy, column, rows, out, K)
-            db = narrow(db * tl.full((1,), scale, tl.float32), io.db.dtype.element_ty)
-            tl.store(io.db + column * K.rank + rank, db, (rank < K.rank) & (column < out))
-        program -= (out + K.columns - 1) // K.columns
-    if io.da is not None:
-        column = program * K.columns + across
+    if io.low is not None:
+        if program * K.columns < low.elements:
+            add_parts(io.low_partials, io.low + low_at, low, program, scale, K)
+        program -= (low.elements + K.columns - 1) // K.columns
+    if io.factor is not None:
         if program >= 0:
-            da = sum_over_rows(io.dlow, io.dropped, column, rows, width, K)
-            da = narrow(da, io.da.dtype.element_ty)
-            tl.store(io.da + rank * width + column, da, (rank < K.rank) & (column < width))
+            add_parts(io.factor_partials, io.factor, factor, program, scale, K)

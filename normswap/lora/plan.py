@@ -18,6 +18,7 @@ from normswap.layout import TensorMeta, describe
 from normswap.lora import dropout, host, launches
 from normswap.lora.mask import Mask
 from normswap.lora.reasons import LoraReason
+from normswap.lora.tiles import Partials
 from normswap.reasons import Outcome
 from normswap.runtime.cache import LayoutCache, Tensors
 from normswap.spec import Kernel
@@ -25,6 +26,7 @@ from normswap.spec import Kernel
 _LARGEST_RANK = 64
 """The largest rank whose tiles fit in shared memory."""
 _NO_DRAW = (0, 0, 0, 0)
+_NO_PARTIALS = Partials(0, 0)
 
 Down = tuple[Tensor, Tensor | None, Tensor | None, bool]
 """The factors, `dropout(x)`, the mask's data, and whether a kernel of ours ran.
@@ -88,9 +90,9 @@ class AdapterPlan:
         size = self.low_at + self.rank * self.rows
         self.new_factors = host.allocator((size,), layer.adapter_dtype, x.device)
         self.new_y = host.allocator((*x.shape[:-1], self.out), layer.dtype, x.device)
-        product = (self.rank, (0, self.low_at)) if self.multiplies_in_kernels else ()
+        rank = self.rank if self.multiplies_in_kernels else 0
         settings = dropout.Settings(
-            layer.p, layer.dropout_dtype, layer.adapter_dtype, layer.kernel, *product
+            layer.p, layer.dropout_dtype, layer.adapter_dtype, layer.kernel, rank
         )
         self.dropout = dropout.Dropout(x, settings) if layer.p else None
         # Where PEFT saves a cast, the caller is free to write to the input afterwards.
@@ -121,7 +123,7 @@ class AdapterPlan:
         own_b.copy_(b.detach().t())
         ours = mask = None
         if self.dropout:
-            ours = None if drawn else self.dropout.on_triton(x, None, needs_mask)
+            ours = None if drawn else self.dropout.on_triton(x, needs_mask=needs_mask)
             dropped, mask = drawn or ours or self.dropout.in_pytorch(x)
         else:
             dropped = given.detach().to(self.layer.adapter_dtype, copy=needs_rows and self.copies)
@@ -163,7 +165,12 @@ class KernelPlan(AdapterPlan):
         self._up = self._bind(
             launches.up, rows, self.out, self.rank, at, adapter_dtype, layer.scale, False, adds
         )
-        self.is_built = bool(self._cast and self._up)
+        low = launches.down_partials(rows, self.width, self.rank)
+        self._new_partials = self._partials(low)
+        self._sum = self._bind(
+            launches.add_up, self.rank, low, _NO_PARTIALS, adapter_dtype, None, 1.0, self.low_at
+        )
+        self.is_built = bool(self._cast and self._up and self._sum)
         self._new_rows = host.allocator(layer.x.shape, adapter_dtype, layer.x.device)
         self._downs: dict[bool, Any] = {}
         self._backwards: LayoutCache[tuple[Backward | None]] = LayoutCache()
@@ -171,10 +178,8 @@ class KernelPlan(AdapterPlan):
     def _bind(self, describe: Callable[..., Any], *settings: object) -> Any:
         return host.bind(describe, self.layer.kernel, self.layer.x.device, *settings)
 
-    def _bind_down(self, width: int, at: tuple[int, int], copies: bool, scale: float) -> Any:
-        adapter_dtype = self.layer.adapter_dtype
-        sizes = self.rows, width, self.rank, at
-        return self._bind(launches.down, *sizes, adapter_dtype, adapter_dtype, False, copies, scale)
+    def _partials(self, shape: Partials) -> Callable[[], Tensor]:
+        return host.allocator(shape, torch.float32, self.layer.x.device)
 
     def down(
         self,
@@ -187,18 +192,23 @@ class KernelPlan(AdapterPlan):
         drawn: Drawn | None,
     ) -> Down:
         self._cast((a, b, factors := self.new_factors()))
-        mask, copies = None, False
+        partials, mask, copies = self._new_partials(), None, False
         if not self.dropout:
             copies = needs_rows and self.copies
-        elif not drawn and (ours := self.dropout.on_triton(x, factors, needs_mask, needs_rows)):
+        elif not drawn and (
+            ours := self.dropout.on_triton(x, factors, partials, needs_mask, needs_rows)
+        ):
+            self._sum((partials, factors))
             return factors, *ours, True
         else:
             given, mask = drawn or self.dropout.in_pytorch(x)
         if copies not in self._downs:
-            self._downs[copies] = self._bind_down(self.width, (0, self.low_at), copies, 1.0)
+            sizes, dtype = (self.rows, self.width, self.rank), self.layer.adapter_dtype
+            self._downs[copies] = self._bind(launches.down, *sizes, dtype, dtype, False, copies)
         dropped = self._new_rows() if copies else given.detach()
         if run := self._downs[copies]:
-            run((given, None, dropped, factors, factors), *_NO_DRAW)
+            run((given, None, dropped, factors, partials), *_NO_DRAW)
+            self._sum((partials, factors))
         else:
             own_a, _, low = self.split(factors)
             torch.mm(dropped.copy_(given.detach()).view(self.rows, -1), own_a.t(), out=low)
@@ -218,41 +228,64 @@ class KernelPlan(AdapterPlan):
             not meta or (host.is_dense(meta) and (meta.dtype, meta.device) == (dtype, device))
             for meta, dtype in zip(metas, dtypes, strict=True)
         )
-        # Our kernel parallelises over columns only. On tall inputs, cuBLAS's split-K wins.
-        is_tall = self.rows > max(8 * (self.width + self.out), 2**11)
         built = self._bind_backward(*wanted) if is_readable else None
-        return self._backwards.put(given, metas, wanted, (None if is_tall else built,))[0]
+        return self._backwards.put(given, metas, wanted, (built,))[0]
 
     def _bind_backward(self, for_x: bool, for_a: bool, for_b: bool) -> Backward | None:
-        layer, rows, width, rank = self.layer, self.rows, self.width, self.rank
-        adapter_dtype, device, runs = layer.adapter_dtype, layer.x.device, {}
-        if for_x or for_a:
-            runs["dlow"] = self._bind_down(self.out, (self.b_at, 0), False, layer.scale)
-        if for_x:
-            masking = (self.dropout.scale, True) if self.dropout else (1.0, False)
-            runs["dx"] = self._bind(launches.up, rows, width, rank, (0, 0), adapter_dtype, *masking)
-        if for_a or for_b:
-            sizes = rows, width, self.out, rank, self.low_at
-            dtypes = layer.a.dtype if for_a else None, layer.b.dtype if for_b else None
-            runs["factors"] = self._bind(
-                launches.factor_gradients, *sizes, adapter_dtype, *dtypes, layer.scale
-            )
-        if not all(runs.values()):
+        for_low = for_x or for_a
+        through_b = self._bind_up_backward(for_low, for_b)
+        through_a = self._bind_down_backward(for_x, for_a) if for_low else _no_gradients
+        if not (through_b and through_a):
             return None
-        to_low, to_x, to_factors = map(runs.get, ("dlow", "dx", "factors"))
-        new_low = host.allocator((rows, rank), adapter_dtype, device)
-        new_a, new_b = [host.allocator(m.shape, m.dtype, device) for m in (layer.a, layer.b)]
-        new_x = self._new_rows
 
         def backward(dy: Tensor, dropped: Tensor | None, factors: Tensor, mask: Any) -> Any:
-            dlow = dx = None
-            if to_low:
-                to_low((dy, None, None, factors, dlow := new_low()), *_NO_DRAW)
-            if to_x:
-                to_x((dlow, factors, mask, None, dx := new_x()))
-            da, db = new_a() if for_a else None, new_b() if for_b else None
-            if to_factors:
-                to_factors((dy, factors, dlow, dropped, da, db))
-            return dx, da, db
+            dlow, db = through_b(dy, factors)
+            return *through_a(dlow, dropped, factors, mask), db
 
         return backward
+
+    def _bind_up_backward(self, for_low: bool, for_b: bool) -> Callable[..., Any] | None:
+        """From `dy` to `dlow` and `db`."""
+        layer, sizes, dtype = self.layer, (self.rows, self.out, self.rank), self.layer.adapter_dtype
+        at, shapes = (self.b_at, self.low_at), launches.up_backward_partials(*sizes)
+        dtypes = dtype if for_low else None, layer.b.dtype if for_b else None
+        multiply = self._bind(launches.up_backward, *sizes, at, dtype, for_low, for_b)
+        add_up = self._bind(launches.add_up, self.rank, *shapes, *dtypes, layer.scale)
+        new_low_partials, new_b_partials = map(self._partials, shapes)
+        new_low = host.allocator((self.rows, self.rank), dtype, layer.x.device)
+        new_b = host.allocator(layer.b.shape, layer.b.dtype, layer.x.device)
+
+        def backward(dy: Tensor, factors: Tensor) -> Any:
+            low_partials, dlow = (new_low_partials(), new_low()) if for_low else (None, None)
+            b_partials, db = (new_b_partials(), new_b()) if for_b else (None, None)
+            multiply((dy, factors, low_partials, b_partials))
+            add_up((low_partials, dlow, b_partials, db))
+            return dlow, db
+
+        return backward if multiply and add_up else None
+
+    def _bind_down_backward(self, for_x: bool, for_a: bool) -> Callable[..., Any] | None:
+        """From `dlow` to `dx` and `da`."""
+        layer, sizes = self.layer, (self.rows, self.width, self.rank)
+        masking = (self.dropout.scale, True) if self.dropout else ()
+        settings = *sizes, layer.adapter_dtype, for_x, for_a, *masking
+        shape = launches.down_backward_partials(*sizes)
+        multiply = self._bind(launches.down_backward, *settings)
+        sums = self.rank, _NO_PARTIALS, shape, None, layer.a.dtype
+        add_up = self._bind(launches.add_up, *sums) if for_a else None
+        new_partials, new_x = self._partials(shape), self._new_rows
+        new_a = host.allocator(layer.a.shape, layer.a.dtype, layer.x.device)
+
+        def backward(dlow: Tensor, dropped: Tensor | None, factors: Tensor, mask: Any) -> Any:
+            dx = new_x() if for_x else None
+            partials, da = (new_partials(), new_a()) if for_a else (None, None)
+            multiply((dlow, factors, mask, dx, dropped, partials))
+            if add_up:
+                add_up((None, None, partials, da))
+            return dx, da
+
+        return backward if multiply and (add_up or not for_a) else None
+
+
+def _no_gradients(*_: object) -> tuple[None, None]:
+    return None, None

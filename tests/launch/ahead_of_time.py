@@ -182,7 +182,7 @@ def usual_fusions(card):
 
 def usual_lora(card):
     sizes, at, threads = (99, 4096), (8, 16), 2048 * card.processors
-    yield lora.down(*sizes, 0, at, BF16, FP32, True, True, 1.1, threads, 4)
+    yield lora.down(*sizes, 0, BF16, FP32, True, True, 1.1, threads, 4)
     yield lora.apply(99 * 4096, BF16, FP32, 1.1)
     if not card.has_tensor_cores:
         return
@@ -194,16 +194,24 @@ def usual_lora(card):
         (64, FP32, 4),
     ):
         for writes in (False, True):
-            yield lora.down(*sizes, rank, at, source, BF16, writes, writes, 1.1, threads, vector)
-    yield lora.down(*sizes, 16, at, BF16, BF16, False, True, 1.0)
-    yield lora.down(99, 24, 4, at, FP16, FP16, False, False, 1.1)
+            yield lora.down(*sizes, rank, source, BF16, writes, writes, 1.1, threads, vector)
+    for rank in (16, 64):
+        yield lora.down(*sizes, rank, BF16, BF16, False, True)
+    yield lora.down(99, 24, 4, FP16, FP16, False, False)
     for rank in (4, 16, 128):
         yield lora.up(*sizes, rank, at, BF16, 1.1, True)
     for rank, has_addend in ((4, False), (16, True), (64, True)):
         yield lora.cast(4096, 1024, rank, FP32, FP32, BF16)
         yield lora.up(*sizes, rank, at, BF16, 1.1, False, has_addend)
-        yield lora.factor_gradients(*sizes, 1024, rank, 8, BF16, FP32, FP32, 1.1)
-    yield lora.factor_gradients(*sizes, 1024, 16, 8, BF16, None, BF16, 1.1)
+    for rank in (4, 16, 32, 64):
+        yield lora.up_backward(*sizes, rank, at, BF16, True, True)
+        for has_mask in (False, True):
+            yield lora.down_backward(*sizes, rank, BF16, True, True, 1.1, has_mask)
+    for wanted in ((False, True), (True, False)):
+        yield lora.up_backward(*sizes, 16, at, BF16, *wanted)
+        yield lora.down_backward(*sizes, 16, BF16, *wanted)
+    for rank in (5, 16):
+        yield lora.add_up(rank, *lora.up_backward_partials(*sizes, rank), BF16, FP32, 1.1)
     if card.target.backend == "cuda":
         table = tuple(range(-8, 8))
         for group, through, dtype in ((256, None, BF16), (0, BF16, FP16), (256, None, FP32)):

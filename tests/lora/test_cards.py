@@ -30,6 +30,6 @@ def test_before_ampere_cublas_multiplies_and_the_report_says_so(p, monkeypatch):
     monkeypatch.setattr(layers, "reason", lambda model: normswap.report(model).sites[0].reason)
     model, stock = pair(FP16, lora_dropout=p)
     assert_is_peft(model, stock, an_input(FP16), FP16)
-    assert not any(getattr(launch.arguments[0], "low", None) for launch in launches)
+    assert not any(getattr(launch.arguments[-1], "rank", 0) for launch in launches)
     _, matmuls = normswap.report(model).sites
     assert matmuls.backend == "pytorch" and "no tensor cores" in matmuls.reason

@@ -59,6 +59,10 @@ def packed(is_kept):
     return torch.from_numpy(flat.view(numpy.int8)).to(DEVICE)
 
 
+def partials_for(*sizes):
+    return torch.full(launches.down_partials(*sizes), torch.nan, device=DEVICE)
+
+
 @pytest.mark.parametrize(("vector", "is_in_graph"), [(4, False), (8, True)])
 def test_the_draw_is_philox(vector, is_in_graph):
     assert philox_words((0, 0), (0, 0, 0, 0)) == (0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8)
@@ -72,8 +76,8 @@ def test_the_draw_is_philox(vector, is_in_graph):
             uniform(w) < numpy.float32(1 - p) for w in philox_words(key, (low, high, thread, 0))
         ]
     out, bits = torch.empty_like(x), x.new_empty(len(x) // 8, dtype=torch.int8)
-    a, low = randn(5, 136, dtype=BF16), x.new_empty(19, 5)
-    settings = (19, 136, 5, (0, 0), BF16, BF16, True, True, 1.5, threads, vector)
+    a, low = randn(5, 136, dtype=BF16), partials_for(19, 136, 5)
+    settings = (19, 136, 5, BF16, BF16, True, True, 1.5, threads, vector)
     origin, numbers = torch.zeros(2, dtype=torch.int64, device=DEVICE), (*key, offset)
     if is_in_graph:
         origin[0], origin[1], numbers = (key[1] << 32 | key[0]) - 2**64, offset - 12, (0, 0, 12)
@@ -83,7 +87,7 @@ def test_the_draw_is_philox(vector, is_in_graph):
     assert unpacked(bits).tolist() == expected
     assert_same_bits(out, (x.float() * unpacked(bits) * 1.5).to(BF16))
     rows = out.view(19, 136)
-    assert_accurate(low, rows @ a.t(), rows.double() @ a.double().t())
+    assert_accurate(low.sum(0).view(19, 5).to(BF16), rows @ a.t(), rows.double() @ a.double().t())
 
 
 @pytest.mark.parametrize("p", [1e-9, 0.05, 0.1, 0.5, 0.999])
@@ -132,9 +136,9 @@ def test_our_kernel_draws_atens_masks(dtypes):
     shapes = [(1, 8), (33, 1000), (264, 4096), (528, 4096), (793, 4096), (3, 1111, 12288)]
     for seed, shape, p in zip([0, 1, 2**64 - 1, 2**40, 5, 6], shapes, [0.05, 0.5] * 3, strict=True):
         x, rank = randn(*shape, dtype=source), 16 * (dtype is not FP32)
-        size, rows = rank * shape[-1], x.numel() // shape[-1]
-        factors = randn(size + rank * rows, dtype=dtype)
-        settings = dropout.Settings(p, dropout_dtype, dtype, TRITON, rank, (0, size))
+        width, rows = shape[-1], x.numel() // shape[-1]
+        a, partials = randn(rank, width, dtype=dtype), partials_for(rows, width, rank)
+        settings = dropout.Settings(p, dropout_dtype, dtype, TRITON, rank)
         ours = dropout.Dropout(meta_of(x), settings)
         torch.manual_seed(seed)
         expected = (
@@ -142,18 +146,17 @@ def test_our_kernel_draws_atens_masks(dtypes):
             generator_state(),
         )
         torch.manual_seed(seed)
-        drawn = [ours.on_triton(x, factors) for _ in range(2)]
+        drawn = [ours.on_triton(x, a, partials) for _ in range(2)]
         assert_same_bits(([dropped for dropped, _ in drawn], generator_state()), expected)
         assert_same_bits(Mask(drawn[1][1], ours.scale, TRITON).apply(x, dtype), expected[0][1])
         if rank:
-            a, low = factors[:size].view(rank, -1), factors[size:].view(rows, rank).clone()
-            dropped = drawn[1][0].view(rows, -1)
+            dropped, low = drawn[1][0].view(rows, -1), partials.sum(0).view(rows, rank).to(dtype)
             assert_accurate(low, dropped @ a.t(), dropped.double() @ a.double().t())
             # A checkpoint's first run writes less.
             torch.manual_seed(seed)
             for _ in range(2):
-                ours.on_triton(x, factors, False, False)
-            assert_same_bits(factors[size:].view(rows, rank), low)
+                ours.on_triton(x, a, again := partials_for(rows, width, rank), False, False)
+            assert_same_bits(again, partials)
 
 
 @needs_gpu

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.pytorch_utils import Conv1D
 
 import normswap
+from normswap.lora import launches
 from tests.lora.layers import (
     BF16,
     FP16,
@@ -86,6 +87,30 @@ def test_the_result_and_the_gradients_are_pefts(precision, p, has_bias):
 @pytest.mark.parametrize(("rows", "width", "rank"), [(1531, 1032, 16), (700, 4096, 200)])
 def test_at_sizes_that_fill_the_card(precision, rows, width, rank):
     assert_is_peft(*prepared(precision, (rows, width), width=width, r=rank, lora_dropout=0.05))
+
+
+@pytest.mark.sampled(6)
+@pytest.mark.parametrize(
+    ("precision", "rank", "p"),
+    [
+        *[("bf16, autocast", *case) for case in ((5, 0.3), (16, 0), (16, 0.3), (64, 0.3))],
+        ("fp16", 8, 0.3),
+        ("fp32, autocast", 24, 0),
+    ],
+)
+def test_sums_that_are_split_over_programs(precision, rank, p):
+    """Every sum has several parts, of which the last is ragged. Their order is fixed."""
+    rows, width, out = (
+        (3001, 4096 if rank >= 16 else 4104, 4360) if DEVICE == "cuda" else (139, 264, 264)
+    )
+    options = {"width": width, "out": out, "r": rank, "lora_dropout": p}
+    model, stock, x, autocast = prepared(precision, (rows, width), **options)
+    shapes = [launches.down_partials(rows, width, rank)]
+    shapes += launches.up_backward_partials(rows, out, rank)
+    shapes += [launches.down_backward_partials(rows, width, rank)]
+    assert all(shape.parts > 1 for shape in shapes)
+    assert_is_peft(model, stock, x, autocast)
+    assert_same_bits(run(model, x, autocast, checkpointed), run(model, x, autocast))
 
 
 def test_a_tall_input():
