@@ -37,14 +37,16 @@ MODELS = {
     ),
 }
 _QWEN3, _GPT_OSS = [Row(name, model.batch) for name, model in MODELS.items()]
-ROWS = [_QWEN3, _QWEN3._replace(precision="LoRA"), _GPT_OSS]
+ROWS = [_QWEN3, *[_QWEN3._replace(precision=p) for p in ("LoRA", "LoRA in fp16")], _GPT_OSS]
 VARIANTS = ("stock", "compiled", "Liger", "ours")
+SETTLING_PASSES = 19
+"""Replay examines a block that it cannot take ever more rarely, but often in the first passes."""
 
 
 def build(row: Row) -> nn.Module:
     """With "LoRA", adapters of rank 16 are on the attention and on both stacks of experts."""
-    model = MODELS[row.name].build(BF16, use_cache=False)
-    if row.precision != "LoRA":
+    model = MODELS[row.name].build(row.dtype, use_cache=False)
+    if "LoRA" not in row.precision:
         return model
     import peft
 
@@ -70,7 +72,7 @@ def prepare_model(row: Row, without: str) -> Callable[[], dict[str, Any]]:
     torch.manual_seed(0)
     # Users' compiled code gives up after PyTorch's default number of recompilations.
     torch._dynamo.config.recompile_limit = 8
-    model, inputs, dy = build(row), MODELS[row.name].inputs(BF16), {}
+    model, inputs, dy = build(row), MODELS[row.name].inputs(row.dtype), {}
     steps, failures = {}, {}
     for label in [label for label in VARIANTS if not re.search(without, label)]:
         makers = [functools.partial(variant, name=label)]
@@ -78,7 +80,7 @@ def prepare_model(row: Row, without: str) -> Callable[[], dict[str, Any]]:
             try:
                 changed, context = make(model)
                 step = Step(changed, row, inputs, dy, context)
-                for _ in range(3):
+                for _ in range(SETTLING_PASSES if label == "ours" else 3):
                     step()
             except Exception as error:
                 if label in ("stock", "ours"):
@@ -221,6 +223,7 @@ def table() -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--without", default="^$", help="a pattern for peers to leave out")
+    parser.add_argument("--only", help="a pattern for the cases to print, without saving them")
     options = parser.parse_args()
     run = functools.partial(prepare, without=options.without)
     order = [row.label for row in ROWS] + [str(case._asdict()) for case in CASES]
@@ -228,7 +231,10 @@ def main() -> None:
     def place(row: dict[str, Any]) -> int:
         return order.index(row.get("row") or str({key: row[key] for key in Case._fields}))
 
-    store.save("experts", sorted(parallel.run(run, [*ROWS, *CASES], workers=6), key=place))
+    jobs = [job for job in [*ROWS, *CASES] if re.search(options.only or "", str(job))]
+    rows = sorted(parallel.run(run, jobs, workers=6), key=place)
+    if not options.only:
+        store.save("experts", rows)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,8 @@ from benchmarks.profiler import beside_floor
 BF16 = torch.bfloat16
 ON_CHIP = 227 * 1024
 """Bytes of shared memory on one of an H100's processors."""
+MOST_SETS = 32
+"""Of inputs, which keep each other out of the cache. A model's small ones stay in it too."""
 
 
 class Rotary(nn.Module):
@@ -155,14 +157,13 @@ CASES = [
 ]
 
 
-def prepare(case: Case) -> Callable[[], dict[str, Any]]:
+def prepare(case: Any, has_peers: bool = True) -> Callable[[], dict[str, Any]]:
+    """`case` has the methods of a `Case`."""
     module = case.module()
-    functions = {
-        "ours": case.ours(module),
-        "stock": module,
-        "compiled": torch.compile(module, dynamic=False),
-    }
-    if hasattr(module, "liger"):
+    functions = {"ours": case.ours(module), "stock": module}
+    if has_peers:
+        functions["compiled"] = torch.compile(module, dynamic=False)
+    if has_peers and hasattr(module, "liger"):
         functions["liger"] = module.liger
 
     def outputs(function: Any, inputs: list[Tensor]) -> Sequence[Tensor]:
@@ -193,7 +194,7 @@ def prepare(case: Case) -> Callable[[], dict[str, Any]]:
         step()
 
     def measure() -> dict[str, Any]:
-        count = max(2, math.ceil(2**27 / case.inputs()[0].nbytes))
+        count = min(max(2, math.ceil(2**27 / case.inputs()[0].nbytes)), MOST_SETS)
         return beside_floor(case._asdict(), steps(count), count)
 
     return measure

@@ -93,8 +93,12 @@ class Row(NamedTuple):
         return ", ".join([self.name, "×".join(map(str, self.batch)), *notes])
 
     @property
+    def half(self) -> torch.dtype:
+        return torch.float16 if "fp16" in self.precision else torch.bfloat16
+
+    @property
     def dtype(self) -> torch.dtype:
-        return torch.float32 if self.precision == "bf16-mixed" else torch.bfloat16
+        return torch.float32 if self.precision == "bf16-mixed" else self.half
 
     def attention(self) -> contextlib.AbstractContextManager[Any]:
         """With cuDNN's attention, stock Flux crashes now and then."""

@@ -42,7 +42,7 @@ class Step:
 
     def forward(self) -> torch.Tensor:
         is_mixed = self.row.precision != "bf16-true"
-        with self.row.attention(), torch.autocast("cuda", torch.bfloat16, is_mixed):
+        with self.row.attention(), torch.autocast("cuda", self.row.half, is_mixed):
             return self.model(**self.inputs)[0]
 
     def __call__(self) -> None:
