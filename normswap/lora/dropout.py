@@ -17,7 +17,7 @@ from torch import Tensor
 from normswap.layout import TensorMeta, meta_of
 from normswap.lora import host, launches
 from normswap.lora.mask import Mask
-from normswap.runtime import backend, philox
+from normswap.runtime import backend, launcher, philox
 from normswap.runtime.launcher import Run
 from normswap.spec import Kernel
 
@@ -40,8 +40,8 @@ class Dropout:
         self.scale = philox.scale_of(settings.p, settings.dropout_dtype)
         self._may_draw = x.device.type == "cuda" and host.can_read(x)
         self._runs: dict[tuple[bool, bool], Run | None] = {}
-        self._new_rows = host.allocator(x.shape, settings.dtype, x.device)
-        self._new_mask = host.allocator((math.prod(x.shape) // 8,), torch.int8, x.device)
+        self._new_rows = launcher.allocator(x.shape, settings.dtype, x.device)
+        self._new_mask = launcher.allocator((math.prod(x.shape) // 8,), torch.int8, x.device)
 
     def on_triton(
         self,

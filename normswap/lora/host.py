@@ -1,9 +1,9 @@
-"""Which tensors LoRA's kernels can read, and low-overhead allocation and launching."""
+"""Which tensors LoRA's kernels can read, and launching them."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from normswap.reasons import Fallback, Unsupported
 from normswap.runtime import backend, launcher
 from normswap.runtime.launcher import Run
 from normswap.spec import Kernel
-from normswap.torch_internals import dispatch_mode_count, dual_level, empty_strided_cuda
+from normswap.torch_internals import dispatch_mode_count, dual_level
 
 HALF = (torch.bfloat16, torch.float16)
 MOST_ELEMENTS = 2**31 - 2**24
@@ -45,13 +45,6 @@ def lacks_tensor_cores(kernel: Kernel, device: torch.device) -> bool:
 def is_backward_watched() -> bool:
     """Whether something traces or differentiates the backward, and would miss a launch."""
     return bool(is_compiling() or is_grad_enabled() or dispatch_mode_count() or dual_level() >= 0)
-
-
-def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Any]:
-    """A function that allocates an empty tensor with the least CPU overhead."""
-    if device.type == "cuda" and not launcher.may_switch(device):
-        return functools.partial(empty_strided_cuda, tuple(shape), dense_strides(shape), dtype)
-    return functools.partial(torch.empty, shape, dtype=dtype, device=device)
 
 
 def bind(

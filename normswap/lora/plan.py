@@ -20,6 +20,7 @@ from normswap.lora.mask import Mask
 from normswap.lora.reasons import LoraReason
 from normswap.lora.tiles import Partials
 from normswap.reasons import Outcome
+from normswap.runtime import launcher
 from normswap.runtime.cache import LayoutCache, Tensors
 from normswap.spec import Kernel
 
@@ -88,8 +89,8 @@ class AdapterPlan:
         self.b_at = self.rank * self.width
         self.low_at = self.b_at + self.rank * self.out
         size = self.low_at + self.rank * self.rows
-        self.new_factors = host.allocator((size,), layer.adapter_dtype, x.device)
-        self.new_y = host.allocator((*x.shape[:-1], self.out), layer.dtype, x.device)
+        self.new_factors = launcher.allocator((size,), layer.adapter_dtype, x.device)
+        self.new_y = launcher.allocator((*x.shape[:-1], self.out), layer.dtype, x.device)
         rank = self.rank if self.multiplies_in_kernels else 0
         settings = dropout.Settings(
             layer.p, layer.dropout_dtype, layer.adapter_dtype, layer.kernel, rank
@@ -171,7 +172,7 @@ class KernelPlan(AdapterPlan):
             launches.add_up, self.rank, low, _NO_PARTIALS, adapter_dtype, None, 1.0, self.low_at
         )
         self.is_built = bool(self._cast and self._up and self._sum)
-        self._new_rows = host.allocator(layer.x.shape, adapter_dtype, layer.x.device)
+        self._new_rows = launcher.allocator(layer.x.shape, adapter_dtype, layer.x.device)
         self._downs: dict[bool, Any] = {}
         self._backwards: LayoutCache[tuple[Backward | None]] = LayoutCache()
 
@@ -179,7 +180,7 @@ class KernelPlan(AdapterPlan):
         return host.bind(describe, self.layer.kernel, self.layer.x.device, *settings)
 
     def _partials(self, shape: Partials) -> Callable[[], Tensor]:
-        return host.allocator(shape, torch.float32, self.layer.x.device)
+        return launcher.allocator(shape, torch.float32, self.layer.x.device)
 
     def down(
         self,
@@ -252,8 +253,8 @@ class KernelPlan(AdapterPlan):
         multiply = self._bind(launches.up_backward, *sizes, at, dtype, for_low, for_b)
         add_up = self._bind(launches.add_up, self.rank, *shapes, *dtypes, layer.scale)
         new_low_partials, new_b_partials = map(self._partials, shapes)
-        new_low = host.allocator((self.rows, self.rank), dtype, layer.x.device)
-        new_b = host.allocator(layer.b.shape, layer.b.dtype, layer.x.device)
+        new_low = launcher.allocator((self.rows, self.rank), dtype, layer.x.device)
+        new_b = launcher.allocator(layer.b.shape, layer.b.dtype, layer.x.device)
 
         def backward(dy: Tensor, factors: Tensor) -> Any:
             low_partials, dlow = (new_low_partials(), new_low()) if for_low else (None, None)
@@ -274,7 +275,7 @@ class KernelPlan(AdapterPlan):
         sums = self.rank, _NO_PARTIALS, shape, None, layer.a.dtype
         add_up = self._bind(launches.add_up, *sums) if for_a else None
         new_partials, new_x = self._partials(shape), self._new_rows
-        new_a = host.allocator(layer.a.shape, layer.a.dtype, layer.x.device)
+        new_a = launcher.allocator(layer.a.shape, layer.a.dtype, layer.x.device)
 
         def backward(dlow: Tensor, dropped: Tensor | None, factors: Tensor, mask: Any) -> Any:
             dx = new_x() if for_x else None

@@ -53,6 +53,8 @@ class Runner:
         self.graphs: dict[Hashable, Graphs] = {}
         self._saved: dict[Hashable, list[int]] = {}
         """For each form of call that it was verified in, the tensors that it saves."""
+        self._findings: dict[Hashable, tuple[Fallback, int]] = {}
+        """For each form in which it was found unfit: why, and until which call that stands."""
         self._expected: list[bool] | None = None
         self._counts: dict[Hashable, int] = {}
         self._total, self._failures = 0, 0.0
@@ -108,7 +110,7 @@ class Runner:
         return pause
 
     def forget(self) -> None:
-        self.guards, self.graphs, self._saved = None, {}, {}
+        self.guards, self.graphs, self._saved, self._findings = None, {}, {}, {}
 
     def _observe(
         self, stack: Stack, call: BlockCall, usual: Callable[[], Any], runs_own_hooks: bool
@@ -140,6 +142,8 @@ class Runner:
 
     def _capture(self, stack: Stack, call: BlockCall, guards: Guards, key: Hashable) -> Graphs:
         """Each block is verified once, and each new shape on the first block of a class."""
+        if (finding := self._findings.get(call.form)) and self._total < finding[1]:
+            raise Unsupported(finding[0])
         count = self._counts.get(key, 0)
         recurs = count > 1 and count * MOST_GRAPHS >= self._total
         if not (recurs or call.bucket):
@@ -167,7 +171,14 @@ class Runner:
         except Exception as error:
             if interruptions.comes_from_signal(error):
                 raise
-            raise self.refuse(why_failed(error, handled)) from None
+            reason = why_failed(error, handled)
+            may_pass = guards.effect or reason is ReplayReason.REPLAY_DIFFERS
+            if may_pass or not isinstance(error, Unsupported):
+                raise self.refuse(reason) from None
+            # While the guards hold, another audit would find the same.
+            self.graphs, self._saved = {}, {}
+            self._findings[call.form] = reason, self._total + _LONGEST_PAUSE
+            raise Unsupported(reason) from None
         if not pays:
             raise Unsupported(ReplayReason.NO_GAIN)
         self.graphs[key] = graphs

@@ -9,7 +9,7 @@ import torch
 
 import normswap
 from normswap import patcher
-from normswap.replay import capture, feature, gain, graphs, runner, stack
+from normswap.replay import capture, feature, gain, graphs, runner, stack, verification
 from normswap.replay.reasons import ReplayReason
 from tests.replay.support import (
     WIDTH,
@@ -158,6 +158,21 @@ def test_replaced_weights_and_the_pool_are_freed(monkeypatch):
     for _ in range(2):
         step_at(model, 16, True)
     assert weight() is None
+
+
+def test_a_block_that_its_audit_found_unfit_is_audited_again_only_once_it_changes(monkeypatch):
+    class Waits(Block):
+        def extra(self, h):
+            return h * h.mean().item() if self.drop.p else h
+
+    audits, audit = [], verification.audit
+    monkeypatch.setattr(verification, "audit", lambda *args: audits.append(1) or audit(*args))
+    model = trained(normswap.patch(Tower(Waits), replay=True), 12)
+    assert_refused(model, ReplayReason.WAITS)
+    assert len(audits) == 3
+    for layer in model.layers:
+        layer.drop.p = 0.0
+    assert_replayed(trained(model, 2))
 
 
 def test_shapes_that_do_not_recur_are_never_captured(captures):

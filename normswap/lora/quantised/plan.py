@@ -64,7 +64,7 @@ class WeightPlan:
         run = launcher.bind(launches.dequantise, kernel, device, *given)
         if isinstance(run, Fallback):
             raise Unsupported(run)
-        new_weight = host.allocator(shape, dtype, device)
+        new_weight = launcher.allocator(shape, dtype, device)
 
         def dequantise(packed: Packed) -> Tensor:
             run((*packed, weight := new_weight()))
