@@ -39,7 +39,40 @@ MODELS = {
 _QWEN3, _GPT_OSS = [Row(name, model.batch) for name, model in MODELS.items()]
 ROWS = [_QWEN3, *[_QWEN3._replace(precision=p) for p in ("LoRA", "LoRA in fp16")], _GPT_OSS]
 VARIANTS = ("stock", "compiled", "Liger", "ours")
-VARIANTS if not re.search(without, label)]:
+
+
+def build(row: Row) -> nn.Module:
+    """With "LoRA", adapters of rank 16 are on the attention and on both stacks of experts."""
+    model = MODELS[row.name].build(row.dtype, use_cache=False)
+    if "LoRA" not in row.precision:
+        return model
+    import peft
+
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    config = peft.LoraConfig(
+        r=16,
+        target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
+        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+    )
+    model = peft.get_peft_model(model, config).get_base_model().train()
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            nn.init.normal_(parameter, std=0.01)
+    return model
+
+
+def _liger_without_experts(model: nn.Module) -> tuple[nn.Module, Any]:
+    model = timing.twin(model)
+    return model, liger.Patch(model, fused_linear_cross_entropy=False, swiglu=False).active
+
+
+def prepare_model(row: Row, without: str) -> Callable[[], dict[str, Any]]:
+    torch.manual_seed(0)
+    # Users' compiled code gives up after PyTorch's default number of recompilations.
+    torch._dynamo.config.recompile_limit = 8
+    model, inputs, dy = build(row), MODELS[row.name].inputs(row.dtype), {}
+    steps, failures = {}, {}
+    for label in [label for label in VARIANTS if not re.search(without, label)]:
         makers = [functools.partial(variant, name=label)]
         for make in makers + [_liger_without_experts] * (label == "Liger"):
             try:
