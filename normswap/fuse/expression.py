@@ -71,6 +71,7 @@ class Expression:
         norm: the child that is the norm in its chain.
         leaves_small: whether a small input to that norm stays with ATen.
         readers: the calls that get its value, if no other code does.
+        methods: those called between a rotation and attention; `None` if it is never deferred.
         routes: shared by all instances, as are `chains`.
     """
 
@@ -84,6 +85,7 @@ class Expression:
     norm: str = ""
     leaves_small: bool = True
     readers: tuple[Reader, ...] = ()
+    methods: Sequence[str] | None = None
     routes: dict[Kernel, dict[Any, Any]] = field(default_factory=dict)
     chains: dict[Chain | None, Chain] = field(default_factory=dict)
 

@@ -34,6 +34,7 @@ class Flow:
                     self.positions |= dict.fromkeys(block, Position(block, node))
         arguments = [*function.args.posonlyargs, *function.args.args]
         self.owner = arguments[0].arg if arguments else ""
+        self.parameters = {argument.arg for argument in (*arguments, *function.args.kwonlyargs)}
         self.assigned = {
             n.id for n in nodes if isinstance(n, ast.Name) and type(n.ctx) is ast.Store
         }

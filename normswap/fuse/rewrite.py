@@ -19,6 +19,7 @@ from typing import Any
 
 from torch import nn
 
+from normswap.fuse.attention import handover_of
 from normswap.fuse.expression import Expression, Step
 from normswap.fuse.flow import REFLECTION, mentions, opens_scope
 from normswap.fuse.fusions import FUSIONS
@@ -82,6 +83,8 @@ class _Rewriter(ast.NodeTransformer):
             arithmetic: Any = method.flow.parents[name]
             method.mark(arithmetic, Op(), arithmetic.left, arithmetic.right)
         # These are found before anything is replaced.
+        self.handovers = {n: handover_of(method, n) for n, m in self.marks.items() if m.op.site}
+        self.others |= {load for h in self.handovers.values() if h for load in h.earlier}
         self.makers = {node: method.maker_of(mark.source) for node, mark in self.marks.items()}
         self.links = [
             (result, node)
@@ -158,7 +161,7 @@ class _Rewriter(ast.NodeTransformer):
         crosses = sorted(last.gap.callees, key=str) if last.gap else None
         # An add saves neither of its terms.
         maker = None if isinstance(marks[0].op, AddOp) else self.makers[nodes[0]]
-        action = f"at[{len(self.expressions)}].{'defer' if last.gap else 'run'}"
+        site = f"at[{len(self.expressions)}]"
         self.expressions.append(
             Expression(
                 steps, len(leaves), source, original, crosses, needed, maker, norm, leaves_small
@@ -166,8 +169,16 @@ class _Rewriter(ast.NodeTransformer):
         )
         if not (last.gap or last.op.site):
             self.expressions[-1].readers = self.readers[root]
+        expression, owner = self.expressions[-1], ast.Name(self.method.flow.owner, ast.Load())
         arguments = [leaf if leaf in self.others else self.visit(leaf) for leaf in leaves]
-        return _call(root, action, ast.Name(self.method.flow.owner, ast.Load()), *arguments)
+        call = _call(root, f"{site}.{'defer' if last.gap else 'run'}", owner, *arguments)
+        if handover := self.handovers.get(root):
+            expression.methods = [method for _, method in handover.receivers]
+            names: list[ast.expr] = [ast.Name(name, ast.Load()) for name, _ in handover.receivers]
+            call.keywords = [ast.keyword("receivers", ast.Tuple(names, ast.Load()))]
+            reader = handover.call
+            reader.func = _call(reader, f"{site}.attention", reader.func, *handover.arguments)
+        return call
 
     def _is_adjacent(self, mark: Mark) -> bool:
         """Whether the step before this one can be part of its expression."""
@@ -217,7 +228,7 @@ class _Template(ast.NodeTransformer):
         return FunctionType(eval(code).__code__.replace(co_name=name), namespace)
 
 
-def _call(position: ast.AST, method: str, *arguments: ast.expr) -> ast.expr:
+def _call(position: ast.AST, method: str, *arguments: ast.expr) -> ast.Call:
     callee = _statement(f"{_SITES}.{method}", position).value
     return ast.copy_location(ast.Call(callee, list(arguments), []), position)
 

@@ -39,7 +39,7 @@ class Deferred:
         x: the source tensor of its chain. `dtype` is its result's, up to a norm or an activation.
         values, settings: the leaves of its whole chain, and what their checks found.
         is_private: whether no other code can reach `x`.
-        casts: whether only linear layers read the result, which autocast would cast.
+        casts: whether the result's only readers are operators that autocast would cast it for.
     """
 
     __slots__ = ("__dict__", "is_open", "reason", "value")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from normswap.fuse.attention import is_passive
 from normswap.fuse.expression import Expression, Step
 from normswap.fuse.method import Fusion, Method, Place
 from normswap.fuse.ops import VIEWS, Norm, Op
@@ -21,10 +23,13 @@ from normswap.integrations import hub_kernels, liger
 from normswap.layout import TensorMeta, TensorMetas, dense_strides
 from normswap.reasons import Outcome, Reason, Unsupported
 from normswap.recognize import lookalike, rotation
+from normswap.recognize.attention import Shaped, only_cast
 from normswap.recognize.guard import ROOT
 from normswap.recognize.probe import FunctionCall
 from normswap.runtime import backend
+from normswap.runtime.autograd import Plan
 from normswap.runtime.call import Route
+from normswap.runtime.modes import autocast_dtype, same_on_recompute
 from normswap.spec import Kernel, Operands, Round, Spec
 from normswap.torch_internals import unobserved
 
@@ -50,7 +55,7 @@ class _Input(NamedTuple):
 class _RotarySite(Site):
     formula: rotation.RotationFormula | None = None
 
-    def run(self, owner: nn.Module, *leaves: Any) -> Any:
+    def run(self, owner: nn.Module, *leaves: Any, receivers: Sequence[object] = ()) -> Any:
         (step,), values = self.expression.steps, leaves[1:]
         places = [i for i, value in enumerate(values) if isinstance(value, (Tensor, Deferred))]
         reason: Outcome = Reason.NOT_ROTATION_CALL
@@ -76,8 +81,37 @@ class _RotarySite(Site):
         for one in inputs:
             if one.norm:
                 _note_taken(one.norm)
+        plans, narrow = plans
+        if narrow and self._may_cross(receivers):
+            return tuple(map(self._defer, inputs, plans, narrow))
         outputs = [plan.run(one.operands).y for plan, one in zip(plans, inputs, strict=True)]
         return tuple(outputs) if len(outputs) > 1 else outputs[0]
+
+    def _may_cross(self, receivers: Sequence[object]) -> bool:
+        is_harmless = all(map(is_passive, receivers, self.expression.methods or ()))
+        return not same_on_recompute(self, None if is_harmless else Reason.HOOKED)
+
+    def _defer(self, given: _Input, plan: Plan, narrow: Plan) -> Deferred:
+        call = Deferred()
+        call.site, call.x, call.values = self, given.operands.x, (given.operands, plan, narrow)
+        return call
+
+    def finish(self, call: Deferred) -> Any:
+        operands, plan, narrow = call.values
+        return (narrow if call.casts else plan).run(operands).y
+
+    def attention(self, callee: Any, query: object, key: object) -> Any:
+        """What to call in place of `callee`, whose arguments may be deferred."""
+        is_deferred = type(query) is Deferred or type(key) is Deferred
+        return functools.partial(self._attend, callee) if is_deferred else callee
+
+    def _attend(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        waiting = {i: a for i, a in enumerate(args) if type(a) is Deferred and a.is_open}
+        shapes = {i: Shaped(call.x.shape, torch.float32) for i, call in waiting.items()}
+        cast = only_cast(callee, [shapes.get(i) or force(a) for i, a in enumerate(args)], kwargs)
+        for i, call in waiting.items():
+            call.casts = not same_on_recompute((self, i), None if i in cast else Reason.HOOKED)
+        return callee(*map(force, args), **kwargs)
 
     def _route(self, call: FunctionCall, inputs: Sequence[_Input]) -> tuple[Any, Outcome]:
         operands = sum([one.operands for one in inputs], ())
@@ -86,7 +120,7 @@ class _RotarySite(Site):
         return route((call, inputs), operands, variant)[:2]
 
     def plan(self, subject: Any, operands: Sequence[TensorMetas]) -> Route:
-        (call, inputs), formula, plans = subject, self.formula, []
+        (call, inputs), formula, plans, narrow = subject, self.formula, [], []
         assert formula is not None
         cos, sin = operands[0]["cos"], operands[0]["sin"]
         norms = [one.norm and _viewed(one.norm, m) for one, m in zip(inputs, operands, strict=True)]
@@ -96,11 +130,17 @@ class _RotarySite(Site):
             raise Unsupported(Reason.TRAINED_TABLES)
         tables = zip(("cos", "sin"), formula.places[-2:], strict=True)
         safe = {name for name, place in tables if f"{ROOT}[1][{place}]" in saved}
+        dtype = autocast_dtype(cos.device.type) if self.expression.methods is not None else None
+        # With fp32 tables both kernels load four elements at a time, and so add in the same order.
+        is_wide = [cos.dtype, *[spec.out_dtype for spec in specs]] == [torch.float32] * 3
         for spec, norm, metas in zip(specs, norms, operands, strict=True):
             exposed = set(metas) - safe - (norm.safe if norm else set())
             whole = _joined(norm.spec, norm.output, spec, cos) if norm else spec
             plans.append(self.build(whole, metas, exposed))
-        return Route(plans)
+            if dtype and is_wide:
+                cast = dataclasses.replace(whole, out_dtype=dtype)
+                narrow.append(self.build(cast, metas, exposed))
+        return Route((plans, narrow))
 
 
 @dataclass(frozen=True)
