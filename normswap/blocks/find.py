@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from normswap.integrations import output_capturing
+from normswap.integrations import output_capturing, peft, sentence_transformers
 from normswap.integrations.checkpointing import is_layer
 from normswap.patched.state import state_of
 from normswap.reasons import Outcome, Reason
@@ -37,6 +37,14 @@ def _blocks_in(holder: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 def _is_one_block(module: nn.Module) -> bool:
     """Neither a single layer, nor a whole tower."""
     return bool(children_of(module)) and sum(map(is_layer, module.modules())) <= 1
+
+
+def called_directly(module: nn.Module) -> nn.Module:
+    """The model whose `forward` this one calls without its hooks; or else `module` itself."""
+    for found in (peft.tuned_by(module), sentence_transformers.backbone_of(module)):
+        if found is not None:
+            return found
+    return module
 
 
 def why_left_alone(block: nn.Module) -> Outcome:

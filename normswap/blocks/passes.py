@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeVar
 from torch import nn
 from torch.compiler import is_compiling
 
-from normswap.integrations.peft import called_directly
+from normswap.blocks.find import called_directly
 from normswap.patched.pickling import RESTORERS, restore
 from normswap.reasons import Outcome, Reason
 from normswap.torch_internals import (

@@ -64,7 +64,7 @@ def saved_copies(module: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys([*active, module.original_module, *copies.values()]))
 
 
-def called_directly(module: nn.Module) -> nn.Module:
-    """The model whose `forward` a PEFT tuner calls, past its hooks; or else `module` itself."""
+def tuned_by(module: nn.Module) -> nn.Module | None:
+    """If it is a tuner, the model whose `forward` it calls, past the hooks."""
     tuners = sys.modules.get("peft.tuners.tuners_utils")
-    return module.model if tuners and isinstance(module, tuners.BaseTuner) else module
+    return module.model if tuners and isinstance(module, tuners.BaseTuner) else None

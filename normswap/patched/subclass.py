@@ -142,8 +142,17 @@ def subclass(base: Any, **members: Any) -> Any:
         )
     except Exception as error:
         raise Unsupported(Reason.NO_SUBCLASS(error)) from None
+    if cls.__base__ is not base and (root := _layout_root(base)) is not object:
+        raise Unsupported(Reason.NO_SUBCLASS(f"its first base is `{root.__name__}`"))
     cls.__abstractmethods__ = getattr(base, "__abstractmethods__", frozenset())
     cls._normswap_forward = cls.forward
+    return cls
+
+
+def _layout_root(cls: Any) -> type:
+    """Python lets an instance change only between classes that agree on this one."""
+    while cls.__dictoffset__:
+        cls = cls.__base__
     return cls
 
 

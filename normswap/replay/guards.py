@@ -15,11 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from normswap.blocks.find import hooked_part
-from normswap.blocks.generators import HostGenerators
-from normswap.blocks.snapshot import TRUSTED, Snapshot, package_of
-from normswap.integrations import output_capturing
+from normswap.blocks.following import Follower
+from normswap.blocks.snapshot import TRUSTED, package_of
 from normswap.reasons import Outcome, Unsupported
-from normswap.replay.interruptions import no_collections
 from normswap.replay.reasons import ReplayReason
 from normswap.replay.tensors import has_memory
 from normswap.torch_internals import (
@@ -43,13 +41,12 @@ _COLLECTIVES = ("torch.distributed.distributed_c10d", "torch.distributed._functi
 _metadata = attrgetter("requires_grad", "dtype", "shape")
 
 
-class Guards:
+class Guards(Follower):
     """They hold while the block is as it was when they were made. Raises `Unsupported` for hooks.
 
     `runs_own_hooks` says whether the hooks on the block itself lie inside its checkpoint.
 
     Attributes:
-        snapshot: covers the block, and the globals of each function from just before it first ran.
         tensors: those that the snapshot reaches. A graph reads them where they lie.
         trained: the block's parameters that need a gradient, each once.
         effect: something that its code did, and a replay would leave out.
@@ -61,10 +58,8 @@ class Guards:
     ) -> None:
         if part := hooked_part(block, runs_own_hooks):
             raise Unsupported(ReplayReason.HOOKED(part))
-        self.snapshot = Snapshot()
-        self.snapshot.ignore(
-            output_capturing.collector(), *([] if runs_own_hooks else hook_tables(block))
-        )
+        super().__init__()
+        self.snapshot.ignore(*([] if runs_own_hooks else hook_tables(block)))
         self.snapshot.add(block)
         self.trained = [p for p in block.parameters() if p.requires_grad]
         positions = {id(p): i for i, p in enumerate(self.trained)}
@@ -77,7 +72,6 @@ class Guards:
         self.effect: Outcome = None
         self.has_own_backward = False
         self._on_free, self._storages = on_free, list[weakref.ref[Any]]()
-        self._codes: dict[int, CodeType] = {}
         self._layouts: list[object] = []
         self._counted = 0
 
@@ -92,7 +86,7 @@ class Guards:
         return [reference() for reference in self._storages]
 
     def _seal(self) -> None:
-        self.snapshot.seal()
+        super()._seal()
         with without_subclasses():
             new = [t for t in self.snapshot.tensors[self._counted :] if has_memory(t)]
             self._storages += [weakref.ref(t.untyped_storage(), self._on_free) for t in new]
@@ -101,21 +95,12 @@ class Guards:
         self._layouts += _layouts(new)
 
     @contextlib.contextmanager
-    def following(self) -> Iterator[None]:
-        """Follows the Python of a run, and extends the guards to all that it newly meets."""
+    def following(self, rewinds: bool = False) -> Iterator[None]:
         if sys.getprofile() is not None:
             raise Unsupported(ReplayReason.PROFILED)
-        generators, known = HostGenerators(), len(self._codes)
-        # A collection runs other libraries' finalisers, and could destroy a graph in a capture.
-        with no_collections():
-            sys.setprofile(self._on_event)
-            try:
-                yield
-            finally:
-                sys.setprofile(None)
-                if len(self._codes) > known:
-                    self._seal()
-        if self.snapshot.has_generator or (self.snapshot.may_draw and generators.have_moved()):
+        with super().following(rewinds):
+            yield
+        if self.snapshot.has_generator or self.has_drawn:
             self.effect = ReplayReason.HOST_GENERATOR
         if not self.snapshot.is_complete:
             self.effect = ReplayReason.TOO_MUCH_STATE
@@ -123,13 +108,10 @@ class Guards:
     @contextlib.contextmanager
     def without_effects(self) -> Iterator[None]:
         """For a run that the user did not ask for. Raises `Unsupported` if it had any."""
-        generators = HostGenerators()
         try:
-            with self.following():
+            with self.following(rewinds=True):
                 yield
         finally:
-            if self.snapshot.may_draw and generators.have_moved():
-                generators.restore()
             if not self.snapshot.holds():
                 self.snapshot.restore()
                 self.effect = ReplayReason.CHANGES_STATE
@@ -148,8 +130,8 @@ class Guards:
                 self.effect = self.effect or _EFFECTS[name]
 
     def _meet(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        self._codes[id(code)], home = code, str(namespace.get("__name__"))
-        self.snapshot.add_code(code, namespace)
+        super()._meet(code, namespace)
+        home = str(namespace.get("__name__"))
         # A named tuple's constructor has a module name of its own.
         if package_of(home) not in TRUSTED and not home.startswith("namedtuple_"):
             self.has_own_backward |= is_in_backward()

@@ -1,10 +1,9 @@
-"""Keeping the garbage collector, signal handlers and other threads apart from what a block does."""
+"""Keeping signal handlers and other threads apart from what a block does."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import signal
 import sys
 import threading
@@ -16,17 +15,6 @@ from typing import Any
 from normswap.blocks.snapshot import package_of
 
 _SIGNALS = tuple(signal.valid_signals())
-
-
-@contextlib.contextmanager
-def no_collections() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _handlers() -> dict[int, Any]:

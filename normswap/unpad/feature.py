@@ -9,8 +9,7 @@ from typing import ClassVar
 
 from torch import nn
 
-from normswap.blocks.find import why_left_alone
-from normswap.integrations.peft import called_directly
+from normswap.blocks.find import called_directly, why_left_alone
 from normswap.patched.feature import Feature
 from normswap.patched.options import Options
 from normswap.patched.pickling import RESTORERS, restore

@@ -15,6 +15,8 @@ _SAVED_SECONDS = 1e-3
 """Unpadding a block adds up to half of this in Python."""
 _FILLER_SECONDS = 2.5e-4
 """Of a block's matmuls. In a few thousand batches, finer buckets would save less than they cost."""
+_MOST_FILLER = 512
+"""Tokens. A narrow block's time lies less in its matmuls."""
 _MASKED_SLOWDOWN = 3
 """Of SDPA with a dense mask, against flash attention on as many pairs of tokens."""
 
@@ -26,8 +28,9 @@ def weights_in(block: nn.Module) -> int:
 
 def size_for(weights: int, x: Tensor, sequences: Sequences) -> int:
     """The batch's bucket. Off a GPU, nothing is captured."""
-    per_token = _seconds(weights, x, 1, 0)
-    return bucket(len(sequences.tokens), per_token and _FILLER_SECONDS / per_token)
+    per_token, tokens = _seconds(weights, x, 1, 0), len(sequences.tokens)
+    spare = per_token and min(_FILLER_SECONDS / per_token, _MOST_FILLER)
+    return bucket(tokens, spare, most=tokens + sequences.padding)
 
 
 def pays(weights: int, x: Tensor, sequences: Sequences) -> bool:

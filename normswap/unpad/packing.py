@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,15 +29,17 @@ _GRADIENT_ON_PADDING = (
 )
 
 
-def bucket(tokens: int, cheap: float = 0) -> int:
+def bucket(tokens: int, spare: float = 0, most: float = math.inf) -> int:
     """The size that a count of tokens is rounded up to, so that few shapes recur.
 
-    Each size costs replay a capture. So they lie as far apart as filler is `cheap`, in tokens.
+    Each size costs replay a capture. So they may lie `spare` tokens apart, up to a size of `most`.
     """
     octave = 1 << (tokens.bit_length() - 1)
-    steps = [octave // sizes for sizes in _SIZES_PER_OCTAVE]
-    step = max(_SMALLEST_STEP, steps[0], *[step for step in steps if step <= cheap])
-    return -(-tokens // step) * step
+    steps = [max(octave // sizes, _SMALLEST_STEP) for sizes in _SIZES_PER_OCTAVE]
+    sizes = {step: -(-tokens // step) * step for step in steps}
+    return max(
+        size for step, size in sizes.items() if step == steps[0] or (step <= spare and size <= most)
+    )
 
 
 class Packing:

@@ -43,6 +43,8 @@ Plan = Callable[[Forward, tuple[Any, ...], dict[str, Any]], Any]
 """Runs a block, given its forward and its padded arguments."""
 _NO_REFUSALS = (None, UnpadReason.OBSERVING, UnpadReason.LABELS, UnpadReason.NO_GRADIENT)
 """Outcomes that say nothing against a block."""
+_UNSEEN_IN_RESULTS = (UnpadReason.COUNTS, UnpadReason.SUMMARISES, UnpadReason.CHANGES_STATE)
+"""Ways of reading padding that a trial may miss. A count may bind only on another batch."""
 
 
 @dataclass(eq=False)
@@ -60,11 +62,10 @@ class Block:
         self.verdicts = Verdicts(self.module)
 
     def ignores_padding(self, trial: Trial) -> bool:
-        """Whether it is shown to. A count may bind only on another batch than the trial's."""
+        """Whether it is shown to."""
         if why_hooked(self.module):
             return self.was_unpadded
-        counts = self.outcome in (UnpadReason.COUNTS, UnpadReason.CHANGES_STATE)
-        return not counts and self.verdicts.ignores_padding(trial)
+        return self.outcome not in _UNSEEN_IN_RESULTS and self.verdicts.ignores_padding(trial)
 
 
 class Pass:

@@ -25,6 +25,7 @@ class UnpadReason(Reasons):
     HOOKED = "{} has a hook, is compiled or is wrapped, and would see packed tensors"
     CHANGES_STATE = "it changes an attribute, a global, a buffer or its input"
     COUNTS = "it keeps a running count of tokens, as for an expert's capacity"
+    SUMMARISES = "it sums over its tokens, as for a loss that only its backward adds"
     LATER_BLOCK = "a later block runs padded, and is not shown to ignore the values at padding"
     KEEPS_CHANGING = "its attributes or hooks keep changing, and each change needs a verification"
     TOO_MUCH_STATE = "it can reach too many Python objects to check on each call"

@@ -60,12 +60,13 @@ class Audit(TorchDispatchMode):
         epsilon: that of the coarsest floating-point dtype that it computed in.
         routes: it picked the largest of some values, where a rounding may change the choice.
         draws: it drew random numbers. The run goes on, since a count of tokens may follow.
+        summarises: it summed over the tokens, filler and all. No result need show that.
     """
 
     def __init__(self, tokens: int | None) -> None:
         super().__init__()
         self.tokens, self.epsilon = tokens, 0.0
-        self.routes = self.draws = False
+        self.routes = self.draws = self.summarises = False
         self._made: set[int] = set()
         self._positions: dict[int, Tensor] = {}
 
@@ -99,6 +100,7 @@ class Audit(TorchDispatchMode):
         name, read = operator.overloadpacket.__name__, set(map(_address, inputs))
         self._made |= set(map(_address, outputs)) - (set() if name == "lift_fresh" else read)
         self.routes |= name in _ROUTING
+        self.summarises |= any(self._is_summary(name, inputs, output) for output in outputs)
         if self._looks_up_positions(name, inputs, outputs):
             raise Unsupported(UnpadReason.POSITIONS)
         is_arithmetic = "pointwise" in tags_of(operator) or is_conversion(operator)
@@ -116,6 +118,12 @@ class Audit(TorchDispatchMode):
                 if output.is_floating_point():
                     raise Unsupported(UnpadReason.POSITIONS)
                 self._positions[_address(output)] = output
+
+    def _is_summary(self, name: str, inputs: list[Tensor], output: Tensor) -> bool:
+        if not (tokens := self.tokens) or not (name in ("sum", "mean") or output.numel() == 1):
+            return False
+        has_tokens = [any(n and not n % tokens for n in t.shape) for t in (output, *inputs)]
+        return not has_tokens[0] and any(has_tokens) and bool(output.isnan().any())
 
     def _looks_up_positions(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> bool:
         """In a trained table of the block's own, which may still be all zeros."""

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from normswap.blocks.find import hooked_part
-from normswap.blocks.snapshot import Snapshot
+from normswap.blocks.following import Follower
 from normswap.patched.state import unreported
 from normswap.reasons import Fallback, Outcome, Unsupported
 from normswap.torch_internals import (
@@ -32,7 +32,7 @@ _CHANGES, _CALLS_PER_CHANGE = 8, 64
 """How often a block may be found in a new state: at any time, and then as the job goes on."""
 
 
-class _State:
+class _State(Follower):
     """The verdicts on a block with certain attributes, hooks and children.
 
     A verdict never changes, so a batch that runs twice is treated alike both times.
@@ -43,7 +43,7 @@ class _State:
     """
 
     def __init__(self, block: nn.Module) -> None:
-        self.snapshot = Snapshot()
+        super().__init__()
         hooks = [hook for module in block.modules() for hook in foreign_hooks(module)]
         self.snapshot.ignore(*hook_tables(block), *hooks)
         self.snapshot.add(block)
@@ -56,7 +56,8 @@ class _State:
         self._names = [name for table in tables for name in table]
         self._members = self._members_now()
         self.styles: dict[tuple[int, Hashable], tuple[Style, int]] = {}
-        reason = self._why_unfit(block)
+        reason = why_hooked(block) or self.why_unwatchable()
+        reason = reason or (UnpadReason.RANDOM if self.snapshot.may_draw else None)
         self.refusals: dict[int, Fallback] = dict.fromkeys((0, 2, 4), reason) if reason else {}
 
     def _members_now(self) -> list[object]:
@@ -81,10 +82,8 @@ class _State:
         self.snapshot.restore()
         return has_changed
 
-    def _why_unfit(self, block: nn.Module) -> Outcome:
-        if reason := why_hooked(block):
-            return reason
-        if self.snapshot.has_generator or self.snapshot.may_draw:
+    def why_unwatchable(self) -> Outcome:
+        if self.snapshot.has_generator or self.has_drawn:
             return UnpadReason.RANDOM
         return None if self.snapshot.is_complete else UnpadReason.TOO_MUCH_STATE
 
@@ -96,8 +95,9 @@ class _State:
         if reason := self.refusals.get(call.mask_rank):
             raise Unsupported(reason)
         size = 1 << (max(tokens, rows * length) - 1).bit_length()
-        with unreported(block):
+        with unreported(block), self.following(rewinds=True):
             verdict = verify(forward, call, size)
+        verdict = self.why_unwatchable() or verdict
         if self.undo_changes():
             verdict = UnpadReason.CHANGES_STATE
         if not isinstance(verdict, Style):
@@ -135,10 +135,10 @@ class Verdicts:
     def ignores_padding(self, trial: Trial) -> bool:
         """Whether the block is shown to. One that changes any state may keep statistics of it."""
         state, self.has_new_state = _State(self._block), False
-        if state.snapshot.has_generator or not state.snapshot.is_complete:
+        if state.why_unwatchable():
             return False
         try:
-            with unreported(self._block):
+            with unreported(self._block), state.following(rewinds=True):
                 passes = trial.passes()
         except Exception:
             passes = False

@@ -42,13 +42,14 @@ def verify(forward: Forward, call: Call, size: int) -> conventions.Style | Fallb
             # With gradients, a block may do more. At full size, it may scale by the length.
             with torch.enable_grad():
                 expected, audit = experiment.run(None)
-                experiment.compare(experiment.run(_SMALL)[0], expected, audit)
+                results, packed = experiment.run(_SMALL)
+                experiment.compare(results, expected, audit)
             with torch.no_grad():
                 experiment.compare(experiment.run(max(size, _SMALL))[0], expected, audit)
         except Exception as error:
             reason = why_failed(error)
         else:
-            return style
+            return UnpadReason.SUMMARISES if packed.summarises else style
     return reason
 
 

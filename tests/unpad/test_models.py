@@ -10,6 +10,7 @@ import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import normswap
+from normswap.unpad import gain, masks
 from normswap.unpad.packing import bucket
 from normswap.unpad.reasons import UnpadReason
 from tests.folders import offline  # noqa: F401
@@ -296,10 +297,18 @@ def test_buckets_are_few_and_waste_little():
 
 
 def test_buckets_lie_further_apart_where_filler_is_cheap():
-    sizes = [bucket(tokens, cheap=300) for tokens in range(1, 2**15)]
+    sizes = [bucket(tokens, spare=300) for tokens in range(1, 2**15)]
     assert sorted(set(sizes))[8:18] == [640, 768, 896, 1024, 1280, 1536, 1792, 2048, 2304, 2560]
     for tokens, size in enumerate(sizes, 1):
         assert 0 <= size - tokens < max(64, tokens / 16, min(300, tokens / 4))
+
+
+@pytest.mark.parametrize("lengths", [[129] * 255 + [120], [8200], [1100, 1000]])
+def test_cheap_filler_makes_no_batch_larger_than_it_was_padded(lengths, monkeypatch):
+    monkeypatch.setattr(gain, "flops_per_second", lambda *_: 1e18)
+    kept = real_tokens(lengths)
+    x, sequences = torch.empty(*kept.shape, 8), masks.read(kept, torch.zeros_like(kept))
+    assert gain.size_for(10**6, x, sequences) <= max(kept.numel(), bucket(sum(lengths)))
 
 
 def test_an_empty_row_a_full_bucket_and_no_padding():

@@ -1,0 +1,62 @@
+"""Following the Python of a block's run, so that its snapshot covers the globals that it names."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+from normswap.blocks.generators import HostGenerators
+from normswap.blocks.snapshot import Snapshot
+from normswap.integrations import output_capturing
+
+
+class Follower:
+    """It needs the thread's profile hook, and sees nothing while a profiler has that.
+
+    Attributes:
+        snapshot: covers the globals of each function from just before it first ran.
+        has_drawn: a run drew from Python's or NumPy's generator.
+    """
+
+    def __init__(self) -> None:
+        self.snapshot, self.has_drawn = Snapshot(), False
+        self.snapshot.ignore(output_capturing.collector())
+        self._codes: dict[int, CodeType] = {}
+
+    @contextlib.contextmanager
+    def following(self, rewinds: bool = False) -> Iterator[None]:
+        """With `rewinds`, the host's generators end up where they were."""
+        generators, known = HostGenerators(), len(self._codes)
+        is_free, collects = sys.getprofile() is None, gc.isenabled()
+        # A collection runs other libraries' finalisers, and could destroy a graph in a capture.
+        gc.disable()
+        if is_free:
+            sys.setprofile(self._on_event)
+        try:
+            yield
+        finally:
+            if is_free:
+                sys.setprofile(None)
+            if collects:
+                gc.enable()
+            if len(self._codes) > known:
+                self._seal()
+            if self.snapshot.may_draw and generators.have_moved():
+                self.has_drawn = True
+                if rewinds:
+                    generators.restore()
+
+    def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
+        if event == "call" and id(frame.f_code) not in self._codes:
+            self._meet(frame.f_code, frame.f_globals)
+
+    def _meet(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        self._codes[id(code)] = code
+        self.snapshot.add_code(code, namespace)
+
+    def _seal(self) -> None:
+        self.snapshot.seal()
