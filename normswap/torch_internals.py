@@ -322,9 +322,9 @@ def without_checkpoint_wrapper(module: nn.Module) -> nn.Module:
 
 
 def is_opaque_wrapper(module: nn.Module) -> bool:
-    """Whether it compiles or shards the module that it holds, as FSDP 1 does."""
+    """Whether it scripts, compiles or shards the module that it holds, as FSDP 1 does."""
     home = type(module).__module__
-    return home.startswith(("torch._dynamo.", "torch.distributed.fsdp.fully_sharded"))
+    return home.startswith(("torch._dynamo.", "torch.jit.", "torch.distributed.fsdp.fully_sharded"))
 
 
 def has_gradient_hooks(weight: Any) -> bool:

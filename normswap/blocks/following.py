@@ -5,13 +5,36 @@ from __future__ import annotations
 import contextlib
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
 from normswap.blocks.generators import HostGenerators
 from normswap.blocks.snapshot import Snapshot
 from normswap.integrations import output_capturing
+
+
+@contextlib.contextmanager
+def no_collections() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def _profiling(hook: Callable[..., None]) -> Iterator[None]:
+    if sys.getprofile() is not None:
+        yield
+        return
+    sys.setprofile(hook)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
 
 
 class Follower:
@@ -31,18 +54,11 @@ class Follower:
     def following(self, rewinds: bool = False) -> Iterator[None]:
         """With `rewinds`, the host's generators end up where they were."""
         generators, known = HostGenerators(), len(self._codes)
-        is_free, collects = sys.getprofile() is None, gc.isenabled()
-        # A collection runs other libraries' finalisers, and could destroy a graph in a capture.
-        gc.disable()
-        if is_free:
-            sys.setprofile(self._on_event)
         try:
-            yield
+            # A collection runs other libraries' finalisers, and could destroy a graph in a capture.
+            with no_collections(), _profiling(self._on_event):
+                yield
         finally:
-            if is_free:
-                sys.setprofile(None)
-            if collects:
-                gc.enable()
             if len(self._codes) > known:
                 self._seal()
             if self.snapshot.may_draw and generators.have_moved():

@@ -44,7 +44,7 @@ CONSTANTS = frozenset(
 _OPAQUE = frozenset({"torch", "triton", "numpy", "normswap", "logging"})
 """Their objects and globals hold caches and locks, which decide nothing that a block computes."""
 TRUSTED = _OPAQUE | (sys.stdlib_module_names - {"__main__"})
-_LAYERS = "torch.nn.modules."
+_LAYERS, _SCHEDULES = "torch.nn.modules.", "torch.optim."
 _RANDOM = ("random", "numpy.random")
 _PLAIN_CONTAINERS = frozenset({dict, OrderedDict, list, set, deque})
 _UNWATCHABLE: Any = (*weakref.ProxyTypes, bytearray, memoryview, typed_array, mmap.mmap)
@@ -52,6 +52,8 @@ _UNWATCHABLE: Any = (*weakref.ProxyTypes, bytearray, memoryview, typed_array, mm
 _LIMIT = 50_000
 _UNSET = object()
 _contents = attrgetter("cell_contents")
+_definition = attrgetter("__code__", "__defaults__", "__kwdefaults__")
+"""A notebook's reload replaces these in place."""
 
 
 def package_of(module_name: object) -> str:
@@ -104,6 +106,8 @@ class Snapshot:
         self._views: list[tuple[Any, list[object]]] = []
         self._globals: dict[tuple[int, str], tuple[dict[str, Any], str, object]] = {}
         self._cells: list[tuple[CellType, object]] = []
+        self._attributes: list[tuple[object, dict[str, Any]]] = []
+        self._functions: list[tuple[FunctionType, tuple[object, ...]]] = []
         self._objects: list[object] = []
         self._followed: set[tuple[CodeType, ModuleType]] = set()
         self._variables: list[tuple[ContextVar[Any], object]] = []
@@ -133,7 +137,7 @@ class Snapshot:
         is_foreign = package_of(home) not in TRUSTED
         self.may_draw |= is_foreign and "random" in code.co_names
         if is_foreign or home.startswith(_LAYERS):
-            self._add_names(code, namespace)
+            self._add_names(code, namespace, is_imported=False)
         if is_foreign:
             self._codes.append(code)
             self.add(vars(os.environ) if {"environ", "getenv"} & {*code.co_names} else None)
@@ -142,12 +146,16 @@ class Snapshot:
                 self.add(sys.modules.get(name))
                 self.add(sys.modules.get(f"{namespace.get('__package__')}.{name}"))
 
-    def _add_names(self, code: CodeType, namespace: dict[str, Any]) -> None:
+    def _add_names(
+        self, code: CodeType, namespace: dict[str, Any], is_imported: bool = True
+    ) -> None:
         """Of a trusted module, only the functions are watched, which a user may replace."""
         is_foreign = package_of(namespace.get("__name__")) not in TRUSTED
-        new = []
-        for name in namespace.keys() & code.co_names:
-            value = namespace[name]
+        new, names = [], namespace.keys() & code.co_names
+        if is_foreign and is_imported and {"getattr", "hasattr"} & {*code.co_names}:
+            names |= {name for name in code.co_consts if type(name) is str}
+        for name in names:
+            value = namespace.get(name, _UNSET)
             if (is_foreign or callable(value)) and (id(namespace), name) not in self._globals:
                 self._globals[id(namespace), name] = namespace, name, value
                 new.append(name)
@@ -171,17 +179,13 @@ class Snapshot:
             self.has_generator = True
         if kind is BuiltinMethodType and str(type(value.__self__).__module__).startswith(_RANDOM):
             self.may_draw = True
-        if issubclass(kind, (tuple, frozenset)):
-            return value
-        if issubclass(kind, dict):
-            self._keep(value)
-            if isinstance(value, OrderedDict):
-                # It keeps its order apart from its entries.
-                self._view(OrderedDict.keys(value))
-            return self._watch(value)
-        if issubclass(kind, (list, set, deque)):
-            self._keep(value)
-            return self._view(value)
+        if kind is MappingProxyType:
+            return gc.get_referents(value)
+        if kind is BuiltinMethodType and type(value.__self__) in _PLAIN_CONTAINERS:
+            return [value.__self__]
+        if issubclass(kind, (tuple, frozenset, dict, list, set, deque)):
+            is_own_class = package_of(kind.__module__) not in TRUSTED
+            return [*self._enter_items(value), *(self._enter_object(value) if is_own_class else ())]
         if issubclass(kind, type):
             return self._enter_class(value)
         if kind is FunctionType:
@@ -202,10 +206,21 @@ class Snapshot:
             return value.__self__, value.__func__
         if kind is functools.partial:
             return value.func, value.args, value.keywords
-        is_open = (
-            issubclass(kind, (nn.Module, Tensor)) or package_of(kind.__module__) not in _OPAQUE
-        )
+        if issubclass(kind, (staticmethod, classmethod, property)):
+            return [getattr(value, name, None) for name in ("__func__", "fget")]
+        home = str(kind.__module__)
+        is_open = issubclass(kind, (nn.Module, Tensor)) or home.startswith(_SCHEDULES)
+        is_open |= package_of(home) not in _OPAQUE
         return self._enter_object(value) if is_open and not issubclass(kind, ModuleType) else ()
+
+    def _enter_items(self, value: Any) -> Iterable[object]:
+        if issubclass(kind := type(value), (tuple, frozenset)):
+            return value
+        self._keep(value)
+        if issubclass(kind, OrderedDict):
+            # It keeps its order apart from its entries.
+            self._view(OrderedDict.keys(value))
+        return self._watch(value) if issubclass(kind, dict) else self._view(value)
 
     def _enter_object(self, value: Any) -> list[object]:
         kind: Any = type(value)
@@ -216,6 +231,9 @@ class Snapshot:
         with contextlib.suppress(AttributeError):
             if type(attributes := base.__getattribute__(value, "__dict__")) is dict:
                 self._objects.append(value)
+                if base is object and not issubclass(kind, (nn.Module, Tensor)):
+                    # It may be given another, as pydantic does on each assignment.
+                    self._attributes.append((value, attributes))
                 self._locals += [(value, attributes)] if base is threading.local else []
                 self.ignore(*(idle_tables(value) if issubclass(kind, nn.Module) else ()))
                 self._keep(attributes)
@@ -237,8 +255,9 @@ class Snapshot:
         return [*cls.__bases__, *(() if package in TRUSTED else own)]
 
     def _enter_function(self, function: FunctionType) -> Iterable[object]:
-        found: list[object] = []
+        found = [vars(function).get("__wrapped__")]
         if package_of(function.__globals__.get("__name__")) not in TRUSTED:
+            self._functions.append((function, _definition(function)))
             found += [function.__defaults__, function.__kwdefaults__, vars(function)]
             for cell in function.__closure__ or ():
                 with contextlib.suppress(ValueError):
@@ -274,11 +293,15 @@ class Snapshot:
         self._bare = [*self._empty.values(), *[view for view, items in self._views if not items]]
         self._full = [view for view, items in self._views if items]
         self._lengths = [len(items) for _, items in self._views if items]
+        ran = set(map(id, self._codes))
+        functions = [pair for pair in self._functions if id(pair[1][0]) in ran]
+        self._only_functions = [function for function, _ in functions]
         self._values = [
             *chain.from_iterable(items for _, items in self._views),
             *[value for _, value in self._cells],
             *map(type, self._objects),
-            *[value for _, value in (*self._variables, *self._locals)],
+            *[part for _, definition in functions for part in definition],
+            *[value for _, value in (*self._attributes, *self._variables, *self._locals)],
         ]
         self._only_cells = [cell for cell, _ in self._cells]
         self._reached.update(map(id, self._values))
@@ -297,6 +320,8 @@ class Snapshot:
             *chain.from_iterable(self._full),
             *map(_contents, self._only_cells),
             *map(type, self._objects),
+            *chain.from_iterable(map(_definition, self._only_functions)),
+            *[object.__getattribute__(owner, "__dict__") for owner, _ in self._attributes],
             *[variable.get(_UNSET) for variable, _ in self._variables],
             *[_on_this_thread(local) for local, _ in self._locals],
         ]
@@ -314,7 +339,7 @@ class Snapshot:
         targets += [_on_this_thread(local) for local, _ in self._locals]
         now._copies = {id(target): (target, _contents_of(target)) for target in targets}
         now._globals = {
-            key: (ns, name, ns.get(name)) for key, (ns, name, _) in self._globals.items()
+            key: (ns, name, ns.get(name, _UNSET)) for key, (ns, name, _) in self._globals.items()
         }
         now._cells = [(cell, cell.cell_contents) for cell, _ in self._cells]
         now._arrays = [(array, array.copy()) for array, _ in self._arrays]
@@ -348,7 +373,7 @@ class Snapshot:
                 target.clear()
                 (target.update if isinstance(target, set) else target.extend)(saved)
         for namespace, name, value in self._globals.values():
-            namespace[name] = value
+            namespace.pop(name, None) if value is _UNSET else namespace.update({name: value})
         for cell, value in self._cells:
             cell.cell_contents = value
         for array, saved in self._arrays:
@@ -388,6 +413,9 @@ def _equal(a: Any, b: Any) -> bool:
         return True
     if StandIn in (type(a), type(b)):
         return _equal(*[each.displaced if type(each) is StandIn else each for each in (a, b)])
+    if type(a) in (list, dict) and not a:
+        # It is there to be filled, and `restore` would put the old one back.
+        return False
     if type(a) is type(b) is dict:
         a, b = [*a.items()], [*b.items()]
     if type(a) is type(b) is functools.partial:

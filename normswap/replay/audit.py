@@ -70,6 +70,8 @@ class _Audit(TorchDispatchMode):
     def _why_not(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Outcome:
         if "c10d" in operator.namespace:
             return ReplayReason.COLLECTIVE
+        if operator.__name__.startswith("_fft_"):
+            return ReplayReason.FFT
         read, tags = tensors_in([args, kwargs]), tags_of(operator)
         waits = "data_dependent_output" in tags
         if operator is aten.index.Tensor:

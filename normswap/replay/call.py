@@ -6,7 +6,7 @@ import contextlib
 import enum
 import functools
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from normswap.blocks.arguments import (
     bucket_among,
     flatten,
     require_empty,
+    tensors_in,
     unflatten,
 )
 from normswap.integrations import output_capturing
@@ -117,6 +118,7 @@ class Run:
     Attributes:
         leaves: stand for the call's tensors, and then for the block's trained weights.
         outputs: the new tensors in its result, and in what it gives to collectors and caches.
+        nodes: holds a capture's number of autograd nodes, which tells most branches apart.
         is_cached: for each output, whether it only goes to a cache.
         caches: the position among the call's objects, and the layer, of each update of a cache.
     """
@@ -133,7 +135,7 @@ class Run:
         inputs: Sequence[Tensor],
         stays_connected: bool = False,
     ) -> None:
-        self.call, self.guards = call, guards
+        self.call, self.guards, self.nodes = call, guards, [0]
         self._originals = [*call.tensors, *guards.current_weights()]
         wanted = [t.requires_grad for t in call.tensors] + [True] * len(guards.trained)
         self.leaves: list[Tensor] = []
@@ -161,11 +163,13 @@ class Run:
         ):
             yield collected
 
-    def forward(self, preserves_rng: bool = True) -> list[Tensor]:
+    def forward(self, preserves_rng: bool = True, is_captured: bool = False) -> list[Tensor]:
         call, given = self.call, self.leaves[: len(self.call.tensors)]
         withheld = [Deferred(*kind) for kind in call.kinds]
         args, kwargs = unflatten(call.skeleton, given, withheld)
         function = functools.partial(call.function, **kwargs)
+        if is_captured:
+            function = functools.partial(_counting_nodes, function, self.leaves, self.nodes)
         if call.checkpointing is Checkpointing.REENTRANT and call.caches_casts:
             function = functools.partial(_recomputed_with_cache, function)
         if call.checkpointing is not Checkpointing.NONE:
@@ -198,6 +202,11 @@ class Run:
         self.is_cached = [i >= returned for i in range(len(given), len(found))]
         return self.outputs
 
+    def on_originals(self) -> Run:
+        """Makes it use the tensors themselves, so it must get no backward."""
+        self.leaves = self._originals
+        return self
+
     def edges(self) -> list[int]:
         """The position of a leaf for each way by which a gradient may reach it."""
         if self.call.checkpointing is Checkpointing.REENTRANT:
@@ -227,14 +236,9 @@ class Run:
             ends = {
                 get_gradient_edge(t).node: i for i, t in enumerate(self.leaves) if t.requires_grad
             }
-        waiting: list[Any] = [output.grad_fn for output in outputs]
-        seen = {None, *ends}
-        while waiting:
-            if (node := waiting.pop()) not in seen:
-                seen.add(node)
-                following = [after for after, _ in node.next_functions]
-                yield node, following, [(e, ends[n]) for e, n in enumerate(following) if n in ends]
-                waiting += following
+        for node in _nodes_behind(outputs, ends):
+            following = [after for after, _ in node.next_functions]
+            yield node, following, [(e, ends[n]) for e, n in enumerate(following) if n in ends]
 
     def backward(
         self,
@@ -291,6 +295,28 @@ class Run:
         for leaf, own in zip(self.leaves, self._originals, strict=True):
             if [*map(id, vars(leaf).values())] != [*map(id, vars(own).values())]:
                 raise Unsupported(ReplayReason.CHANGES_STATE)
+
+
+def _counting_nodes(
+    function: Callable[..., Any], leaves: list[Tensor], count: list[int], *args: object
+) -> Any:
+    """A reentrant checkpoint has nodes only as it recomputes, and then fills each leaf's `grad`."""
+    result = function(*args)
+    nodes, ours = [*_nodes_behind(tensors_in(result), ())], {*map(id, leaves + tensors_in(args))}
+    if any(id(node.variable) not in ours for node in nodes if hasattr(node, "variable")):
+        raise Unsupported(ReplayReason.OUTSIDE_TENSOR)
+    count[0] = len(nodes)
+    return result
+
+
+def _nodes_behind(outputs: Sequence[Tensor], ends: Iterable[Any]) -> Iterator[Any]:
+    waiting: list[Any] = [output.grad_fn for output in outputs]
+    seen = {None, *ends}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            yield node
+            waiting += [after for after, _ in node.next_functions]
 
 
 def _recomputed_with_cache(function: Callable[..., Any], *args: object) -> Any:

@@ -45,7 +45,8 @@ class Gains:
         flops = 6 * self._weights[cls] * x.shape[0] * x.shape[1] if x.ndim == 3 else 0
         if not is_forced and flops > _BUSY_SECONDS * flops_per_second(x.device, matmul_dtype(x)):
             return False
-        return self._timed.get((cls, call.key))
+        timed = self._timed.get((cls, call.key))
+        return timed if timed is None else timed or is_forced
 
     def note(self, block: nn.Module, call: BlockCall, pays: bool) -> None:
         shape: Any = type(block), call.key

@@ -112,7 +112,7 @@ class Graphs:
         def forward() -> Run:
             run = Run(call, guards, pool.slots(call.tensors))
             # The backward is replayed from the forward's generator state instead.
-            run.forward(preserves_rng=False)
+            run.forward(preserves_rng=False, is_captured=True)
             return run
 
         def backward() -> tuple[list[Tensor], Gradients]:
@@ -136,7 +136,7 @@ class Graphs:
                 # A second backward needs the later blocks' activations as they were.
                 self._backward, (upstream, found) = pool.capture(backward, is_apart=self.keeps)
         run.require_unmarked()
-        self.sources = [i for i, _ in found]
+        self.sources, self.nodes = [i for i, _ in found], run.nodes[0]
         inputs, outputs, self.upstream, gradients = [
             [*map(pool.borrow, each)]
             for each in (inputs, run.outputs, upstream, [g for _, g in found])

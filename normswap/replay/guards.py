@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import threading
 import weakref
@@ -53,9 +54,7 @@ class Guards(Follower):
         has_own_backward: the backward runs Python that is not ours, and may read any state.
     """
 
-    def __init__(
-        self, block: nn.Module, runs_own_hooks: bool, on_free: Callable[..., None]
-    ) -> None:
+    def __init__(self, block: nn.Module, runs_own_hooks: bool, on_free: Callable[[], None]) -> None:
         if part := hooked_part(block, runs_own_hooks):
             raise Unsupported(ReplayReason.HOOKED(part))
         super().__init__()
@@ -71,12 +70,14 @@ class Guards(Follower):
         self.tensors: list[Tensor] = []
         self.effect: Outcome = None
         self.has_own_backward = False
-        self._on_free, self._storages = on_free, list[weakref.ref[Any]]()
+        # A new storage may come to lie at a freed one's address.
+        self._freed, self._storages = list[object](), list[weakref.ref[Any]]()
+        self._on_free = functools.partial(_note_freed, self._freed, on_free)
         self._layouts: list[object] = []
         self._counted = 0
 
     def hold(self) -> bool:
-        return self.snapshot.holds() and _layouts(self.tensors) == self._layouts
+        return not self._freed and self.snapshot.holds() and _layouts(self.tensors) == self._layouts
 
     def has_weights_of(self, block: nn.Module) -> bool:
         return all(map(self.snapshot.reaches, block.parameters()))
@@ -182,6 +183,11 @@ class _Substitutes(dict[str, Any]):
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self.substitutes else super().get(name, default)
+
+
+def _note_freed(freed: list[object], on_free: Callable[[], None], storage: object) -> None:
+    freed.append(storage)
+    on_free()
 
 
 def _layouts(tensors: Sequence[Tensor]) -> list[object]:

@@ -24,7 +24,7 @@ class Budget:
 
     def begin_pass(self, device: torch.device, elements: int, has_pool: bool) -> bool:
         """Returns whether this batch is the largest so far."""
-        self._growth = max(elements / (self.largest or elements), 1)
+        self._growth = max(elements / (self.largest or elements or 1), 1)
         self.largest = max(self.largest, elements)
         if device.type == "cuda":
             stats = torch.cuda.memory_stats_as_nested_dict(device)

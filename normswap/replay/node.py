@@ -170,7 +170,7 @@ class _Node(torch.autograd.Function):
         found = replay.backward(upstream)
         if is_reentrant:
             # Such a checkpoint gives all but its inputs their gradients in a backward of its own.
-            leaves = [*replay.call.tensors, *replay.guards.trained]
+            leaves = [*replay.call.tensors, *replay.guards.current_weights()]
             others = [(leaves[i], g) for i, g in found if i not in edges]
             if inner := [(t, g) for t, g in others if t.requires_grad]:
                 torch.autograd.backward([t for t, _ in inner], [g for _, g in inner])

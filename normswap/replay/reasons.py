@@ -37,6 +37,7 @@ class ReplayReason(Reasons):
     HOST_GENERATOR = "it uses a random generator other than the GPU's default one"
     RANDOM_BACKWARD = "its backward draws random numbers"
     WAITS = "it waits for the GPU's data, in {}"
+    FFT = "it takes a Fourier transform, whose plan PyTorch may free under a graph"
     WRITES_TENSOR = "it writes to an argument, a weight, a buffer or a global tensor"
     KEEPS_TENSOR = "it keeps a tensor that it has computed, or hides one from its checkpoint"
     OUTSIDE_TENSOR = "it uses a tensor that is neither an argument nor found among its attributes"

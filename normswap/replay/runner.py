@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 MOST_GRAPHS = 48
 """Pairs of them, for each block. A shape must make up this share of the calls to get one."""
 _LONGEST_PAUSE = 1024
-_REPLAYS_PER_CAPTURE, _REPLAYS_PER_FAILURE = 8, 2
+_REPLAYS_PER_CAPTURE, _CALLS_PER_CAPTURE, _REPLAYS_PER_FAILURE = 8, 64, 32
 """How many make up for one."""
 
 
@@ -53,6 +53,8 @@ class Runner:
         self.graphs: dict[Hashable, Graphs] = {}
         self._saved: dict[Hashable, list[int]] = {}
         """For each form of call that it was verified in, the tensors that it saves."""
+        self._branches: set[int] = set()
+        """The numbers of autograd nodes with which it was verified."""
         self._findings: dict[Hashable, tuple[Fallback, int]] = {}
         """For each form in which it was found unfit: why, and until which call that stands."""
         self._expected: list[bool] | None = None
@@ -68,6 +70,7 @@ class Runner:
         """What is to run. Raises `Unsupported` if that is `usual`."""
         # Each call of a block that runs twice in a pass needs activations of its own.
         key, self.calls, self._total = (call.key, self.calls), self.calls + 1, self._total + 1
+        self._captures_left += 1 / _CALLS_PER_CAPTURE
         if (graphs := self.graphs.get(key)) is None:
             remember(self._counts, key, self._counts.get(key, 0) + 1)
         if self._pause:
@@ -111,6 +114,7 @@ class Runner:
 
     def forget(self) -> None:
         self.guards, self.graphs, self._saved, self._findings = None, {}, {}, {}
+        self._branches.clear()
 
     def _observe(
         self, stack: Stack, call: BlockCall, usual: Callable[[], Any], runs_own_hooks: bool
@@ -141,7 +145,7 @@ class Runner:
         return observed
 
     def _capture(self, stack: Stack, call: BlockCall, guards: Guards, key: Hashable) -> Graphs:
-        """Each block is verified once, and each new shape on the first block of a class."""
+        """A block is verified once for each branch, and a shape on the first block of a class."""
         if (finding := self._findings.get(call.form)) and self._total < finding[1]:
             raise Unsupported(finding[0])
         count = self._counts.get(key, 0)
@@ -159,12 +163,14 @@ class Runner:
             with interruptions.deferred_signals(), guards.without_effects():
                 verification = None
                 if call.form not in self._saved or pays is None:
-                    verification = Verification(call, guards, arena.pool)
-                    verification.differentiate(expected_outputs(verification.run, self._expected))
+                    verification = self._verification(call, guards, arena.pool)
                 graphs = Graphs(arena, tape, call, guards, self._expected)
+                if not (verification or graphs.nodes in self._branches):
+                    verification = self._verification(call, guards, arena.pool, graphs)
             if verification:
                 verification.check(graphs)
                 self._saved[call.form] = verification.saved
+                self._branches.add(graphs.nodes)
                 if pays is None:
                     pays = stack.is_forced or gain.is_faster(graphs, verification)
                     stack.gains.note(self.module, call, pays)
@@ -184,6 +190,11 @@ class Runner:
         self.graphs[key] = graphs
         return graphs
 
+    def _verification(self, *arguments: Any) -> Verification:
+        verification = Verification(*arguments)
+        verification.differentiate(expected_outputs(verification.run, self._expected))
+        return verification
+
     def _on_fallback(self, reason: str, had_gradient: list[bool]) -> None:
         """A backward without its graph runs the forward once more, which is slower than usual."""
         self.outcome = ReplayReason.EAGER_BACKWARD(reason)
@@ -194,7 +205,7 @@ class Runner:
             self._pause, self._pause_reason = self._next_pause(), self.outcome
 
 
-def _on_free(pooling: weakref.ref[Pooling], runner: weakref.ref[Runner], storage: object) -> None:
+def _on_free(pooling: weakref.ref[Pooling], runner: weakref.ref[Runner]) -> None:
     """A weight has moved or has been freed, maybe for good. The pool need not wait for a pass."""
     if (found := runner()) and found.graphs:
         found.graphs = {}

@@ -37,6 +37,9 @@ from normswap.torch_internals import (
     saved_tensor_hooks,
 )
 
+_PASSES_PER_LOOK = 16
+"""Without gradients, between two looks for replaced weights, which the guards would keep alive."""
+
 
 class Stack(PassHook):
     """The blocks that one module calls. `copies` are of this pass's inputs, to recompute from."""
@@ -47,9 +50,15 @@ class Stack(PassHook):
         super().__init__(is_forced)
         self.runners: dict[nn.Module, Runner] = {}
         self.copies, self.gains, self.pooling = Copies(), Gains(), Pooling()
+        self._untrained = 0
 
     def wants(self, owner: nn.Module) -> bool:
         """A pass without gradients is not replayed, but may need the pool's memory."""
+        if not torch.is_grad_enabled() and not self._untrained % _PASSES_PER_LOOK:
+            for module, runner in self.runners.items():
+                if runner.guards and not runner.guards.has_weights_of(module):
+                    runner.forget()
+        self._untrained = 0 if torch.is_grad_enabled() else self._untrained + 1
         return self.is_on(owner) and (torch.is_grad_enabled() or self.pooling.is_open)
 
     def begin(self, owner: nn.Module) -> None:
@@ -57,12 +66,9 @@ class Stack(PassHook):
         self.runners = {module: known.get(module) or Runner(module) for module in modules}
         is_training = torch.is_grad_enabled()
         self.outcome = None if is_training else self.outcome
-        has_left_training = not (is_training or self.pooling.idle)
         self.pooling.begin_pass(owner, list(self.runners.values()), is_training)
         for module, runner in self.runners.items():
             runner.calls = 0
-            if has_left_training and runner.guards and not runner.guards.has_weights_of(module):
-                runner.forget()
             reason = why_left_alone(module)
             if is_training:
                 runner.outcome = reason or ReplayReason.NOT_CALLED

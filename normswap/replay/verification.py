@@ -32,12 +32,21 @@ class Verification:
         saved: what `audit` returns.
     """
 
-    def __init__(self, call: BlockCall, guards: Guards, pool: Pool) -> None:
+    def __init__(
+        self, call: BlockCall, guards: Guards, pool: Pool, captured: Graphs | None = None
+    ) -> None:
         self.call, self.pool, generator = call, pool, pool.generator
         self.before, inputs = generator.get_state(), [t.detach() for t in call.tensors]
         reachable = [t for t in (*inputs, *guards.tensors) if t.device == call.device]
         with _unchanged(reachable) as check, rewound(generator):
+            if captured:
+                # Its capture may have put a tensor in a cache, and left that unwritten.
+                with torch.no_grad():
+                    captured.forward(inputs)
             self.saved = audit(call, guards, inputs, check)
+        # Its code may tell an alias from the tensor itself.
+        with rewound(generator):
+            self._real = [t.detach() for t in Run(call, guards, inputs).on_originals().forward()]
         self.run = Run(call, guards, inputs)
         with rewound(generator), pool.forbidding_waits():
             self.run.forward()
@@ -64,6 +73,7 @@ class Verification:
 
         with rewound(generator, self.before):
             agree = list(map(_same_bits, graphs.forward(inputs), self.run.outputs))
+            agree += map(_same_bits, self._real, self.run.outputs)
             draws_alike = generator.get_state().equal(self.after)
             if not graphs.keeps:
                 # In training, other graphs run between a block's forward and its backward.

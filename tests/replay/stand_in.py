@@ -39,6 +39,11 @@ class Recorder(TorchDispatchMode):
                     tensor.data.copy_(results[i])
 
 
+# PyTorch stores something on a mode's method in its first call, which a block would be blamed for.
+with Recorder():
+    torch.ones(1)
+
+
 class RecordingPool:
     generator = torch.default_generator
     forbidding_waits = staticmethod(contextlib.nullcontext)

@@ -15,9 +15,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import normswap
+from normswap.blocks.following import no_collections
 from normswap.reasons import Reason
 from normswap.replay import capture, graphs
-from normswap.replay.interruptions import no_collections
 from normswap.replay.reasons import ReplayReason
 from tests.replay.support import (
     WIDTH,

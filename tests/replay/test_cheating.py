@@ -19,9 +19,9 @@ from torch.utils._python_dispatch import _disable_current_modes, _get_current_di
 
 import normswap
 from normswap.blocks.arguments import ArgumentReason
+from normswap.blocks.following import no_collections
 from normswap.blocks.snapshot import Snapshot
 from normswap.replay.graphs import Graphs
-from normswap.replay.interruptions import no_collections
 from normswap.replay.reasons import ReplayReason
 from tests.replay.support import (
     WIDTH,

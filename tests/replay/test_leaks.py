@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import normswap
+from normswap.blocks.following import no_collections
 from normswap.replay import interruptions
 from tests.replay.support import (
     Bare,
@@ -113,7 +114,7 @@ def test_looking_for_other_threads_keeps_no_tensor_of_the_pass():
     thread = threading.Thread(target=stop.wait)
     thread.start()
     try:
-        with interruptions.no_collections():
+        with no_collections():
             assert look()() is None
     finally:
         stop.set()
