@@ -1,6 +1,8 @@
 """A patched module is found by class wherever the stock one is."""
 
 import abc
+import typing
+import abc
 import copy
 import functools
 import pickle
@@ -196,3 +198,18 @@ def test_a_forward_that_its_author_compiled_stays_one_graph():
     model = normswap.patch(copy.deepcopy(stock), kernel="triton")
     assert torch.equal(model(x), stock(x))
     assert "torch.compile" in normswap.report(model).sites[0].reason
+
+
+@pytest.mark.parametrize("first", [abc.ABC, typing.Generic[typing.TypeVar("T")]])
+def test_a_class_whose_layout_allows_no_swap_is_left_with_a_reason(first):
+    class Norm(first, nn.Module):
+        def __init__(self):
+            nn.Module.__init__(self)
+            self.weight = nn.Parameter(torch.ones(8))
+
+        def forward(self, x):
+            return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * self.weight
+
+    report = normswap.report(normswap.patch(nn.Sequential(nn.LayerNorm(8), Norm())))
+    assert len(report.swapped) == 1
+    assert ["its first base" in entry.reason for entry in report.skipped] == [True]

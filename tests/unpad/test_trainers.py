@@ -63,6 +63,31 @@ def was_unpadded(model):
     return {block.was_unpadded for stack in stacks for block in stack.blocks.values()}
 
 
+@pytest.mark.exhaustive
+def test_sentence_transformers_with_a_decoder_and_a_dense_head(folder, settings):
+    """It calls the backbone's `forward` directly, and its modules derive from `ABC` first."""
+    st = pytest.importorskip("sentence_transformers")
+    from sentence_transformers.sentence_transformer import losses, modules
+
+    data = datasets.Dataset.from_dict({"anchor": WORDS, "positive": WORDS[::-1]})
+    options = {**settings, "optim": "sgd", "per_device_train_batch_size": 3}
+    models = []
+    for callbacks in (callback(), []):
+        torch.manual_seed(0)
+        model = st.SentenceTransformer(folder, device=DEVICE, model_kwargs={"dtype": torch.float32})
+        model.append(modules.Dense(model.get_embedding_dimension(), 8))
+        st.SentenceTransformerTrainer(
+            model,
+            st.SentenceTransformerTrainingArguments(**options),
+            data,
+            loss=losses.MultipleNegativesRankingLoss(model),
+            callbacks=callbacks,
+        ).train()
+        models.append(model)
+    assert was_unpadded(models[0]) == {True}
+    torch.testing.assert_close(*[each.state_dict() for each in models], rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("packing", [False, True])
 def test_trls_sft_ends_at_stocks_weights(folder, settings, packing):
