@@ -14,7 +14,6 @@ from torch import Tensor, is_grad_enabled, nn
 from normswap.integrations import bitsandbytes
 from normswap.layout import PLAIN_TYPES, TensorMeta, describe
 from normswap.lora import node, peft
-from normswap.lora.calls import PendingCalls
 from normswap.lora.quantised.weight import QuantisedWeight, weight_of
 from normswap.lora.reasons import LoraReason
 from normswap.lora.recognize import AdapterCall, AdapterFormula, Dtypes, recognize
@@ -67,10 +66,6 @@ class FusedLora:
     base_outcome: Outcome = None
     is_on_triton = False
     _formula: AdapterFormula | None = None
-
-    @functools.cached_property
-    def _pending(self) -> PendingCalls:
-        return PendingCalls()
 
     def run(self, layer: nn.Module, x: Any) -> Tensor | None:
         """The layer's result, or `None` if PEFT's code is to run."""
@@ -168,10 +163,9 @@ class FusedLora:
         # A selective checkpoint gets to see the draw and the wide matmul, and nothing else.
         is_selective = bool(dispatch_mode_count())
         drawn = plan.dropout.in_pytorch(x) if is_selective and plan.dropout else None
-        shared, adapter_dtype = None, plan.layer.adapter_dtype
+        # PEFT saves weights that need no cast as they are. A checkpoint recomputes them anyway.
+        saves_weights = a.dtype is b.dtype is plan.layer.adapter_dtype and not is_in_checkpoint()
         with without_modes() if is_selective else _VISIBLE:
-            if is_grad_enabled() and self._shares_weights(a.dtype is adapter_dtype):
-                shared = [self._pending.shared_cast(t, adapter_dtype) for t in (a, b)]
             if isinstance(weight, Tensor):
                 if weight.dtype is not dtype:
                     is_trained = weight.requires_grad and is_grad_enabled()
@@ -185,20 +179,9 @@ class FusedLora:
             down = plan.down(x, given, a, b, keeps, needs_rows, drawn)
             self.matmul_outcome = plan.matmul_outcome
             self.is_on_triton = down[3] or isinstance(weight, QuantisedWeight)
-            y = node.record(plan, down, shared, self._pending, given, weight, addend, a, b)
+            y = node.record(plan, down, saves_weights, given, weight, addend, a, b)
         node.fill(y, plan, down[0], given, weight, addend, is_selective)
         return y, down[2]
-
-    def _shares_weights(self, needs_no_cast: bool) -> bool:
-        """Whether the node saves `a` and `b` as PEFT does, and not a copy of its own.
-
-        The live weights show a later change to the backward, which in a checkpoint recomputes
-        anyway. Shared casts save memory while an earlier backward is pending, as in a loop.
-        """
-        if needs_no_cast and not is_in_checkpoint():
-            return True
-        reason = LoraReason.REPEATED if self._pending.nodes else None
-        return same_on_recompute(self, reason) is not None
 
 
 def _operands(base: nn.Module, quantised: QuantisedWeight | None, x: Tensor) -> tuple[Any, Any]:

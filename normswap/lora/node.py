@@ -30,7 +30,6 @@ from normswap.torch_internals import (
 )
 
 if TYPE_CHECKING:
-    from normswap.lora.calls import PendingCalls
     from normswap.lora.plan import AdapterPlan, Down
 
 SAVED_INPUTS = (0, 3)
@@ -40,8 +39,7 @@ SAVED_INPUTS = (0, 3)
 def record(
     plan: AdapterPlan,
     down: Down,
-    shared: Sequence[Tensor] | None,
-    pending: PendingCalls,
+    saves_weights: bool,
     x: Tensor,
     weight: Tensor | QuantisedWeight | None,
     *others: Tensor | None,
@@ -49,12 +47,11 @@ def record(
     """The uninitialised result, with its `grad_fn` set. `others` are `addend, a, b`.
 
     A checkpoint's recomputation stops once all is saved, so its last layer never gets to `fill`.
-    With `shared`, the node keeps those values of `a` and `b` instead of its own copies.
+    With `saves_weights`, the node keeps `a` and `b` themselves instead of its own copies. Calls
+    cannot share a cast: `.data` and fused optimizers change a weight, but not its version.
     """
     y = plan.new_y()
-    return (
-        _apply((plan, y, down, shared, pending), x, weight, *others)[0] if is_grad_enabled() else y
-    )
+    return _apply((plan, y, down, saves_weights), x, weight, *others)[0] if is_grad_enabled() else y
 
 
 def fill(
@@ -128,27 +125,26 @@ def run_without_adapter(
 class _LoraNode(torch.autograd.Function):
     """It returns `dropped` and the factors too, so that a double backward can pass through them.
 
-    The factors are one tensor, or three pieces if those of `a` and `b` are shared.
+    The factors are one tensor, or three pieces if `a` and `b` themselves are saved.
     """
 
     @staticmethod
     def forward(ctx: Any, computed: tuple[Any, ...], *operands: Any) -> Any:
-        plan, y, (factors, dropped, mask, _), shared, pending = computed
-        x, weight = operands[:2]
+        plan, y, (factors, dropped, mask, _), saves_weights = computed
+        x, weight, _, a, b = operands
         _, for_x, for_weight, _, for_a, for_b = ctx.needs_input_grad
         ctx.quantised = None
         if isinstance(weight, QuantisedWeight):
             ctx.quantised, weight = weight, None
         pieces: tuple[Tensor, ...] = (factors,)
-        if shared:
+        if saves_weights:
             # A weight that no gradient needs is not saved, so it may be updated in place.
-            needs = zip(shared, (for_x, for_x or for_a), strict=True)
+            needs = (a.detach(), for_x), (b.detach(), for_x or for_a)
             a, b = [t if is_needed else t.new_zeros(()).expand_as(t) for t, is_needed in needs]
             pieces = a, b.t(), plan.split(factors)[2].clone()
         saved = [dropped if for_a else None, mask if for_x else None, weight if for_x else None]
         saved += [x if for_weight else None, *(pieces if for_x or for_a or for_b else ())]
-        ctx.plan, ctx.pending = plan, pending
-        pending.add(ctx)
+        ctx.plan = plan
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         return y, dropped, *pieces
@@ -161,7 +157,6 @@ class _LoraNode(torch.autograd.Function):
         factors, dfactors = rest[0] if rest else None, dpieces[0]
         if len(rest) > 1:
             factors, dfactors = _joined(rest, rest), _joined(dpieces, rest)
-        ctx.pending.finish(ctx)
         is_watched = is_backward_watched()
         is_usual = not is_watched and dy is not None and ddropped is None and dfactors is None
         given: tuple[Any, Any, Any, Any] = (dy, dropped, factors, mask)
@@ -197,7 +192,7 @@ def _joined(pieces: Sequence[Tensor | None], like: Sequence[Tensor]) -> Tensor |
     if all(piece is None for piece in pieces):
         return None
     pairs = zip(pieces, like, strict=True)
-    return torch.cat([(torch.zeros_like(t) if p is None else p).flatten() for p, t in pairs])
+    return torch.cat([(torch.zeros_like(t) if p is None else p).reshape(-1) for p, t in pairs])
 
 
 def _plus(first: Tensor | None, second: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Several passes through one LoRA layer: which agree, what they share, and when they raise."""
 
+import copy
 import functools
 import itertools
 import sys
@@ -16,6 +17,7 @@ from tests.lora.layers import (
     WIDTH,
     an_input,
     assert_same_bits,
+    cotangent,
     layer_of,
     no_norms,
     pair,
@@ -142,6 +144,29 @@ def test_repeated_calls_agree_after_a_step_inside_one_autocast(is_fused):
             optimizer.step()
 
 
+@pytest.mark.parametrize("is_quantised", [False, True])
+@pytest.mark.parametrize("precision", ["bf16, autocast", "fp32, autocast"])
+def test_each_call_has_the_gradient_of_its_own_result(precision, is_quantised):
+    """Like a fused optimizer's step, a write through `.data` changes no version."""
+    model, _, x, autocast = prepared(precision)
+    if is_quantised:
+        from tests.lora.test_quantised import linear, patched
+
+        model = patched(linear(shape=(OUT, WIDTH)))
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    ys, twins = [], []
+    with torch.autocast(DEVICE, autocast):
+        for _ in range(3):
+            ys.append(model(x))
+            twins.append(copy.deepcopy(model))
+            for weight in weights:
+                weight.data.mul_(2)
+    for y, twin in zip(ys, twins, strict=True):
+        due = run(twin, x, autocast)
+        found = torch.autograd.grad(y, [*weights, x], cotangent(y).to(y.dtype))
+        assert_same_bits([*found, y], [*due[0].values()])
+
+
 def looped(model, x, count=4):
     for _ in range(count):
         x = model(x).tanh()
@@ -149,32 +174,25 @@ def looped(model, x, count=4):
 
 
 @precisions
-@pytest.mark.parametrize("wrap", [lambda f, x: f(x), checkpointed], ids=["plain", "checkpointed"])
-def test_calls_in_a_loop_have_the_gradients_of_separate_calls(wrap, precision):
+def test_a_checkpoint_around_a_loop_changes_no_bit(precision):
     model, _, x, autocast = prepared(precision, out=WIDTH, lora_dropout=0.3)
-    found = run(model, x, autocast, lambda m, x: wrap(functools.partial(looped, m), x))
-
-    def unshared(model, x):
-        for _ in range(4):
-            vars(layer_of(model))["_normswap"]._pending.nodes.clear()
-            x = looped(model, x, 1)
-        return x
-
-    assert_same_bits(found, run(model, x, autocast, unshared))
+    found = run(model, x, autocast, lambda m, x: checkpointed(functools.partial(looped, m), x))
+    assert_same_bits(found, run(model, x, autocast, looped))
 
 
-def test_second_derivatives_of_a_loop():
+def test_batched_second_derivatives_of_a_loop():
     x, results = an_input(FP32), []
     for model in pair(FP32, out=WIDTH):
         leaves = [x, *model.requires_grad_().parameters()]
         first = torch.autograd.grad(looped(model, x).sum(), leaves, create_graph=True)
-        results.append(torch.autograd.grad(sum(g.square().sum() for g in first), leaves))
+        penalty, batch = sum(g.square().sum() for g in first), x.new_tensor([1, -2])
+        results.append(torch.autograd.grad(penalty, leaves, batch, is_grads_batched=True))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
 
 
 @precisions
 @pytest.mark.parametrize("trains_base", [False, True])
-def test_calls_in_a_loop_keep_about_what_pefts_keep(trains_base, precision):
+def test_calls_in_a_loop_keep_about_what_pefts_keep_and_their_own_casts(trains_base, precision):
     *models, x, autocast = prepared(precision, (1, 256), width=256, out=256, r=16)
     sizes = []
     for model in models:
@@ -189,18 +207,8 @@ def test_calls_in_a_loop_keep_about_what_pefts_keep(trains_base, precision):
         with noting, torch.autocast(DEVICE, autocast, enabled=autocast is not None):
             looped(model, x, 30)
         sizes.append(sum(storage.nbytes() for storage in storages.values()))
-    assert sizes[0] <= 1.25 * sizes[1]
-
-
-def test_a_discarded_call_in_between_does_not_end_the_sharing():
-    model, _, x, autocast = prepared("bf16, autocast")
-    ys = []
-    with torch.autocast(DEVICE, autocast):
-        for _ in range(3):
-            ys.append(model(x))
-            model(x)
-    second, third = [y.grad_fn.saved_tensors[4] for y in ys[1:]]
-    assert second.data_ptr() == third.data_ptr()
+    casts = 30 * 2 * 16 * 256 * autocast.itemsize if autocast else 0
+    assert sizes[0] - casts <= 1.25 * sizes[1]
 
 
 def test_a_forward_that_was_never_differentiated_leaves_nothing_stale():
