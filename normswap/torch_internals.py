@@ -55,6 +55,9 @@ function_modes = _find("overrides._get_current_function_mode_stack", list, is_vi
 saved_tensor_hooks = _find(
     "_C._autograd._top_saved_tensors_default_hooks", lambda _: None, is_vital=True
 )
+_why_hooks_are_disabled = _find(
+    "_C._autograd._saved_tensors_hooks_get_disabled_error_message", lambda: None
+)
 dispatch_modes = _find(
     "utils._python_dispatch._get_current_dispatch_mode_stack", list, is_vital=True
 )
@@ -244,11 +247,22 @@ def saved_inputs(node: Any) -> Iterator[tuple[Tensor, Any]]:
 
 
 @contextlib.contextmanager
+def _allowing_saved_tensor_hooks() -> Iterator[None]:
+    """Suspends this thread's `disable_saved_tensors_hooks`."""
+    with contextlib.ExitStack() as stack:
+        if (message := _why_hooks_are_disabled()) is not None:
+            torch._C._autograd._saved_tensors_hooks_enable()
+            stack.callback(torch._C._autograd._saved_tensors_hooks_disable, message)
+        yield
+
+
+@contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Hides what runs inside from the caller's dispatch modes and saved-tensor hooks."""
     with (
         without_modes(),
         torch.inference_mode(False),
+        _allowing_saved_tensor_hooks(),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
     ):
         yield

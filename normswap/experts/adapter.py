@@ -63,7 +63,9 @@ class _Pack(torch.autograd.Function):
             if gradient.requires_grad:
                 # In a double backward, its own gradient is an operand of a grouped matmul.
                 gradient.register_hook(lambda g: g if g is None else g.contiguous())
-        return da[:, : ctx.rank].to(ctx.dtype) * ctx.scale, db[..., : ctx.rank], None, None
+        # A slice of everything is an `alias`, which `is_grads_batched` has no rule for.
+        da, db = da.narrow(1, 0, ctx.rank), db.narrow(2, 0, ctx.rank)
+        return da.to(ctx.dtype) * ctx.scale, db, None, None
 
 
 _pack = direct_apply(_Pack)

@@ -38,6 +38,8 @@ class Audit(formulas.Formula):
     """
 
     library: str
+    dtype: torch.dtype
+    """Of the samples. `set_float32_matmul_precision` lets a CPU round large fp32 matmuls."""
     delegated: Collection[str] = ()
     """Functions that a fused call also calls, so that anyone may replace them."""
 
@@ -114,7 +116,7 @@ class Audit(formulas.Formula):
         generator = torch.Generator().manual_seed(0)
 
         def noise(shape: tuple[int, ...]) -> Tensor:
-            return torch.randn(shape, generator=generator, dtype=torch.float32)
+            return torch.randn(shape, generator=generator, dtype=self.dtype)
 
         for scale in _SCALES:
             tensors = {name: nn.Parameter(noise(shape) * scale) for name, shape in shapes.items()}

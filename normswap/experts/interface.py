@@ -171,6 +171,8 @@ class _BackendAudit(Audit):
     """Runs transformers' code on a proxy of the module, which guards each setting that is read."""
 
     library, delegated = "transformers", (_PICKER,)
+    # The grouped matmul has no float64. These samples are too small for oneDNN, which may round.
+    dtype = torch.float32
 
     def examine(self, module: Any, backend: Any) -> None:  # type: ignore[override]
         guard, cls, home = self.guard, _class_of(module), sys.modules[_HOME]

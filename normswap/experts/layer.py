@@ -20,10 +20,17 @@ from normswap.experts.routing import Routing, SavedRouting, route
 from normswap.experts.steps import CollectStep, GateStep, Operands, SpreadStep, Step
 from normswap.layout import TensorMeta, describe
 from normswap.reasons import Fallback, Outcome, Reason, Unsupported
+from normswap.recognize.modules import is_parametrized
 from normswap.runtime import backend
 from normswap.runtime.modes import blocking_mode, same_on_recompute
 from normswap.spec import Kernel
-from normswap.torch_internals import PARAMETERS, dispatch_mode_count, dispatch_modes, parameters_of
+from normswap.torch_internals import (
+    PARAMETERS,
+    caches_parametrizations,
+    dispatch_mode_count,
+    dispatch_modes,
+    parameters_of,
+)
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _NO_GATE = ExpertGate("whole", "identity")
@@ -73,6 +80,9 @@ class FusedExperts:
             raise Unsupported(Reason.NOT_PLAIN)
         if reason := backend.why_not_triton(self.kernel, x.device):
             raise Unsupported(reason)
+        # After any later refusal, the original reads the weights again.
+        is_evaluated = is_parametrized(module) and not caches_parametrizations()
+        _unless_fallback(module, ExpertsReason.UNCACHED if is_evaluated else None)
         try:
             up, down = interface.projections(module)
         except AttributeError as error:

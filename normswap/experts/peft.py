@@ -6,6 +6,7 @@ import copy
 import sys
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from normswap.experts.audit import Audit, Tensors
@@ -13,7 +14,7 @@ from normswap.experts.reasons import ExpertsReason
 from normswap.integrations.peft import sole_adapter
 from normswap.reasons import Fallback, Outcome, Reason, Unsupported
 from normswap.recognize import formulas
-from normswap.recognize.modules import original_class
+from normswap.recognize.modules import is_parametrized, original_class
 from normswap.recognize.trust import is_plain
 from normswap.torch_internals import children_of
 
@@ -71,7 +72,7 @@ def why_unverified(adapter: Factors) -> Outcome:
 class _WrapperAudit(Audit):
     """Runs PEFT's code on a new wrapper, which has only the settings that the guard covers."""
 
-    library = "peft"
+    library, dtype = "peft", torch.float64
 
     def examine(self, wrapper: Any, adapter: str) -> None:  # type: ignore[override]
         guard, cls = self.guard, original_class(wrapper)
@@ -131,4 +132,7 @@ class _Matmul(nn.Module):
         self.name = name
 
     def forward(self, x: Tensor) -> Tensor:
+        # Reading the attribute would go through the cache of a caller's `parametrize.cached()`.
+        if is_parametrized(self):
+            return x @ self.get_submodule(f"parametrizations.{self.name}")()
         return x @ getattr(self, self.name)

@@ -9,6 +9,7 @@ class ExpertsReason(Reasons):
     OTHER_FORMULA = "the code of this version of {} computes another formula than the fused one"
     UNCHECKED = "the library's code could not be compared with the fused formula ({})"
     LACKS = "it has no attribute `{}`, which the fused call needs"
+    UNCACHED = "a weight is parametrised, and the call is outside `parametrize.cached()`"
     EXPERTS_PICKED = "transformers picked `{}` for this call"
     EXPERT_PARALLEL = "expert parallelism splits them over several ranks"
     EXPERTS_ARGUMENTS = (

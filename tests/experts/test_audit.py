@@ -1,5 +1,6 @@
 """Code of transformers or PEFT that was replaced, or that computes something else, is run."""
 
+import contextlib
 import functools
 import inspect
 import textwrap
@@ -9,11 +10,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from peft.tuners.lora import layer as lora
+from torch import nn
+from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 from transformers.integrations import moe
 
 import normswap
-from normswap.experts import interface, peft
+from normswap.experts import interface, peft, recognize
 from normswap.experts.audit import Audit
 from normswap.replay.guards import Guards
 from tests.experts.support import (
@@ -245,6 +248,66 @@ def test_a_first_call_under_a_transform_leaves_no_verdict(monkeypatch):
         ours(*inputs(stock))
     assert not interface._audits and not peft._audits
     assert_runs_the_library(ours, stock, LORA, "triton")
+
+
+@contextlib.contextmanager
+def setting(get, put, value):
+    before = get()
+    put(value)
+    try:
+        yield
+    finally:
+        put(before)
+
+
+SETTINGS = {
+    "cached": parametrize.cached,
+    "no hooks": lambda: torch.autograd.graph.disable_saved_tensors_hooks("no hooks"),
+    "inference": torch.inference_mode,
+    "anomaly": lambda: torch.autograd.set_detect_anomaly(True),
+    "medium": lambda: setting(
+        torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "medium"
+    ),
+    "default dtype": lambda: setting(
+        torch.get_default_dtype, torch.set_default_dtype, torch.bfloat16
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_no_setting_of_the_first_call_changes_the_verdict(name, monkeypatch):
+    for library in (interface, peft):
+        monkeypatch.setattr(library, "_audits", [])
+    monkeypatch.setattr(recognize, "_formulas", [])
+    model = patched(with_lora(Mixture(count=512, width=8, inner=8), r=1))
+    given = inputs(model, tokens=2)
+    with SETTINGS[name]():
+        model(*given)
+    assert {entry.reason for entry in normswap.report(model).sites} == {""}
+
+
+def test_saved_tensor_hooks_stay_disabled_after_the_check(monkeypatch):
+    monkeypatch.setattr(interface, "_audits", [])
+    with SETTINGS["no hooks"]():
+        patched(stock := Mixture())(*inputs(stock))
+        with pytest.raises(RuntimeError, match="no hooks"), torch.autograd.graph.save_on_cpu():
+            pass
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_parametrisation_is_evaluated_once(is_replaced, is_cached, monkeypatch):
+    if is_replaced:
+        monkeypatch.setattr(moe, "_grouped_linear", skipping_calls(moe._grouped_linear))
+    monkeypatch.setattr(interface, "_audits", [])
+    model, calls = Mixture(), []
+    parametrize.register_parametrization(model.experts, "down_proj", identity := nn.Identity())
+    identity.register_forward_hook(lambda *_: calls.append(None))
+    normswap.patch(model, kernel="triton")
+    with parametrize.cached() if is_cached else contextlib.nullcontext():
+        model(*inputs(model))
+    assert len(calls) == 1
+    assert (outcomes(model) == {"triton"}) == (is_cached and not is_replaced)
 
 
 @pytest.mark.parametrize("precision", ["highest", "medium"])

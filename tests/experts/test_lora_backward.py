@@ -26,7 +26,7 @@ from tests.experts.support import (
     selective,
     with_lora,
 )
-from tests.support import DEVICE
+from tests.support import DEVICE, randn
 
 LORA = "LoRA on experts"
 
@@ -169,3 +169,14 @@ def test_under_a_device_map_nothing_is_recognised_twice():
     gc.collect()
     assert sum(cls() is not None for cls in classes) <= 1
     assert (outcomes(ours), outcomes(ours, "gated activation")) == ({"triton"}, set())
+
+
+@pytest.mark.parametrize("rank", [3, 8], ids=["padded", "whole"])
+def test_batched_gradients(rank):
+    stock = with_lora(Mixture(), r=rank)
+    given, dy, found = inputs(stock, 5), randn(2, 5, 32), []
+    for model in (stock, ours := patched(stock)):
+        leaves = [weight for weight in model.parameters() if weight.requires_grad]
+        found.append(torch.autograd.grad(model(*given), leaves, dy, is_grads_batched=True))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+    assert outcomes(ours, "LoRA on experts") == {"triton"}
