@@ -55,6 +55,10 @@ class Patcher:
         return {name: value for name, value in vars(self).items() if name != "_models"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "options" not in state:
+            # Earlier releases kept each argument as an attribute.
+            names = state.keys() & {"kernel", "fuse", "exclude", "strict", "recompute", "replay"}
+            Patcher.__init__(self, **{name: state.pop(name) for name in names})
         vars(self).update(state, _models=weakref.WeakSet())
 
     @property

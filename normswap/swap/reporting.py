@@ -83,6 +83,10 @@ class Report:
     left_alone: tuple[Entry, ...] = ()
     in_eval_mode: tuple[str, ...] = ()
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """The first release had no `sites`."""
+        vars(self).update({"sites": []}, **state)
+
     @property
     def summary(self) -> str:
         """For each kind of work, how much of it we take, and how much runs its original code."""

@@ -54,6 +54,18 @@ def test_a_released_pickle_replays_only_if_it_did_and_never_unpads(path):
         assert reasons == ["" if DEVICE == "cuda" else str(Reason.NOT_CUDA("cpu"))] * 2
 
 
+@pytest.mark.parametrize("release", sorted({path.parent for path in STORED}), ids=lambda p: p.name)
+def test_a_released_report_prints_and_a_released_callback_patches(release):
+    report, callback = pickle.loads((release / "objects.pkl").read_bytes())
+    model = torch.nn.Sequential(torch.nn.LayerNorm(16))
+    with pytest.warns(UserWarning, match="norm1"):
+        callback._patch(model, is_main=True)
+    assert report == normswap.report(model) and str(report) == str(normswap.report(model))
+    options = {"kernel": "triton", "fuse": False, "exclude": "norm1", "strict": True}
+    replay = False if release.name == "5a99d9c" else None
+    assert callback.options == normswap.NormSwap(**options, replay=replay).options
+
+
 @pytest.mark.parametrize(("option", "forced"), [(None, [False]), (True, [True]), (False, [])])
 def test_a_new_pickle_keeps_its_choice_of_replay(option, forced):
     twin = pickle.loads(pickle.dumps(normswap.patch(build("llama"), replay=option)))

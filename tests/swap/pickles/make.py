@@ -3,9 +3,11 @@
     python tests/swap/pickles/make.py FOLDER
 
 Each file holds a patched model that has trained for a step, an input, and the model's output.
+`objects.pkl` holds a report and a callback.
 """
 
 import os
+import pickle
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -76,7 +78,14 @@ def models():
     }
 
 
+def write_objects(folder):
+    report = normswap.report(normswap.patch(nn.Sequential(nn.LayerNorm(16))))
+    callback = normswap.NormSwap(kernel="triton", fuse=False, exclude="norm1", strict=True)
+    (folder / "objects.pkl").write_bytes(pickle.dumps([report, callback]))
+
+
 if __name__ == "__main__":
+    write_objects(Path(sys.argv[1]))
     torch.manual_seed(0)
     for name, (model, options) in models().items():
         for parameter in model.parameters():
