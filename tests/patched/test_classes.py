@@ -1,11 +1,10 @@
 """A patched module is found by class wherever the stock one is."""
 
 import abc
-import typing
-import abc
 import copy
 import functools
 import pickle
+import typing
 from math import sqrt
 
 import pytest
