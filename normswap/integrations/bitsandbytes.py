@@ -57,7 +57,9 @@ def is_4bit(module: nn.Module) -> bool:
 def functions_of(layer: nn.Module) -> tuple[object, ...]:
     """What a call of a 4-bit layer runs, forward and backward."""
     library = sys.modules["bitsandbytes"]
-    return type(layer).forward, library.matmul_4bit, library.functional.dequantize_4bit
+    node = sys.modules["bitsandbytes.autograd._functions"].MatMul4Bit
+    functions = library.matmul_4bit, library.functional.dequantize_4bit
+    return type(layer).forward, node.forward, node.backward, *functions
 
 
 def is_settled(layer: Any) -> bool:
@@ -73,8 +75,9 @@ def is_settled(layer: Any) -> bool:
 
 def read(layer: Any) -> tuple[Packed, Format, Any] | None:
     """A settled layer's tensors, its format and its `QuantState`, if that is of the usual kind."""
-    weight = weight_and_bias(layer)[0]
-    state, layers = weight.quant_state, sys.modules["bitsandbytes.nn.modules"]
+    weight, layers = weight_and_bias(layer)[0], sys.modules["bitsandbytes.nn.modules"]
+    # FSDP may drop the weight's state between a checkpoint's two runs.
+    state = getattr(weight, "quant_state", None) or layer.quant_state
     with without_subclasses():
         # Pickling turns it into a plain parameter, with the same attributes.
         if type(weight) not in (layers.Params4bit, nn.Parameter) or weight.requires_grad:
@@ -91,14 +94,18 @@ def read(layer: Any) -> tuple[Packed, Format, Any] | None:
     return packed, Format(state.quant_type, state.blocksize, group, state.dtype), state
 
 
+def most_packed_rows() -> int:
+    """Above this, the library always dequantises. Older releases do so from two rows on."""
+    return getattr(sys.modules.get("bitsandbytes.backends.cuda.ops"), "_gemm_4bit_custom_max_m", 1)
+
+
 def multiplies_packed(x: Tensor, dtype: torch.dtype, out: int, block: int) -> bool:
     """Whether the library expects its matmul on packed weights to beat dequantising first."""
     width, cuda = x.shape[-1], sys.modules.get("bitsandbytes.backends.cuda.ops")
     if not x.is_cuda or width % block:
         return False
     rows = x.numel() // width
-    # Releases without this heuristic have such a kernel for a single row only.
-    if rows > getattr(cuda, "_gemm_4bit_custom_max_m", 1):
+    if rows > most_packed_rows():
         return False
     prefers = getattr(cuda, "_gemm_4bit_use_custom_fn", None)
     return prefers is None or prefers(x.device.index, dtype, rows, out, width)

@@ -14,6 +14,7 @@ from torch import Tensor, is_grad_enabled, nn
 from normswap.integrations import bitsandbytes
 from normswap.layout import PLAIN_TYPES, TensorMeta, describe
 from normswap.lora import node, peft
+from normswap.lora.calls import PendingCalls
 from normswap.lora.quantised.weight import QuantisedWeight, weight_of
 from normswap.lora.reasons import LoraReason
 from normswap.lora.recognize import AdapterCall, AdapterFormula, Dtypes, recognize
@@ -67,6 +68,10 @@ class FusedLora:
     is_on_triton = False
     _formula: AdapterFormula | None = None
 
+    @functools.cached_property
+    def _pending(self) -> PendingCalls:
+        return PendingCalls()
+
     def run(self, layer: nn.Module, x: Any) -> Tensor | None:
         """The layer's result, or `None` if PEFT's code is to run."""
         adapter = peft.active_adapter(layer)
@@ -103,6 +108,7 @@ class FusedLora:
                 self.outcome = adapter if isinstance(adapter, Fallback) else Reason.NOT_PLAIN
                 return peft.finish(layer, x, addend)
         y, mask = self._fuse(plan, adapter, x, weight, addend, output is not None)
+        self.is_on_triton |= quantised is not None
         if output and output.recomputation and y.grad_fn:
             output.mark()
             _drop_inputs(y, x, output.recomputation, plan, mask)
@@ -163,9 +169,12 @@ class FusedLora:
         # A selective checkpoint gets to see the draw and the wide matmul, and nothing else.
         is_selective = bool(dispatch_mode_count())
         drawn = plan.dropout.in_pytorch(x) if is_selective and plan.dropout else None
-        # PEFT saves weights that need no cast as they are. A checkpoint recomputes them anyway.
-        saves_weights = a.dtype is b.dtype is plan.layer.adapter_dtype and not is_in_checkpoint()
+        shared, values = None, [a, b]
         with without_modes() if is_selective else _VISIBLE:
+            if is_grad_enabled() and self._shares_weights(plan):
+                shared = [self._pending.shared_cast(t, plan.layer.adapter_dtype) for t in (a, b)]
+                # A shared cast may be stale, and the result must come from what the backward reads.
+                values = [shared[0].to(a.dtype), shared[1].to(b.dtype)]
             if isinstance(weight, Tensor):
                 if weight.dtype is not dtype:
                     is_trained = weight.requires_grad and is_grad_enabled()
@@ -176,12 +185,27 @@ class FusedLora:
             given = (x if x.dtype is plan.layer.given else x.to(plan.layer.given)).contiguous()
             keeps = keeps_saved_tensors()
             needs_rows = keeps and a.requires_grad and not is_recomputed
-            down = plan.down(x, given, a, b, keeps, needs_rows, drawn)
+            down = plan.down(x, given, values[0], values[1], keeps, needs_rows, drawn)
             self.matmul_outcome = plan.matmul_outcome
-            self.is_on_triton = down[3] or isinstance(weight, QuantisedWeight)
-            y = node.record(plan, down, saves_weights, given, weight, addend, a, b)
+            self.is_on_triton = down[3]
+            operands = weight, addend, a, b, x if plan.adds_dx_in_fp32 else None
+            y = node.record(plan, down, shared, self._pending, given, *operands)
         node.fill(y, plan, down[0], given, weight, addend, is_selective)
         return y, down[2]
+
+    def _shares_weights(self, plan: AdapterPlan) -> bool:
+        """Whether the node saves `a` and `b` as PEFT does, and not a copy of its own.
+
+        The live weights show a later change to the backward, which in a checkpoint recomputes
+        anyway. Casts that outweigh the input are shared while a backward is pending, as in a loop.
+        """
+        layer = plan.layer
+        if layer.a.dtype is layer.b.dtype is layer.adapter_dtype and not is_in_checkpoint():
+            return True
+        if plan.rank * (plan.width + plan.out) <= plan.rows * plan.width:
+            return False
+        reason = LoraReason.REPEATED if self._pending.nodes else None
+        return same_on_recompute(self, reason) is not None
 
 
 def _operands(base: nn.Module, quantised: QuantisedWeight | None, x: Tensor) -> tuple[Any, Any]:

@@ -7,6 +7,8 @@ bias the wide matmul comes first: a large bias that it cancels must not be round
 `weight` is the base layer's, transposed. It and `x`, which is contiguous, have the result's dtype,
 and `addend` is the bias. Without a `weight`, `addend` is that layer's whole result.
 A `QuantisedWeight` is dequantised just before each wide matmul, and freed after it.
+If `uncast` is given, it is the input before its cast to `x`, and takes the adapter's part of the
+gradient, so that autograd adds the two parts in fp32.
 """
 
 from __future__ import annotations
@@ -30,6 +32,7 @@ from normswap.torch_internals import (
 )
 
 if TYPE_CHECKING:
+    from normswap.lora.calls import PendingCalls
     from normswap.lora.plan import AdapterPlan, Down
 
 SAVED_INPUTS = (0, 3)
@@ -39,19 +42,21 @@ SAVED_INPUTS = (0, 3)
 def record(
     plan: AdapterPlan,
     down: Down,
-    saves_weights: bool,
+    shared: Sequence[Tensor] | None,
+    pending: PendingCalls,
     x: Tensor,
     weight: Tensor | QuantisedWeight | None,
     *others: Tensor | None,
 ) -> Tensor:
-    """The uninitialised result, with its `grad_fn` set. `others` are `addend, a, b`.
+    """The uninitialised result, with its `grad_fn` set. `others` are `addend, a, b, uncast`.
 
     A checkpoint's recomputation stops once all is saved, so its last layer never gets to `fill`.
-    With `saves_weights`, the node keeps `a` and `b` themselves instead of its own copies. Calls
-    cannot share a cast: `.data` and fused optimizers change a weight, but not its version.
+    With `shared`, the node keeps those values of `a` and `b` instead of its own copies.
     """
     y = plan.new_y()
-    return _apply((plan, y, down, saves_weights), x, weight, *others)[0] if is_grad_enabled() else y
+    return (
+        _apply((plan, y, down, shared, pending), x, weight, *others)[0] if is_grad_enabled() else y
+    )
 
 
 def fill(
@@ -125,26 +130,27 @@ def run_without_adapter(
 class _LoraNode(torch.autograd.Function):
     """It returns `dropped` and the factors too, so that a double backward can pass through them.
 
-    The factors are one tensor, or three pieces if `a` and `b` themselves are saved.
+    The factors are one tensor, or three pieces if those of `a` and `b` are shared.
     """
 
     @staticmethod
     def forward(ctx: Any, computed: tuple[Any, ...], *operands: Any) -> Any:
-        plan, y, (factors, dropped, mask, _), saves_weights = computed
-        x, weight, _, a, b = operands
-        _, for_x, for_weight, _, for_a, for_b = ctx.needs_input_grad
+        plan, y, (factors, dropped, mask, _), shared, pending = computed
+        x, weight = operands[:2]
+        _, for_x, for_weight, _, for_a, for_b, _ = ctx.needs_input_grad
         ctx.quantised = None
         if isinstance(weight, QuantisedWeight):
             ctx.quantised, weight = weight, None
         pieces: tuple[Tensor, ...] = (factors,)
-        if saves_weights:
+        if shared:
             # A weight that no gradient needs is not saved, so it may be updated in place.
-            needs = (a.detach(), for_x), (b.detach(), for_x or for_a)
+            needs = zip(shared, (for_x, for_x or for_a), strict=True)
             a, b = [t if is_needed else t.new_zeros(()).expand_as(t) for t, is_needed in needs]
             pieces = a, b.t(), plan.split(factors)[2].clone()
         saved = [dropped if for_a else None, mask if for_x else None, weight if for_x else None]
         saved += [x if for_weight else None, *(pieces if for_x or for_a or for_b else ())]
-        ctx.plan = plan
+        ctx.plan, ctx.pending = plan, pending
+        pending.add(ctx)
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         return y, dropped, *pieces
@@ -152,11 +158,12 @@ class _LoraNode(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Any, ddropped: Tensor | None, *dpieces: Tensor | None) -> Any:
         plan, (dropped, mask, weight, x, *rest) = ctx.plan, ctx.saved_tensors
-        _, for_x, for_weight, for_addend, for_a, for_b = ctx.needs_input_grad
+        _, for_x, for_weight, for_addend, for_a, for_b, for_uncast = ctx.needs_input_grad
         wanted = for_x, for_a, for_b
         factors, dfactors = rest[0] if rest else None, dpieces[0]
         if len(rest) > 1:
             factors, dfactors = _joined(rest, rest), _joined(dpieces, rest)
+        ctx.pending.finish(ctx)
         is_watched = is_backward_watched()
         is_usual = not is_watched and dy is not None and ddropped is None and dfactors is None
         given: tuple[Any, Any, Any, Any] = (dy, dropped, factors, mask)
@@ -169,11 +176,13 @@ class _LoraNode(torch.autograd.Function):
             is_usual = is_usual and describe(given) is not None
             dx, da, db = _in_pytorch(plan, *given, ddropped, dfactors, wanted, is_usual)
         if dy is None:
-            return None, dx, None, None, da, db
-        rows, dweight = dy.reshape(plan.rows, -1), None
+            return None, dx, None, None, da, db, None
+        rows, dweight, duncast = dy.reshape(plan.rows, -1), None, None
         if ctx.quantised and for_x:
             weight = ctx.quantised.for_backward().t()
-        if weight is not None and is_usual:
+        if weight is not None and for_uncast:
+            dx, duncast = (rows @ weight.t()).view(dx.shape), dx
+        elif weight is not None and is_usual:
             dx = dx if dx.dtype is weight.dtype else dx.to(weight.dtype)
             dx.view(plan.rows, -1).addmm_(rows, weight.t())
         elif weight is not None:
@@ -181,7 +190,7 @@ class _LoraNode(torch.autograd.Function):
         if for_weight:
             dweight = (rows.t() @ x.reshape(plan.rows, -1)).t()
         daddend = dy.sum_to_size(plan.layer.addend.shape) if for_addend else None
-        return None, dx, dweight, daddend, da, db
+        return None, dx, dweight, daddend, da, db, duncast
 
 
 _apply = direct_apply(_LoraNode)
@@ -234,5 +243,6 @@ def _in_pytorch(
 
 def _scaled_product(left: Tensor, right: Tensor, scale: float, in_place: bool) -> Tensor:
     if not in_place:
-        return left @ right * scale
+        # Scaling first, as PEFT does, keeps in range what the product would overflow in fp16.
+        return (left * scale) @ right
     return left.new_empty((left.shape[0], right.shape[1])).addmm_(left, right, beta=0, alpha=scale)

@@ -98,6 +98,8 @@ class AdapterPlan:
         self.dropout = dropout.Dropout(x, settings) if layer.p else None
         # Where PEFT saves a cast, the caller is free to write to the input afterwards.
         self.copies = layer.given is x.dtype and layer.dropout_dtype is not x.dtype
+        is_narrowed = x.dtype is torch.float32 and layer.given in host.HALF
+        self.adds_dx_in_fp32 = is_narrowed and bool(layer.p) and not self.multiplies_in_kernels
 
     def split(self, factors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`a`, `b.T` and `low`."""

@@ -184,6 +184,10 @@ def usual_lora(card):
     sizes, at, threads = (99, 4096), (8, 16), 2048 * card.processors
     yield lora.down(*sizes, 0, BF16, FP32, True, True, 1.1, threads, 4)
     yield lora.apply(99 * 4096, BF16, FP32, 1.1)
+    if card.target.backend == "cuda":
+        table = tuple(range(-8, 8))
+        for group, through, dtype in ((256, None, BF16), (0, BF16, FP16), (256, None, FP32)):
+            yield dequantise(2**24, Format("nf4", 64, group, BF16), table, through, dtype)
     if not card.has_tensor_cores:
         return
     for rank, source, vector in (
@@ -212,10 +216,6 @@ def usual_lora(card):
         yield lora.down_backward(*sizes, 16, BF16, *wanted)
     for rank in (5, 16):
         yield lora.add_up(rank, *lora.up_backward_partials(*sizes, rank), BF16, FP32, 1.1)
-    if card.target.backend == "cuda":
-        table = tuple(range(-8, 8))
-        for group, through, dtype in ((256, None, BF16), (0, BF16, FP16), (256, None, FP32)):
-            yield dequantise(2**24, Format("nf4", 64, group, BF16), table, through, dtype)
 
 
 def usual_experts(card):

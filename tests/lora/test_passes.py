@@ -12,10 +12,12 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import normswap
 from tests.lora.layers import (
     BF16,
+    FP16,
     FP32,
     OUT,
     WIDTH,
     an_input,
+    assert_is_peft,
     assert_same_bits,
     cotangent,
     layer_of,
@@ -167,6 +169,43 @@ def test_each_call_has_the_gradient_of_its_own_result(precision, is_quantised):
         assert_same_bits([*found, y], [*due[0].values()])
 
 
+@pytest.mark.parametrize("changes_version", [False, True])
+def test_so_has_a_call_on_few_rows_which_shares_its_casts(changes_version):
+    model, _, x, autocast = prepared("bf16, autocast", (2, WIDTH))
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    ys, twins = [], []
+    with torch.autocast(DEVICE, autocast):
+        for _ in range(3):
+            ys.append(model(x))
+            twins.append(copy.deepcopy(model))
+            for weight in weights:
+                (weight.detach() if changes_version else weight.data).mul_(2)
+    if not changes_version:
+        # The second call's casts are stale by now, as PEFT's are.
+        twins[2] = twins[1]
+    for y, twin in zip(ys, twins, strict=True):
+        found = torch.autograd.grad(y, [*weights, x], cotangent(y).to(y.dtype))
+        assert_same_bits([*found, y], [*run(twin, x, autocast)[0].values()])
+
+
+def test_a_differentiable_backward_in_fp16_scales_before_it_overflows():
+    x, found = an_input(FP16, 256, 64), []
+    for model in pair(FP16, width=64, r=16, lora_alpha=1):
+        with torch.autocast(DEVICE, FP16):
+            y = model(x)
+        b = layer_of(model).lora_B["default"].weight
+        found += torch.autograd.grad(y, b, torch.full_like(y, 2**14), create_graph=True)
+    assert (found[0] - found[1]).norm() < 2**-8 * found[1].norm()
+
+
+def test_a_large_adapters_part_of_an_fp32_gradient_is_not_rounded_again():
+    model, stock = pair(width=200, out=264, r=128, lora_alpha=512, lora_dropout=0.1)
+    x = an_input(FP32, 65, 200)
+    assert_is_peft(model, stock, x, BF16)
+    dx = run(model, x, BF16)[0]["x"]
+    assert not dx.equal(dx.to(BF16).float())
+
+
 def looped(model, x, count=4):
     for _ in range(count):
         x = model(x).tanh()
@@ -174,8 +213,9 @@ def looped(model, x, count=4):
 
 
 @precisions
-def test_a_checkpoint_around_a_loop_changes_no_bit(precision):
-    model, _, x, autocast = prepared(precision, out=WIDTH, lora_dropout=0.3)
+@pytest.mark.parametrize("rows", [2, 21])
+def test_a_checkpoint_around_a_loop_changes_no_bit(rows, precision):
+    model, _, x, autocast = prepared(precision, (rows, WIDTH), out=WIDTH, lora_dropout=0.3)
     found = run(model, x, autocast, lambda m, x: checkpointed(functools.partial(looped, m), x))
     assert_same_bits(found, run(model, x, autocast, looped))
 
@@ -192,7 +232,7 @@ def test_batched_second_derivatives_of_a_loop():
 
 @precisions
 @pytest.mark.parametrize("trains_base", [False, True])
-def test_calls_in_a_loop_keep_about_what_pefts_keep_and_their_own_casts(trains_base, precision):
+def test_calls_in_a_loop_keep_about_what_pefts_keep(trains_base, precision):
     *models, x, autocast = prepared(precision, (1, 256), width=256, out=256, r=16)
     sizes = []
     for model in models:
@@ -207,8 +247,7 @@ def test_calls_in_a_loop_keep_about_what_pefts_keep_and_their_own_casts(trains_b
         with noting, torch.autocast(DEVICE, autocast, enabled=autocast is not None):
             looped(model, x, 30)
         sizes.append(sum(storage.nbytes() for storage in storages.values()))
-    casts = 30 * 2 * 16 * 256 * autocast.itemsize if autocast else 0
-    assert sizes[0] - casts <= 1.25 * sizes[1]
+    assert sizes[0] <= 1.25 * sizes[1]
 
 
 def test_a_forward_that_was_never_differentiated_leaves_nothing_stale():

@@ -133,6 +133,7 @@ def test_the_accuracy_rule(has_bias, precision):
     for name in expected:
         assert_accurate(actual[name], expected[name], truth[name], name)
     assert reasons(model) == {}
+    assert [entry.backend for entry in normswap.report(model).sites] == ["triton"]
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP32])
@@ -160,6 +161,31 @@ def test_a_checkpoint_changes_no_bit(policy, dtype):
     call = selectively(policy) if policy else lambda m, x: checkpoint(m, x, use_reentrant=False)
     assert_same_bits(run(model, x, BF16, call), run(model, x, BF16))
     assert reasons(model) == {}
+
+
+def test_a_recomputation_finds_the_state_that_fsdp_has_dropped():
+    model, x = patched(base := linear()), an_input(BF16, 7, WIDTH)
+    base.quant_state = base.weight.quant_state
+
+    def resharded(model, x):
+        y = checkpoint(model, x, use_reentrant=False)
+        base.weight = nn.Parameter(base.weight.data, requires_grad=False)
+        return y
+
+    assert_same_bits(run(model, x, BF16), run(model, x, BF16, resharded))
+
+
+def test_a_disabled_layers_result_may_be_written_to_in_a_selective_checkpoint():
+    model, x = patched(linear()), an_input(BF16, 3, 7, WIDTH)
+    layer_of(model).enable_adapters(False)
+
+    def in_place(model, x):
+        return model(x).mul_(2).sin()
+
+    def checkpointed(model, x):
+        return selectively("matmuls")(lambda x: in_place(model, x), x)
+
+    assert_same_bits(run(model, x, BF16, checkpointed), run(model, x, BF16, in_place))
 
 
 @pytest.mark.parametrize("how", ["fused", "fp32 input", "disabled"])
@@ -233,6 +259,27 @@ def replace_the_matmul(layer, monkeypatch):
     monkeypatch.setattr(bnb, "matmul_4bit", lambda *args, **kwargs: original(*args, **kwargs) * 2)
 
 
+def replace_the_backward(layer, monkeypatch):
+    node = bnb.autograd._functions.MatMul4Bit
+    original = node.backward
+    monkeypatch.setattr(node, "backward", staticmethod(lambda ctx, dy: original(ctx, dy * 2)))
+
+
+def replace_the_forward(layer, monkeypatch):
+    node = bnb.autograd._functions.MatMul4Bit
+    original = node.forward
+    monkeypatch.setattr(node, "forward", staticmethod(lambda *args: original(*args) * 2))
+
+
+def round_to_the_stored_dtype(layer, monkeypatch):
+    """As the forward of bitsandbytes 0.49 does."""
+    layer.weight.quant_state.dtype = BF16
+    source = """lambda x, codes, quant_state, bias: torch.nn.functional.linear(
+        x, F.dequantize_4bit(codes.view(-1, 1), quant_state).to(x.dtype), bias
+    )"""
+    monkeypatch.setattr(bnb, "matmul_4bit", eval(source, vars(bnb.autograd._functions)))
+
+
 def change_the_scales(layer, monkeypatch):
     original = bnb.functional.dequantize_blockwise
     monkeypatch.setattr(bnb.functional, "dequantize_blockwise", lambda *a: original(*a) * 1.000001)
@@ -251,6 +298,9 @@ def change_the_layer(layer, monkeypatch):
         (add_a_hook, "has hooks"),
         (drop_the_compute_dtype, "in this call"),
         (replace_the_matmul, "is not bitsandbytes'"),
+        (replace_the_forward, "is not bitsandbytes'"),
+        (replace_the_backward, "is not bitsandbytes'"),
+        (round_to_the_stored_dtype, "other bits"),
         (change_the_scales, "other bits"),
         (change_the_layer, "does not compute"),
     ],

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -149,10 +149,24 @@ def _trial(settings: Settings) -> tuple[int, ...] | Fallback:
     ours = F.linear(x.to(dtype), forward, bias.to(dtype)).float()
     with torch.autocast(device.type, autocast, enabled=autocast is not None):
         theirs = layer(x)
+        if not _multiplies_by(layer, forward):
+            return LoraReason.OTHER_BITS
     # The library's matmul on packed weights sums in another order, and may round elsewhere.
     tolerance = max(2 * torch.finfo(dtype).eps, 2e-3) * ours.norm()
     is_same = theirs.dtype is x.dtype and (theirs - ours).norm() <= tolerance
     return table if is_same else LoraReason.OTHER_PRODUCT
+
+
+@torch.enable_grad()
+def _multiplies_by(layer: Any, weight: Tensor) -> bool:
+    """Whether the layer trains with exactly this weight. It loses its bias.
+
+    One-hot rows give the same bits in any order of summation.
+    """
+    width = weight.shape[1]
+    rows = torch.arange(bitsandbytes.most_packed_rows() + 64, device=weight.device)
+    x, layer.bias = F.one_hot(rows % width, width).float().requires_grad_(), None
+    return torch.equal(layer(x), F.linear(x.to(weight.dtype), weight).float())
 
 
 def _has_same_bits(ours: Tensor, theirs: Tensor) -> bool:

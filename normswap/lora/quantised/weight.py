@@ -71,8 +71,9 @@ class _Linear(torch.autograd.Function):
         ctx: Any, x: Tensor, bias: Tensor | None, weight: QuantisedWeight, product: Product
     ) -> Tensor:
         ctx.weight = weight
-        # Autograd forbids writing to a view that a custom function returns.
-        return product(x, weight.for_forward(), bias).detach()
+        y = product(x, weight.for_forward(), bias)
+        # The caller may write neither to what a selective checkpoint keeps, nor to a view.
+        return y.clone() if dispatch_mode_count() else y.detach()
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
