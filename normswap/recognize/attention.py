@@ -42,6 +42,8 @@ def only_cast(callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Co
     except TypeError:
         return ()
     helpers = () if callee is sdpa else attention.globals_of(callee)
+    if any(callable(each) and not home_of(each).startswith(attention.HOME) for each in helpers):
+        return ()
     return _probe(callee, helpers, values, tuple(kwargs))
 
 
@@ -74,8 +76,7 @@ def _describe(value: Any) -> object:
 def _probe(
     callee: Any, helpers: Sequence[object], values: Sequence[Any], keywords: Sequence[str]
 ) -> Collection[int]:
-    if any(callable(each) and not home_of(each).startswith(attention.HOME) for each in helpers):
-        return ()
+    """`helpers` only tell one verdict from another."""
     with unobserved():
         given = [_meta(*value) if type(value) is Shaped else value for value in values]
         split = len(given) - len(keywords)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -166,6 +167,18 @@ def test_a_function_that_is_replaced_after_the_first_step_gets_fp32(replaced, co
         monkeypatch.setattr(F, "scaled_dot_product_attention", spy(F.scaled_dot_product_attention))
     assert compare(run) == NEITHER
     assert seen == [(FP32, DEVICE)] * 2
+
+
+def test_a_helper_that_cannot_be_hashed(compare, monkeypatch):
+    @dataclasses.dataclass
+    class Wrapper:
+        function: object
+
+        def __call__(self, *args):
+            return self.function(*args)
+
+    monkeypatch.setattr(sdpa_attention, "repeat_kv", Wrapper(sdpa_attention.repeat_kv))
+    assert compare(stepper(patched("llama", **GROUPED), use_cache=False)) == NEITHER
 
 
 def test_a_cache_of_the_users_may_write_to_the_tables(compare):
