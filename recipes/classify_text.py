@@ -145,9 +145,10 @@ def main(argv: list[str] | None = None) -> None:
     )
     before = trainer.evaluate()["eval_accuracy"]
     trainer.train()
+    report = normswap.report(model)
     after = trainer.evaluate()["eval_accuracy"]
     trainer.save_model()
-    print(f"{normswap.report(model)}\naccuracy: {before:.3f} before, {after:.3f} after")
+    print(f"{report}\naccuracy: {before:.3f} before, {after:.3f} after")
 
 
 if __name__ == "__main__":

@@ -63,9 +63,9 @@ def read_chats(options: argparse.Namespace) -> dict[str, chats.Chat]:
             found[place] = chats.to_chat(row)
         except ValueError as error:
             sys.exit(f"error: {place}: {error}")
-    for role, cause in (("assistant", "an empty answer"), ("user", "an empty question")):
-        empty = [place for place, chat in found.items() if chat.has_empty(role)]
-        data.leave_out(found, empty, cause)
+    flaws = {place: flaw for place, chat in found.items() if (flaw := chat.flaw())}
+    for cause in dict.fromkeys(flaws.values()):
+        data.leave_out(found, [place for place in flaws if flaws[place] == cause], cause)
     if len(found) < 2:
         sys.exit(f"error: {options.data} needs at least two conversations, and has {len(found)}")
     print(f"{len(found)} {'' if options.data else 'synthetic '}conversations")

@@ -24,6 +24,10 @@ ROLES = {
 TEXT_PARTS = ("text", "input_text", "output_text")
 ARGUMENTS = ("arguments", "args", "parameters", "input")
 """What OpenAI, LangChain, Llama and Anthropic call those of a tool call."""
+NO_VALUE = re.compile(r"NA|<NA>|NaN|nan|NULL|\\N|#N/A|#[A-Z/0]+[!?]")
+"""What R, pandas, databases and spreadsheets leave in a cell. A person may mean N/A or null."""
+MESSAGE_LIST = re.compile(rf"""\[\s*{{.*("role"\s*:|'role': '({"|".join(ROLES)})')""", re.DOTALL)
+"""In JSON, or as Python prints it, which is how pandas writes one to a CSV file."""
 IGNORED = -100
 
 
@@ -37,13 +41,25 @@ class Chat:
     unused: list[str]
     """What the row has beside the conversation."""
 
-    def has_empty(self, role: str) -> bool:
-        """Whether a turn of this role has no text and no call. Turns of weight 0 do not count."""
-        return any(
-            not (message["content"].strip() or message.get("tool_calls"))
+    def texts(self, role: str) -> list[str]:
+        """Those of this role's turns, but for calls and for answers of weight 0."""
+        return [
+            message["content"].strip()
             for index, message in enumerate(self.messages)
             if message["role"] == role and (role != "assistant" or index in self.learned)
-        )
+            if not message.get("tool_calls")
+        ]
+
+    def flaw(self) -> str:
+        """Why the conversation is not worth learning, if so."""
+        answers, questions = self.texts("assistant"), self.texts("user")
+        if not all(answers):
+            return "an empty answer"
+        if not (questions and all(questions)):
+            return "an empty question"
+        if any(map(NO_VALUE.fullmatch, answers + questions)):
+            return "a missing value, such as NULL, in place of a text"
+        return ""
 
 
 def to_chat(row: dict[str, Any]) -> Chat:
@@ -105,7 +121,7 @@ def take_turns(row: dict[str, Any]) -> list[Any]:
 def take_messages(row: dict[str, Any], column: str, role: str) -> list[Any]:
     """A list of messages, also as JSON in a cell, or else the text of one message."""
     value = row.get(column)
-    if isinstance(value, list) or re.match(r'\[\s*{.*"role"\s*:', str(value), re.DOTALL):
+    if isinstance(value, list) or MESSAGE_LIST.match(str(value)):
         return decoded(row.pop(column), list, f'"{column}"')
     return [{"role": role, "content": take_text(row, column)}]
 

@@ -216,6 +216,7 @@ def test_what_is_beside_the_conversation_is_pointed_out(learn, capsys):
         ({"messages": [HI, message("assistant", "\ud83d")]}, "message 2 has .* half of a character"),
         ({"messages": [HI, HELLO], "chat_template_kwargs": {"tokenize": 1}}, ".* sets itself"),
         ({"instruction": "a", "response": "b"}, 'expected a string "output"'),
+        ({"prompt": str([HI]), "completion": str([HELLO])}, '"prompt" must be JSON'),
         ({"prompt": "a", "chosen": "b"}, 'expected a string "completion"'),
     ],
 )  # fmt: skip
@@ -247,6 +248,7 @@ def test_the_synthetic_chats_are_well_formed():
         ({"prompt": "hi", "completion": " \n"}, "answer"),
         ({"messages": [HI, message("assistant", []), HI, HELLO]}, "answer"),
         ({"instruction": " ", "input": "", "output": "42"}, "question"),
+        ({"prompt": [SYSTEM], "completion": "42"}, "question"),
     ],
 )
 def test_an_empty_turn_is_left_out_aloud(row, cause, tmp_path, capsys):
@@ -254,3 +256,12 @@ def test_an_empty_turn_is_left_out_aloud(row, cause, tmp_path, capsys):
     path = write_lines(tmp_path / "chats.jsonl", [WITH_TOOLS, row, unlearned])
     assert list(finetune_chat.read_chats(source(path))) == [f"{path}, line {n}" for n in (1, 3)]
     assert f"1 row is left out for an empty {cause}: {path}, line 2\n" in capsys.readouterr().out
+
+
+def test_a_missing_value_is_left_out_aloud_and_a_short_answer_is_kept(tmp_path, capsys):
+    missing = ["a,#N/A", "a,NULL", "a, nan", "a,#DIV/0!", "NA,b"]
+    meant = ["a,Na", "a,N/A", "a,null", "a,NULL is no value", "a,[{'role': 'admin'}]"]
+    (path := tmp_path / "chats.csv").write_text("\n".join(["prompt,completion", *missing, *meant]))
+    found = finetune_chat.read_chats(source(path)).values()
+    assert [f"a,{chat.messages[1]['content']}" for chat in found] == meant
+    assert "5 rows are left out for a missing value" in capsys.readouterr().out

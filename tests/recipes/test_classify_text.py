@@ -19,6 +19,7 @@ def test_the_classifier_learns_and_prints_its_classes(tmp_path, capsys):
     before, after = map(float, re.search(r"accuracy: (\S+) before, (\S+) after", printed).groups())
     assert after > before
     assert " norms: " in printed and "  skipped  " not in printed
+    assert "eval mode" not in printed
 
 
 def test_spellings_of_one_label_are_one_class(tmp_path):
