@@ -294,7 +294,9 @@ def _first_loss(name: str, variant: Variant, training: Training) -> float:
     try:
         with variant.context():
             return training.loss(variant.model).item()
-    except (TypeError, ValueError, IndexError) as error:
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
         raise explain(f"the {name} model does not run on generated inputs", error) from None
 
 

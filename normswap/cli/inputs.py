@@ -56,8 +56,14 @@ def example_inputs(model: Any, batch_size: int, length: int) -> dict[str, Tensor
 
 
 def loss(model: Any, inputs: dict[str, Tensor]) -> Tensor:
-    output = model(**inputs)
-    return output.loss if "labels" in inputs else output[0].float().square().mean()
+    """The model's own, or else the mean square of its first output. Neither reads padding."""
+    output, mask = model(**inputs), inputs.get("attention_mask")
+    if "labels" in inputs:
+        return output.loss
+    squares = output[0].float().square()
+    if mask is None or squares.shape[:2] != mask.shape:
+        return squares.mean()
+    return (squares.reshape(*mask.shape, -1).mean(-1) * mask).sum() / mask.sum()
 
 
 def has_tokens(inputs: dict[str, Tensor]) -> bool:

@@ -16,7 +16,7 @@ def to_4bit(model: Any, dtype: torch.dtype, device: str) -> nn.Module:
     layers = require("bitsandbytes.nn", "--4bit")
     import transformers
     from transformers.integrations import replace_with_bnb_linear
-    from transformers.quantizers.base import get_keys_to_not_convert
+    from transformers.quantizers import HfQuantizer
 
     def draw(module: nn.Module, weight: nn.Parameter) -> nn.Parameter:
         if not isinstance(weight, layers.Params4bit):
@@ -30,7 +30,8 @@ def to_4bit(model: Any, dtype: torch.dtype, device: str) -> nn.Module:
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,
     )
-    replace_with_bnb_linear(model, get_keys_to_not_convert(model), settings)
+    kept = HfQuantizer.get_modules_to_not_convert(model, None, model._keep_in_fp32_modules)
+    replace_with_bnb_linear(model, kept, settings)
     models.replace_weights(model, draw)
     model.is_loaded_in_4bit = True
     return model.to(device)

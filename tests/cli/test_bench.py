@@ -10,7 +10,7 @@ from torch import nn
 from transformers.models.qwen3 import modeling_qwen3
 
 import normswap
-from normswap.cli import _parser, bench, checkpointing, liger, main, models, timing
+from normswap.cli import _parser, bench, checkpointing, liger, main, models, quantization, timing
 from normswap.cli.advice import advise
 from normswap.cli.errors import UsageError
 from normswap.cli.inputs import VARIED_BATCHES
@@ -428,3 +428,29 @@ def test_checkpointing_is_weighed_against_none(fits, monkeypatch):
     text = bench.render(bench.measure(build("llama"), options(checkpointing=True)))
     words = "is 1.25 times as fast" if fits else "runs out of GPU memory"
     assert f"Without checkpointing, the patched step {words}" in text
+
+
+def test_4bit_leaves_the_layers_that_from_pretrained_leaves(tmp_path):
+    bnb = pytest.importorskip("bitsandbytes")
+    build("t5").save_pretrained(tmp_path)
+    model = models.load_without_weights(str(tmp_path), False)
+    settings = transformers.BitsAndBytesConfig(load_in_4bit=True)
+    loaded = type(model).from_pretrained(tmp_path, quantization_config=settings, device_map=DEVICE)
+    quantization.to_4bit(model, torch.bfloat16, DEVICE)
+    found, expected = (
+        [name for name, layer in each.named_modules() if isinstance(layer, bnb.nn.Linear4bit)]
+        for each in (model, loaded)
+    )
+    assert found == expected != []
+
+
+def test_a_model_without_a_head_is_unpadded():
+    result = bench.measure(build("qwen3").model, options(min_length=2, unpad=True, replay=False))
+    assert "unpad: 2 taken" in result["report"]
+
+
+def test_a_model_that_needs_a_second_input_is_refused_in_words():
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    model = transformers.CLIPModel(transformers.CLIPConfig(text_config=sizes, vision_config=sizes))
+    with pytest.raises(UsageError, match="the stock model does not run on generated inputs"):
+        bench.measure(model.to(DEVICE), options())
