@@ -28,7 +28,7 @@ class Patcher:
     """Patches a trainer's models, and says once what came of it."""
 
     listener: ClassVar[Callable[[nn.Module, Report], None] | None] = None
-    """Set by `normswap run`, to hear of each model once it is patched and after steps 1, 2, 4..."""
+    """Set by `normswap run`, to hear of a model when patched, evaluated and at steps 1, 2, 4..."""
     expects_norm: ClassVar[bool] = True
     """Whether a model without a norm to swap is a cause for complaint."""
 
@@ -112,6 +112,12 @@ class Patcher:
         if expected and entries and all(entry.backend != "triton" for entry in entries):
             why = commonest([entry.reason or "it was not called" for entry in entries], "norms")
             self._warn(f"normswap: no norm ran on Triton in the first step: {why}.")
+
+    def _after_evaluation(self) -> None:
+        """Once there has been a training step, the listener keeps the report of that."""
+        if Patcher.listener and not self._steps:
+            for model in self._models:
+                self._report(model)
 
     def _after_training(self) -> None:
         for model in self._models:

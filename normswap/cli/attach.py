@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
-import os
-from pathlib import Path
 from types import ModuleType
 
 from torch import distributed, nn
@@ -35,12 +31,12 @@ def _record(model: nn.Module, report: Report) -> None:
     line = report.summary
     if any(entry.backend for entry in report.swapped):
         line += f"; {sum(entry.backend == 'triton' for entry in report.swapped)} ran on Triton"
+    if not (has_run := any(entry.backend for entry in (*report.swapped, *report.sites))):
+        line += "; as patched, since no call was seen"
     is_ranked = distributed.is_available() and distributed.is_initialized()
-    record = {"rank": distributed.get_rank() if is_ranked else 0, "line": line}
-    record["table"] = str(report).partition("\n")[2]
-    # The folder is gone if this process has outlived the first, or is on another machine.
-    with contextlib.suppress(FileNotFoundError):
-        Path(settings.ending().folder, f"{os.getpid()}-{id(model)}").write_text(json.dumps(record))
+    rank, table = distributed.get_rank() if is_ranked else 0, str(report).partition("\n")[2]
+    record = {"rank": rank, "line": line, "table": table, "has_run": has_run}
+    settings.ending().leave(str(id(model)), record)
 
 
 def attach(module: ModuleType) -> None:

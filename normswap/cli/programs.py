@@ -12,8 +12,31 @@ import sys
 import sysconfig
 import threading
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import ModuleType
+from pathlib import Path
+from types import CodeType, ModuleType
 from typing import Any
+
+
+def why_not_python(name: str) -> str:
+    """For a shell script, or a command such as `python` itself; otherwise ""."""
+    if os.path.isfile(name) and not name.endswith(".py"):
+        try:
+            _code_of(name)
+        except (SyntaxError, ValueError) as error:
+            return f"{name!r} is not a Python script: {error}"
+    elif not os.path.exists(name) and shutil.which(name) and not _is_command(name):
+        return f"{name!r} is not a Python script or a Python package's command"
+    return ""
+
+
+def _is_command(name: str) -> bool:
+    return bool(importlib.metadata.entry_points(group="console_scripts", name=name))
+
+
+def _code_of(path: str) -> CodeType:
+    with open(path, "rb") as file:
+        code = pkgutil.read_code(file)
+    return code or compile(Path(path).read_bytes(), path, "exec", dont_inherit=True)
 
 
 def find_script(name: str) -> str | ModuleSpec | None:
@@ -24,9 +47,8 @@ def find_script(name: str) -> str | ModuleSpec | None:
             return spec
     path: str | None = name
     if not os.path.isfile(name):
-        is_command = importlib.metadata.entry_points(group="console_scripts", name=name)
         folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
-        path = shutil.which(name, path=folders) if is_command else None
+        path = shutil.which(name, path=folders) if _is_command(name) else None
     if path:
         _import_from(os.path.dirname(os.path.realpath(path)))
         sys.argv[0] = path
@@ -67,9 +89,7 @@ def execute(target: str | ModuleSpec) -> None:
     else:
         main = ModuleType("__main__")
         main.__file__, main.__loader__ = target, SourceFileLoader("__main__", target)
-        with open(target, "rb") as file:
-            code = pkgutil.read_code(file)
-        code = code or compile(main.__loader__.get_data(target), target, "exec", dont_inherit=True)
+        code = _code_of(target)
     main.__name__, main.__builtins__ = "__main__", builtins
     sys.modules["__main__"] = main
     try:

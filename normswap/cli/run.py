@@ -22,9 +22,10 @@ def run(options: argparse.Namespace) -> int:
     if problem := _check(options):
         return _refuse(problem)
     name = program[0]
-    ending = Ending(
-        tempfile.mkdtemp(prefix="normswap-"), os.getpid(), options.strict, options.report
-    )
+    if not options.is_module and (problem := programs.why_not_python(name)):
+        return _refuse(f"{problem}; name the Python program, as in `normswap run train.py`")
+    folder = tempfile.mkdtemp(prefix="normswap-")
+    ending = Ending(folder, os.getpid(), options.strict, options.report, settings.folders())
     _turn_on({key: getattr(options, key) for key in _OPTIONS}, ending)
     # Looking for a module imports its package, which may import a trainer or read the arguments.
     sys.argv = list(program)

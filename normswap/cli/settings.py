@@ -22,3 +22,8 @@ def options() -> dict[str, Any]:
 
 def ending() -> Ending:
     return Ending(*json.loads(os.environ[_VARIABLE])["ending"])
+
+
+def folders() -> list[str]:
+    """Where the runs that this process is part of collect their reports."""
+    return [ending().folder, *ending().outer_folders] if _VARIABLE in os.environ else []

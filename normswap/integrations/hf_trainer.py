@@ -28,6 +28,7 @@ class Hooks:
     _patch_once: Callable[..., None]
     _pair: Callable[..., None]
     _after_step: Callable[..., None]
+    _after_evaluation: Callable[[], None]
     _after_training: Callable[[], None]
     _cache_key: Callable[[], str]
 
@@ -59,6 +60,11 @@ class Hooks:
         settings = first_instance(values, "TrainingArguments", "transformers.training_args")
         if settings is not None and (state := _state_in(*values)) is not None:
             self._after_step(settings.device, state.is_world_process_zero)
+
+    def on_evaluate(self, /, *args: object, **kwargs: object) -> None:
+        self._after_evaluation()
+
+    on_predict = on_evaluate
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         """The other events, of which transformers adds one now and then."""

@@ -10,18 +10,25 @@ import functools
 import hashlib
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakSet
 
 from torch import nn
 
 Prepare = Callable[[Any], str]
 """Patches a trainer's models, and returns a text that stands for how, or "" if it did not."""
 
+known_references: WeakSet[nn.Module] = WeakSet()
+"""TRL does not freeze them, so nothing in such a model says that it is not to be trained."""
+
 
 def reference_models(trainer: object) -> list[nn.Module]:
+    """Also adds them to `known_references`."""
     teachers = getattr(trainer, "teacher_models", None)
     held = [getattr(trainer, name, None) for name in ("ref_model", "teacher_model")]
     held += teachers.values() if isinstance(teachers, dict) else ()
-    return [model for model in held if isinstance(model, nn.Module)]
+    models = [model for model in held if isinstance(model, nn.Module)]
+    known_references.update(models)
+    return models
 
 
 def call_before_references_run(trainer: object, prepare: Prepare) -> None:

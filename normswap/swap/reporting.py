@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from normswap.integrations import peft
+from normswap.integrations import peft, trl
 from normswap.layers import Layer
 from normswap.patched import forwards
 from normswap.patched.feature import Feature
@@ -153,7 +153,9 @@ def report(model: object) -> Report:
         Entry(name, original_class(module).__name__, computes, None, str(reason))
         for name, module, computes, reason in large_work.large_work(root)
     )
-    result = Report([], [], [], [], dict(others), [], left_alone, tuple(_in_eval_mode(root, "")))
+    references = {*trl.reference_models(model), *trl.known_references}
+    in_eval_mode = tuple(_in_eval_mode(root, "", references))
+    result = Report([], [], [], [], dict(others), [], left_alone, in_eval_mode)
     idle = {m for w in root.modules() for copy in peft.saved_copies(w)[1:] for m in copy.modules()}
     adds: dict[nn.Module, Row] = {}
     for name, module in root.named_modules():
@@ -180,12 +182,12 @@ def report(model: object) -> Report:
     return result
 
 
-def _in_eval_mode(module: nn.Module, name: str) -> Iterator[str]:
+def _in_eval_mode(module: nn.Module, name: str, references: set[nn.Module]) -> Iterator[str]:
     """`from_pretrained` returns a model in eval mode, and Lightning keeps it so."""
     if module.training:
         for inner, child in module.named_children():
-            yield from _in_eval_mode(child, _joined(name, inner))
-    elif any(weight.requires_grad for weight in module.parameters()):
+            yield from _in_eval_mode(child, _joined(name, inner), references)
+    elif module not in references and any(w.requires_grad for w in module.parameters()):
         yield name
 
 

@@ -56,7 +56,6 @@ def test_an_exception_ends_the_run_with_its_traceback(tmp_path):
     [
         ([], "run needs a script, or -m and a module"),
         (["missing.py"], "there is no script named 'missing.py'"),
-        (["python", "train.py"], "there is no script named 'python'"),
         (["-m", "missing"], "there is no module to run named 'missing'"),
         (["-m", "missing.inner"], "there is no module to run named 'missing.inner'"),
         (["-m", "email"], "there is no module to run named 'email'"),
@@ -65,6 +64,17 @@ def test_an_exception_ends_the_run_with_its_traceback(tmp_path):
 def test_a_missing_program_gives_one_line(program, message):
     done = python(*RUN, *program, succeeds=False)
     assert (done.returncode, done.stderr) == (2, f"normswap: {message}\n")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["python", sys.executable, "train.sh"], ids=["name", "path", "sh"])
+def test_a_program_that_is_not_python_gives_one_line(name, tmp_path):
+    (tmp_path / "train.sh").write_text("#!/bin/sh\npython train.py")
+    env = {"PATH": os.path.dirname(sys.executable)}
+    done = python(*RUN, name, "train.py", cwd=tmp_path, env=env, succeeds=False)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert done.stderr.startswith(f"normswap: {name!r} is not a Python script")
+    assert done.stderr.endswith("as in `normswap run train.py`\n")
 
 
 @pytest.mark.parametrize(
@@ -120,6 +130,29 @@ def test_after_an_exec_the_status_is_passed_on_and_strict_still_fails(replaced):
     done = replaced(["--strict"], "-c", CHILD, "-c", code, succeeds=False)
     assert (done.returncode, done.stdout) == (1, "saved\n")
     assert done.stderr.count("--strict, but nothing was patched") == 1
+
+
+@pytest.mark.exhaustive
+def test_after_an_exec_strict_lets_python_close_the_programs_files(replaced, tmp_path):
+    code = "import json; log = open('a', 'w'); json.log = open('b', 'w')"
+    code += "; [file.write('done') for file in (log, json.log)]"
+    done = replaced(["--strict"], "-c", code, cwd=tmp_path, succeeds=False)
+    assert (done.returncode, [(tmp_path / name).read_text() for name in "ab"]) == (1, ["done"] * 2)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("stream", ["stdout", "stderr"])
+@pytest.mark.parametrize("code", ["with open('log', 'w') as sys.{}: pass", "sys.{} = None"])
+def test_a_program_may_close_its_streams(stream, code, tmp_path):
+    (script := tmp_path / "train.py").write_text(f"import sys\n{code.format(stream)}")
+    done = python(*RUN, script, cwd=tmp_path)
+    assert (done.stdout, done.stderr.count("nothing was patched")) == ("", 1)
+
+
+@pytest.mark.exhaustive
+def test_a_program_may_close_the_descriptor_of_standard_error(tmp_path):
+    (script := tmp_path / "train.py").write_text("import os; os.close(2)")
+    assert python(*RUN, script, env={"PYTHONUNBUFFERED": None}).stderr == ""
 
 
 @pytest.mark.sampled(2)
@@ -355,3 +388,39 @@ def test_report_prints_the_table_of_a_late_step(tmp_path):
     summary, header, row = printed[printed.index("normswap: ") :].splitlines()[:3]
     assert summary.endswith("; 0 ran on Triton")
     assert header.startswith("layers") and row.endswith("pytorch  a tensor holds no data")
+
+
+@pytest.mark.exhaustive
+def test_strict_counts_what_a_nested_run_has_patched(tmp_path):
+    pytest.importorskip("accelerate")
+    (launcher := tmp_path / "launcher.py").write_text(CHILD)
+    (script := tmp_path / "loop.py").write_text(LATE)
+    done = python(*RUN, "--strict", launcher, *RUN, "--strict", script)
+    assert done.stderr.count("since no call was seen") == 2
+
+
+MODELS = """
+import sys, datasets, transformers, trl
+from tests.models import build
+
+rows = [{"input_ids": [3, 4, 5], "labels": [3, 4, 5]}] * 2
+options = {"max_steps": 1, "bf16": False, "use_cpu": True, "save_strategy": "no"}
+arguments = transformers.TrainingArguments("out", **options)
+evaluated = transformers.Trainer(build("qwen3", "cpu"), arguments)
+evaluated.evaluate(rows)
+rebuilt = transformers.Trainer(None, arguments, None, rows, model_init=lambda: build("gpt2", "cpu"))
+rebuilt.train()
+pairs = datasets.Dataset.from_list([{"prompt": "a", "chosen": " b", "rejected": " c"}] * 2)
+trl.DPOTrainer(sys.argv[1], args=trl.DPOConfig("out", **options), train_dataset=pairs).train()
+"""
+
+
+@pytest.mark.exhaustive
+def test_the_reports_are_true_of_evaluated_discarded_and_reference_models(tmp_path):
+    pytest.importorskip("trl")
+    (script := tmp_path / "train.py").write_text(MODELS)
+    folder = save_model(tmp_path / "model")
+    printed = python(*RUN, "--report", script, folder, cwd=tmp_path, env=ON_CPU).stderr
+    assert printed.count(" norms: 0 taken, ") == printed.count(" norms: ") >= 3
+    assert " norms: 0 taken, 9 left" in printed
+    assert printed.count("in eval mode: ") == 1  # The model that was only evaluated.

@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -232,3 +233,8 @@ def test_eval_mode_is_named_where_there_is_something_to_train():
     assert normswap.report(holder).in_eval_mode == ("policy",)
     assert str(normswap.report(holder)).endswith("policy; before training, call `model.train()`")
     assert "eval mode" not in str(normswap.report(holder.train()))
+
+
+def test_a_trainers_reference_is_not_to_be_trained_though_it_is_not_frozen():
+    trainer = SimpleNamespace(model=nn.LayerNorm(8).eval(), ref_model=nn.LayerNorm(8).eval())
+    assert normswap.report(trainer).in_eval_mode == ("model",)
