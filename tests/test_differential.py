@@ -287,7 +287,7 @@ def what_ran(model):
     return [
         "triton" if entry.backend and not entry.reason else entry.backend
         for entry in (*found.swapped, *found.fused, *found.sites)
-        if entry.computes not in ("recompute", "unpad")
+        if entry.computes not in ("recompute", "replay", "unpad")
     ]
 
 

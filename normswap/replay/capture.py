@@ -79,9 +79,9 @@ class Pool:
         return self._is_usable and device == self.device and is_same
 
     def reserved(self) -> int:
-        return sum(
-            segment["total_size"] for segment in torch.cuda.memory_snapshot(self._handles[0])
-        )
+        # Given a pool's id, torch 2.11 drops references to its numbers, and later crashes.
+        segments, own = torch.cuda.memory_snapshot(), tuple(self._handles[0])
+        return sum(each["total_size"] for each in segments if each["segment_pool_id"] == own)
 
     def reserve(self, size: int) -> None:
         """Adds one free block, which the allocator splits for tensors of any size."""

@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
 from normswap.blocks.arguments import ArgumentReason, require_empty
@@ -164,8 +165,11 @@ class Runner:
                 verification = None
                 if call.form not in self._saved or pays is None:
                     verification = self._verification(call, guards, arena.pool)
+                host_state = torch.get_rng_state()
                 graphs = Graphs(arena, tape, call, guards, self._expected)
                 if not (verification or graphs.nodes in self._branches):
+                    # No audit has kept this branch from drawing on the CPU.
+                    torch.set_rng_state(host_state)
                     verification = self._verification(call, guards, arena.pool, graphs)
             if verification:
                 verification.check(graphs)

@@ -55,7 +55,14 @@ def compare(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(rotary._RotarySite, "finish", noting)
             torch.manual_seed(1)
-            torch.testing.assert_close(run(), expected, rtol=0, atol=0)
+            found = run()
+        # On a GPU, the two kernels may sum a norm's weight gradient over the rows in other orders.
+        is_summed = DEVICE == "cuda" and isinstance(found, dict)
+        for name in [name for name in found if "_norm.weight" in name] if is_summed else ():
+            error = (found[name] - expected[name]).norm()
+            assert error <= 8 * torch.finfo(FP32).eps * expected[name].norm()
+            found[name] = expected[name]
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
         # A cache makes the keys come first.
         pairs = zip(written[::2], written[1::2], strict=True)
         return {tuple(sorted(pair, key=lambda dtype: dtype.itemsize)) for pair in pairs} or NEITHER

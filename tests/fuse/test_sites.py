@@ -236,7 +236,7 @@ def test_a_scale_that_does_not_broadcast_raises_the_originals_error():
 
 def test_the_report_follows_the_latest_call():
     model, stock = pair("qwen3", num_hidden_layers=1)
-    layer = normswap.patch(model, kernel="triton").model.layers[0]
+    layer = normswap.patch(model, kernel="triton", replay=False, unpad=False).model.layers[0]
     assert [(e.backend, e.reason) for e in normswap.report(model).sites] == [(None, "")] * 2
     watched = (layer.post_attention_layernorm, layer.mlp.act_fn, layer.self_attn.q_norm)
     handles = [module.register_forward_hook(lambda *_: None) for module in watched]

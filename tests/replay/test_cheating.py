@@ -610,8 +610,9 @@ def test_a_global_that_singles_one_block_out(reentrant):
             SETTINGS.table[model.layers[2]] = 3
         return plain_step(model, step)
 
-    model = assert_same_bits(Tower(Ordinary, reentrant=reentrant), script, steps=5, prepare=reset)
-    assert_replayed(model)
+    # Unpadding's stand-in on that block would count as a change, and cost the backward its graph.
+    tower = Tower(Ordinary, reentrant=reentrant)
+    assert_replayed(assert_same_bits(tower, script, steps=5, prepare=reset, unpad=False))
 
 
 @with_and_without_checkpoints

@@ -1,6 +1,7 @@
 """State and branches that are hard to see from a block's attributes and its first calls."""
 
 import copy
+import functools
 import gc
 import types
 import weakref
@@ -195,6 +196,27 @@ def test_a_later_sibling_that_borrows_a_weight_for_long_inputs():
     for layer in model.layers:
         layer.borrowed = [model.gain]
     assert_same_bits(model, longer_from_step_four, 8)
+
+
+@needs_gpu
+@pytest.mark.parametrize("kind", ["scalar", "draw", "cached"])
+def test_a_later_sibling_that_reads_the_host_for_long_inputs(kind):
+    scale = torch.ones(())
+    window = functools.cache(lambda length: torch.arange(length, device=DEVICE).cos()[:, None])
+
+    class Reads(LocalOnOddLayers):
+        def local(self, h):
+            if kind == "cached":
+                return h * window(h.shape[1])
+            return h * (scale if kind == "scalar" else torch.rand(()))
+
+    def script(model, step):
+        scale.fill_(1 / (1 + step))
+        if step == 5:
+            window.cache_clear()
+        return longer_from_step_four(model, step)
+
+    assert_same_bits(Tower(Reads, reentrant=None), script, 9)
 
 
 def test_a_fourier_transform():

@@ -4,13 +4,14 @@ import contextlib
 import copy
 import gc
 import random
+import sys
 
 import pytest
 import torch
 
 import normswap
 from normswap.cli.timing import pool_bytes
-from normswap.replay import memory, pooling
+from normswap.replay import capture, memory, pooling
 from normswap.replay.reasons import ReplayReason
 from tests.replay.support import (
     Block,
@@ -250,3 +251,15 @@ def test_a_large_tensor_that_fits_without_replay(when):
             normswap.unpatch(model)
             allocate()
     assert found == {"" if when == "after unpatch" else str(ReplayReason.MEMORY)}
+
+
+@needs_gpu
+def test_a_pool_knows_its_size_also_after_hundreds_of_others():
+    """Their ids are then no longer among Python's immortal small numbers."""
+    for _ in range(300):
+        torch.cuda.graph_pool_handle()
+    pool = capture.Pool(torch.device("cuda", 0))
+    number = max(pool._handles[0])
+    before, references = pool.reserved(), sys.getrefcount(number)
+    pool.reserve(2**26)
+    assert (pool.reserved() - before, sys.getrefcount(number)) == (2**26, references)

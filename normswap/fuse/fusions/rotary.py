@@ -131,7 +131,7 @@ class _RotarySite(Site):
         tables = zip(("cos", "sin"), formula.places[-2:], strict=True)
         safe = {name for name, place in tables if f"{ROOT}[1][{place}]" in saved}
         dtype = autocast_dtype(cos.device.type) if self.expression.methods is not None else None
-        # With fp32 tables both kernels load four elements at a time, and so add in the same order.
+        # With fp32 tables both kernels load four elements at a time, and sum a row in one order.
         is_wide = [cos.dtype, *[spec.out_dtype for spec in specs]] == [torch.float32] * 3
         for spec, norm, metas in zip(specs, norms, operands, strict=True):
             exposed = set(metas) - safe - (norm.safe if norm else set())
