@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
 import gc
 import mmap
@@ -34,6 +35,7 @@ import torch
 from torch import Tensor, nn
 
 from normswap.blocks import dictionaries
+from normswap.blocks.contents import Slots, contents_of, put_back
 from normswap.blocks.dictionaries import Dictionaries, Named, base_of
 from normswap.blocks.passes import StandIn
 from normswap.torch_internals import idle_tables
@@ -49,6 +51,7 @@ _RANDOM = ("random", "numpy.random")
 _PLAIN_CONTAINERS = frozenset({dict, OrderedDict, list, set, deque})
 _UNWATCHABLE: Any = (*weakref.ProxyTypes, bytearray, memoryview, typed_array, mmap.mmap)
 """Like an iterator, these can change with no sign in any object that they refer to."""
+_IMPORT = dis.opmap["IMPORT_NAME"]
 _LIMIT = 50_000
 _UNSET = object()
 _contents = attrgetter("cell_contents")
@@ -67,33 +70,12 @@ def _slots_of(cls: type) -> tuple[Any, ...]:
     return tuple([member for member in members if type(member) is MemberDescriptorType])
 
 
-class _Slots:
-    """The values in an object's `__slots__`, as they are whenever it is read."""
-
-    def __init__(self, owner: object, slots: tuple[Any, ...]) -> None:
-        self.owner, self.slots = owner, slots
-
-    def __len__(self) -> int:
-        return len(self.slots)
-
-    def __iter__(self) -> Iterator[object]:
-        for slot in self.slots:
-            try:
-                yield slot.__get__(self.owner)
-            except AttributeError:
-                yield _UNSET
-
-    def restore(self, saved: list[object]) -> None:
-        for slot, now, value in zip(self.slots, list(self), saved, strict=True):
-            if now is not value:
-                slot.__delete__(self.owner) if value is _UNSET else slot.__set__(self.owner, value)
-
-
 class Snapshot:
     """Add what is to be watched, and then `seal` it.
 
     Attributes:
         tensors: those that it reaches.
+        unwatched: what has kept it from being complete, if anything.
         has_generator: it reaches a random generator of its own.
         may_draw: its code names Python's or NumPy's random module, or one of their functions.
     """
@@ -116,7 +98,7 @@ class Snapshot:
         self._modules: list[ModuleType] = []
         self._codes: list[CodeType] = []
         self.tensors: list[Tensor] = []
-        self._size = 0
+        self._size, self._obstacle = 0, "too many Python objects"
         self.has_generator = self.may_draw = False
 
     def ignore(self, *values: object) -> None:
@@ -141,8 +123,7 @@ class Snapshot:
         if is_foreign:
             self._codes.append(code)
             self.add(vars(os.environ) if {"environ", "getenv"} & {*code.co_names} else None)
-            # It may import these itself.
-            for name in code.co_names:
+            for name in code.co_names if _IMPORT in code.co_code[::2] else ():
                 self.add(sys.modules.get(name))
                 self.add(sys.modules.get(f"{namespace.get('__package__')}.{name}"))
 
@@ -201,7 +182,7 @@ class Snapshot:
         if kind is ModuleType and package_of(value.__name__) not in TRUSTED:
             self._modules.append(value)
         if issubclass(kind, _UNWATCHABLE) or hasattr(kind, "__next__"):
-            self._size = _LIMIT
+            self._size, self._obstacle = _LIMIT, f"a `{kind.__name__}`"
         if kind is MethodType:
             return value.__self__, value.__func__
         if kind is functools.partial:
@@ -239,7 +220,7 @@ class Snapshot:
                 self._keep(attributes)
                 found += [kind, *self._watch(attributes)]
         if slots := _slots_of(kind):
-            self._keep(view := _Slots(value, slots))
+            self._keep(view := Slots(value, slots))
             found += [kind, *self._view(view)]
         return found
 
@@ -266,7 +247,7 @@ class Snapshot:
         return found
 
     def _keep(self, target: object) -> None:
-        self._copies.setdefault(id(target), (target, _contents_of(target)))
+        self._copies.setdefault(id(target), (target, contents_of(target)))
 
     def _watch(self, table: dict[Any, Any], names: list[str] | None = None) -> list[object]:
         if not (dictionaries.HAVE_VERSIONS and dict.__len__(table)):
@@ -289,7 +270,7 @@ class Snapshot:
         for module in self._modules:
             for code in self._codes:
                 self._add_names(code, vars(module))
-        self.is_complete = self._size < _LIMIT
+        self.unwatched = self._obstacle if self._size >= _LIMIT else ""
         self._bare = [*self._empty.values(), *[view for view, items in self._views if not items]]
         self._full = [view for view, items in self._views if items]
         self._lengths = [len(items) for _, items in self._views if items]
@@ -337,7 +318,7 @@ class Snapshot:
         now = Snapshot()
         targets = [*[target for target, _ in self._copies.values()], *self._empty.values()]
         targets += [_on_this_thread(local) for local, _ in self._locals]
-        now._copies = {id(target): (target, _contents_of(target)) for target in targets}
+        now._copies = {id(target): (target, contents_of(target)) for target in targets}
         now._globals = {
             key: (ns, name, ns.get(name, _UNSET)) for key, (ns, name, _) in self._globals.items()
         }
@@ -345,7 +326,7 @@ class Snapshot:
         now._arrays = [(array, array.copy()) for array, _ in self._arrays]
         self.restore()
         for local, attributes in self._locals:
-            _restore_dict(_on_this_thread(local), attributes)
+            put_back(_on_this_thread(local), attributes)
         try:
             yield
         finally:
@@ -363,15 +344,7 @@ class Snapshot:
         """Takes back what a run that the user did not ask for has written."""
         filled: list[tuple[Any, Any]] = [(target, {}) for target in self._empty.values() if target]
         for target, saved in [*self._copies.values(), *filled]:
-            if isinstance(target, type):
-                _restore_class(target, vars(target), saved)
-            elif isinstance(target, _Slots):
-                target.restore(saved)
-            elif isinstance(target, dict):
-                _restore_dict(target, saved)
-            elif len(target) != len(saved) or any(map(is_not, target, saved)):
-                target.clear()
-                (target.update if isinstance(target, set) else target.extend)(saved)
+            put_back(target, saved)
         for namespace, name, value in self._globals.values():
             namespace.pop(name, None) if value is _UNSET else namespace.update({name: value})
         for cell, value in self._cells:
@@ -383,28 +356,6 @@ class Snapshot:
 
 def _on_this_thread(local: threading.local) -> dict[str, Any]:
     return threading.local.__getattribute__(local, "__dict__")
-
-
-def _contents_of(target: Any) -> Any:
-    if isinstance(target, type):
-        return dict(vars(target))
-    return dict(base_of(target).items(target)) if isinstance(target, dict) else list(target)
-
-
-def _restore_dict(target: dict[Any, Any], saved: dict[Any, Any]) -> None:
-    base = base_of(target)
-    now = dict(base.items(target))
-    if list(now) != list(saved) or any(map(is_not, now.values(), saved.values())):
-        base.clear(target)
-        base.update(target, saved)
-
-
-def _restore_class(cls: type, now: MappingProxyType[str, Any], saved: dict[str, Any]) -> None:
-    for name in now.keys() - saved.keys():
-        delattr(cls, name)
-    for name, value in saved.items():
-        if now.get(name) is not value:
-            setattr(cls, name, value)
 
 
 def _equal(a: Any, b: Any) -> bool:

@@ -103,8 +103,8 @@ class Guards(Follower):
             yield
         if self.snapshot.has_generator or self.has_drawn:
             self.effect = ReplayReason.HOST_GENERATOR
-        if not self.snapshot.is_complete:
-            self.effect = ReplayReason.TOO_MUCH_STATE
+        if self.snapshot.unwatched:
+            self.effect = ReplayReason.TOO_MUCH_STATE(self.snapshot.unwatched)
 
     @contextlib.contextmanager
     def without_effects(self) -> Iterator[None]:

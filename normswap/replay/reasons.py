@@ -28,7 +28,7 @@ class ReplayReason(Reasons):
 
     # The block.
     HOOKED = "{} has a hook or is compiled, and a replay would skip that"
-    TOO_MUCH_STATE = "it can reach an iterator, raw bytes, or too much state to check on each call"
+    TOO_MUCH_STATE = "its state cannot be checked on each call, since it can reach {}"
     KEEPS_CHANGING = "its attributes, weights or globals change from call to call"
     CHANGES_STATE = "it changes an attribute or a global"
     CALLS = "it calls `{}`, which a replay would skip"

@@ -28,7 +28,7 @@ class UnpadReason(Reasons):
     SUMMARISES = "it sums over its tokens, as for a loss that only its backward adds"
     LATER_BLOCK = "a later block runs padded, and is not shown to ignore the values at padding"
     KEEPS_CHANGING = "its attributes or hooks keep changing, and each change needs a verification"
-    TOO_MUCH_STATE = "it can reach too many Python objects to check on each call"
+    TOO_MUCH_STATE = "its state cannot be checked on each call, since it can reach {}"
     RANDOM = "it draws random numbers other than for each token's dropout"
     COLLECTIVE = "it communicates with other ranks"
     DEVICE = "it runs on another device than its mask is on"

@@ -85,7 +85,7 @@ class _State(Follower):
     def why_unwatchable(self) -> Outcome:
         if self.snapshot.has_generator or self.has_drawn:
             return UnpadReason.RANDOM
-        return None if self.snapshot.is_complete else UnpadReason.TOO_MUCH_STATE
+        return UnpadReason.TOO_MUCH_STATE(what) if (what := self.snapshot.unwatched) else None
 
     def style_for(self, block: nn.Module, forward: Forward, call: Call, tokens: int) -> Style:
         key, (rows, length) = (call.mask_rank, call.signature()), call.shape

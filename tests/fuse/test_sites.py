@@ -254,7 +254,8 @@ def test_the_report_follows_the_latest_call():
     ("options", "count"), [({}, 2), ({"fuse": False}, 0), ({"exclude": "mlp"}, 1)]
 )
 def test_fuse_and_exclude_turn_sites_off(options, count):
-    model = normswap.patch(pair("llama", num_hidden_layers=1)[0], kernel="triton", **options)
+    model = pair("llama", num_hidden_layers=1)[0]
+    normswap.patch(model, kernel="triton", replay=False, unpad=False, **options)
     model(**batch("llama"))
     assert len(sites_on_triton(model)) == len(normswap.report(model).sites) == count
 

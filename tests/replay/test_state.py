@@ -122,7 +122,10 @@ def test_a_setting_that_changes_at_step_four(kind, monkeypatch):
 
     steps = 14 if kind == "iterator" else 8
     model = assert_same_bits(Tower(Reading, reentrant=None), script, steps, prepare)
-    refusals = {"tolist": ReplayReason.WAITS("`tolist`"), "iterator": ReplayReason.TOO_MUCH_STATE}
+    refusals = {
+        "tolist": ReplayReason.WAITS("`tolist`"),
+        "iterator": ReplayReason.TOO_MUCH_STATE("a `chain`"),
+    }
     assert set(reasons(model)) == {str(refusals.get(kind, ""))}
 
 
