@@ -194,6 +194,15 @@ def test_the_warm_up_meets_the_largest_bucket_and_then_all_that_are_timed(job):
     warm_up, measured, _ = ([bucket(sum(b)) for b in part] for part in batches.plan(job))
     assert warm_up[4] == max(warm_up[4:])
     assert set(measured) <= set(warm_up[4:])
+    for spare in (140, 300, 600):
+        warm_up, measured, _ = (
+            {
+                bucket(sum(b), spare, len(b) * job.multiple * -(-max(b) // job.multiple))
+                for b in part
+            }
+            for part in batches.plan(job)
+        )
+        assert measured <= warm_up
 
 
 def test_a_job_from_its_start_has_its_steps_in_random_order_and_no_warm_up():

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from benchmarks.job.jobs import Job
+from normswap.unpad.packing import bucket
 
 Batch = list[int]
 """The length of each sequence. In DPO, those of a pair follow each other."""
@@ -19,7 +20,7 @@ _CANDIDATES = 2000
 _LEAST_TURNS = 3
 _LEAST_LEAD_IN = 4
 """Micro-batches. A peer may watch the first few before it plans or captures for any size."""
-_FINEST_TOKENS = 64
+_SPARES = (0, 128, 256, 512)
 
 
 class Plan(NamedTuple):
@@ -76,9 +77,9 @@ def _padded_length(job: Job, batch: Batch) -> int:
 
 
 def _sizes(job: Job, batch: Batch) -> set[tuple[str, int]]:
-    """What a peer may plan or capture for: the padded length, and the tokens to five bits."""
-    unit = max(2 ** (sum(batch).bit_length() - 5), _FINEST_TOKENS)
-    sizes = {("tokens", unit * math.ceil(sum(batch) / unit))}
+    """What a peer may plan or capture for: the padded length, and each bucket of the tokens."""
+    padded = len(batch) * _padded_length(job, batch)
+    sizes = {(f"tokens, {spare} apart", bucket(sum(batch), spare, padded)) for spare in _SPARES}
     return sizes | {("length", _padded_length(job, batch))} if job.multiple > 1 else sizes
 
 

@@ -222,6 +222,12 @@ def remarks(row: Row, stock: Row) -> list[str]:
     found = agreement.faults(row, stock) if "losses" in stock else ["its losses are not checked"]
     if graphs := row["graphs_compiled_while_timed"]:
         found.append(f"its time includes compiling {graphs} graph{'s' * (graphs > 1)}")
+    if row["warm_up_batches"] and (captures := row["graphs_captured_while_timed"]):
+        turns = row["turn_milliseconds"]
+        found.append(
+            f"its time includes capturing {captures} CUDA graphs, and its slowest turn took "
+            f"{max(turns):.0f} ms against a median of {statistics.median(turns):.0f}"
+        )
     if not row["autocast"]:
         found.append("it ran without autocast")
     if row["padding_free"]:
@@ -239,8 +245,6 @@ def _shares(peers: Peers, peer: str) -> str:
     text = f"{row.get('unpad_share', 0):.0%} of the blocks were unpadded"
     if "replay_share" in row:
         text += f" and {row['replay_share']:.0%} replayed"
-    if row["warm_up_batches"] and (captures := row["graphs_captured_while_timed"]):
-        text += f"; its time includes capturing {captures} CUDA graphs"
     return text
 
 

@@ -145,11 +145,17 @@ def _backward(problem: Problem, columns: int, covered: int, card: DeviceProperti
         warps = _clamp(power_of_two(triton.cdiv(wanted, per_warp)), fewest, most)
         rows = _fitting(warps * per_warp, covered)
     reloads_weight = not problem.transposed and rows * covered * problem.live > 0.75 * REGISTERS
+    # An activation after a LayerNorm of this width leaves registers for one program. Without the
+    # weight and the bias in them, two fit.
+    is_crowded = (problem.live, problem.loaded, problem.parameter_bytes) == (7, 4, 4)
+    is_crowded &= (rows * covered, warps) == (3072, 8) and problem.centered
+    is_crowded &= not (problem.cached or problem.transposed)
+    reloads_weight |= is_crowded
     tile_bytes = rows * covered * (problem.loaded + reloads_weight * problem.parameter_bytes)
     # The reductions need some shared memory too.
     buffers = (card.shared_memory - 20 * 1024) // tile_bytes
     from_memory = tile_bytes - rows * covered * problem.cached
-    most_programs = 6 if problem.cached else 8
+    most_programs = 2 if is_crowded else 6 if problem.cached else 8
     programs = _clamp(min(round(IN_FLIGHT / from_memory), buffers // 2), 1, most_programs)
     if problem.live > 6 and columns == 512 == covered and not problem.columns:
         # With one row per warp there are no barriers, but only four programs' registers fit.

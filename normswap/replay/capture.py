@@ -78,6 +78,10 @@ class Pool:
         is_same = (now.initial_seed(), now.get_offset()) == (then.initial_seed(), then.get_offset())
         return self._is_usable and device == self.device and is_same
 
+    def retire(self) -> None:
+        """No graph runs again but a backward that was captured apart."""
+        self._is_usable = False
+
     def reserved(self) -> int:
         # Given a pool's id, torch 2.11 drops references to its numbers, and later crashes.
         segments, own = torch.cuda.memory_snapshot(), tuple(self._handles[0])

@@ -15,8 +15,8 @@ from normswap.runtime.cache import remember
 _BUSY_SECONDS = 8e-3
 """Of matmuls at full speed. Such a block takes the GPU longer than a slow host takes to run it."""
 _CHEAP_COPIES, _DOUBT = 0.01, 3
-"""If its copies take the GPU so small a share, a needless replay loses little. It then gets the
-benefit of the doubt, since in a job's cold caches Python is slower than when it is timed."""
+"""An unpadded block whose copies take the GPU so small a share gets the benefit of the doubt. The
+timing leaves out unpadding's own Python, and the cold caches of a job."""
 _TIMINGS = 8
 """Another process may have the GPU for a moment."""
 
@@ -25,8 +25,9 @@ def is_faster(graphs: Graphs, verification: Verification) -> bool:
     """Whether a replay takes the GPU less time than the block's own code takes the host."""
     host = verification.host_seconds()
     copying = 2 * graphs.copied / bytes_per_second(verification.call.device)
+    doubt = _DOUBT if verification.call.bucket else 1
     timings = (verification.replay_seconds(graphs) for _ in range(_TIMINGS))
-    return any(gpu < host * (_DOUBT if copying < _CHEAP_COPIES * gpu else 1) for gpu in timings)
+    return any(gpu < host * (doubt if copying < _CHEAP_COPIES * gpu else 1) for gpu in timings)
 
 
 class Gains:

@@ -42,6 +42,19 @@ _COLLECTIVES = ("torch.distributed.distributed_c10d", "torch.distributed._functi
 _metadata = attrgetter("requires_grad", "dtype", "shape")
 
 
+class _Thread(threading.local):
+    substitutions = 0
+
+
+_thread = _Thread()
+
+
+def is_inside_examined_block() -> bool:
+    """Whether this thread is following a block, or running one on aliases."""
+    follower = getattr(sys.getprofile(), "__self__", None)
+    return _thread.substitutions > 0 or isinstance(follower, Follower)
+
+
 class Guards(Follower):
     """They hold while the block is as it was when they were made. Raises `Unsupported` for hooks.
 
@@ -162,9 +175,11 @@ class Guards(Follower):
         ]
         for attributes, table in tables:
             attributes[PARAMETERS] = table
+        _thread.substitutions += 1
         try:
             yield
         finally:
+            _thread.substitutions -= 1
             for attributes, table in tables:
                 attributes[PARAMETERS] = table.original
                 table.original.update(dict.items(table))

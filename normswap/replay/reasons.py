@@ -10,6 +10,7 @@ class ReplayReason(Reasons):
     NOT_CALLED = "its caller was compiled, or skipped it, in the latest pass"
     OTHER_CHECKPOINT = "its checkpoint offloads, is selective, or is not PyTorch's plain one"
     NESTED = "it runs in a wider or reentrant checkpoint, a backward or saved-tensor hooks"
+    INSIDE = "the block around it is examined or replayed as a whole"
     ALREADY_CAPTURING = "another CUDA graph is being captured"
     OTHER_STREAM = "it runs on a stream other than the default one"
     ALLOCATOR = "graphs need NVIDIA's driver and PyTorch's native allocator"

@@ -182,6 +182,9 @@ class Runner:
             if interruptions.comes_from_signal(error):
                 raise
             reason = why_failed(error, handled)
+            if reason is ReplayReason.OUTSIDE_TENSOR:
+                # A capture may have cached it in the pool, where other graphs would overwrite it.
+                arena.pool.retire()
             may_pass = guards.effect or reason is ReplayReason.REPLAY_DIFFERS
             if may_pass or not isinstance(error, Unsupported):
                 raise self.refuse(reason) from None

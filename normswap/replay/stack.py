@@ -19,6 +19,7 @@ from normswap.reasons import Outcome, Reason, Unsupported
 from normswap.replay import capture, interruptions
 from normswap.replay.call import BlockCall, Checkpointing
 from normswap.replay.gain import Gains
+from normswap.replay.guards import is_inside_examined_block
 from normswap.replay.node import Replay
 from normswap.replay.pooling import Pooling
 from normswap.replay.reasons import ReplayReason
@@ -155,6 +156,8 @@ def _is_all_of_a_checkpoint(block: nn.Module) -> bool:
 
 def why_not_now() -> Outcome:
     """Why no block may be replayed on this thread now."""
+    if is_inside_examined_block():
+        return ReplayReason.INSIDE
     if dispatch_mode_count():
         return Reason.MODE(type(dispatch_modes()[0]).__name__)
     if saved_tensor_hooks(True) is not None or is_in_backward():

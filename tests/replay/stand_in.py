@@ -50,10 +50,13 @@ class RecordingPool:
     borrow = staticmethod(torch.Tensor.detach)
 
     def __init__(self, device):
-        self.device = device
+        self.device, self.is_usable = device, True
 
     def serves(self, device):
-        return True
+        return self.is_usable
+
+    def retire(self):
+        self.is_usable = False
 
     def reserved(self):
         return 0

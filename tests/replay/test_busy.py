@@ -3,9 +3,11 @@
 import copy
 import warnings
 import weakref
+from unittest import mock
 
 import pytest
 import torch
+from torch import nn
 
 import normswap
 from normswap import patcher
@@ -95,19 +97,58 @@ def test_a_batch_that_keeps_the_gpu_busy_is_not_even_timed(captures, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("gpu", "copying", "pays"),
-    [(0.9, 0.1, True), (1.1, 0.1, False), (2.9, 0.02, True), (2.9, 0.04, False), (3.1, 0, False)],
+    ("gpu", "copying", "is_unpadded", "pays"),
+    [
+        (0.9, 0.1, False, True),
+        (1.1, 0.001, False, False),
+        (1.1, 0.1, True, False),
+        (2.9, 0.02, True, True),
+        (2.9, 0.04, True, False),
+        (3.1, 0.001, True, False),
+    ],
 )
-def test_a_replay_whose_copies_are_cheap_gets_the_benefit_of_the_doubt(
-    gpu, copying, pays, monkeypatch
+def test_an_unpadded_block_whose_copies_are_cheap_gets_the_benefit_of_the_doubt(
+    gpu, copying, is_unpadded, pays, monkeypatch
 ):
-    # Each pass copies five tensors like the input, and the weights' gradients.
-    copied = 4 * (5 * inputs().numel() + sum(p.numel() for p in Block(0).parameters()))
-    monkeypatch.setattr(gain, "bytes_per_second", lambda _: 2 * copied / (copying or 1e-9))
-    monkeypatch.setattr(gain.Verification, "host_seconds", lambda _: 1.0)
-    monkeypatch.setattr(capture.Pool, "seconds", staticmethod(lambda replay: gpu))
-    model = trained(by_default(normswap.patch(Tower(), replay=True)))
-    assert set(reasons(model)) == {"" if pays else str(ReplayReason.NO_GAIN)}
+    monkeypatch.setattr(gain, "bytes_per_second", lambda _: 2)
+    verification = mock.Mock(host_seconds=lambda: 1.0, replay_seconds=lambda _: gpu)
+    verification.call.bucket = is_unpadded
+    assert gain.is_faster(mock.Mock(copied=copying), verification) == pays
+
+
+class Pair(nn.Module):
+    """A block of blocks, as a UNet has."""
+
+    def __init__(self, index):
+        super().__init__()
+        self.parts = nn.ModuleList([Part(), Part()])
+
+    def forward(self, x):
+        return self.parts[1](self.parts[0](x))
+
+
+class Part(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return x + self.linear(x).tanh()
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_inner_blocks_are_not_examined_while_the_one_around_them_is_timed(is_slow):
+    """That would count as its own Python, and make a replay seem to pay."""
+    model = normswap.patch(Tower(Pair, reentrant=None), replay=True)
+    for module in model.modules():
+        by_default(module)
+    for _ in range(3):
+        step_at(model, 16, is_slow)
+    assert all(not r.guards for r in stack.Stack.of(model.layers[0]).runners.values()) != is_slow
+    if is_slow:
+        assert str(ReplayReason.KEEPS_CHANGING) not in reasons(model)
+    else:
+        assert set(reasons(model)) == {"", str(ReplayReason.INSIDE)}
 
 
 def test_replay_that_was_asked_for_is_used_anyway():
