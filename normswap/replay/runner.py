@@ -160,10 +160,11 @@ class Runner:
             raise Unsupported(ReplayReason.NO_GAIN)
         arena, tape = stack.pooling.room_for(call)
         self._captures_left, handled = self._captures_left - 1, sys.exc_info()[1]
+        is_audited_first = call.form not in self._saved or pays is None
         try:
             with interruptions.deferred_signals(), guards.without_effects():
                 verification = None
-                if call.form not in self._saved or pays is None:
+                if is_audited_first:
                     verification = self._verification(call, guards, arena.pool)
                 host_state = torch.get_rng_state()
                 graphs = Graphs(arena, tape, call, guards, self._expected)
@@ -182,7 +183,7 @@ class Runner:
             if interruptions.comes_from_signal(error):
                 raise
             reason = why_failed(error, handled)
-            if reason is ReplayReason.OUTSIDE_TENSOR:
+            if reason is ReplayReason.OUTSIDE_TENSOR and not is_audited_first:
                 # A capture may have cached it in the pool, where other graphs would overwrite it.
                 arena.pool.retire()
             may_pass = guards.effect or reason is ReplayReason.REPLAY_DIFFERS
