@@ -1,6 +1,7 @@
 """Runs on two ranks under torchrun, over gloo. On a GPU, both use the first card."""
 
 import datetime
+import os
 
 import torch
 import torch.distributed as dist
@@ -51,5 +52,7 @@ if __name__ == "__main__":
     for reentrant in MODES:
         assert_replayed(train(Block, reentrant))
         assert_refused(train(Centres, reentrant), ReplayReason.COLLECTIVE)
-    print("all scenarios agree")
-    dist.destroy_process_group()
+    dist.barrier()
+    print("all scenarios agree", flush=True)
+    # gloo's threads may abort the process while Python shuts down.
+    os._exit(0)

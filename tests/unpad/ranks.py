@@ -1,6 +1,7 @@
 """Runs on two CPU ranks under torchrun. Each scenario must end at the stock model's gradients."""
 
 import datetime
+import os
 
 import torch
 import torch.distributed as dist
@@ -62,5 +63,7 @@ if __name__ == "__main__":
         model, results = train(build, wrap, patches=True)
         torch.testing.assert_close(results, train(build, wrap, False)[1], rtol=1e-4, atol=1e-5)
         assert reason is None or reasons(model)[1] == str(reason), (number, reasons(model))
-    print("all scenarios agree")
-    dist.destroy_process_group()
+    dist.barrier()
+    print("all scenarios agree", flush=True)
+    # gloo's threads may abort the process while Python shuts down.
+    os._exit(0)
