@@ -233,7 +233,7 @@ def test_another_formula_in_peft_counts_once_it_is_on(setting, monkeypatch):
 def test_replay_notices_a_replaced_function_that_the_fused_call_skips(holder, name, monkeypatch):
     model = patched(with_lora(Mixture()))
     model(*(given := inputs(model)))
-    with (guards := Guards(model.experts, True, lambda _: None)).following():
+    with (guards := Guards(model.experts, True, lambda: None)).following():
         model.experts(*given)
     assert guards.effect is None and guards.hold()
     monkeypatch.setattr(holder, name, skipping_calls(getattr(holder, name)))

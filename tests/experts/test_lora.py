@@ -114,7 +114,7 @@ def test_an_adapter_passes_replays_audit(merges):
     model = patched(with_lora(Mixture(**GPT_OSS)))
     given = inputs(model)
     call = BlockCall(model, given, {}, Checkpointing.NONE)
-    with (guards := Guards(model, True, lambda _: None)).following():
+    with (guards := Guards(model, True, lambda: None)).following():
         model(*given)
     audit(call, guards, call.tensors, lambda: None)
     assert not merges
