@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from types import ModuleType
 
-from torch import distributed, nn
+from torch import nn
 
 import normswap
 from normswap.cli import settings
 from normswap.integrations import accelerator, hf_trainer, lightning
 from normswap.patcher import Patcher
+from normswap.swap.patching import rank
 from normswap.swap.reporting import Report
 
 
@@ -33,9 +34,8 @@ def _record(model: nn.Module, report: Report) -> None:
         line += f"; {sum(entry.backend == 'triton' for entry in report.swapped)} ran on Triton"
     if not (has_run := any(entry.backend for entry in (*report.swapped, *report.sites))):
         line += "; as patched, since no call was seen"
-    is_ranked = distributed.is_available() and distributed.is_initialized()
-    rank, table = distributed.get_rank() if is_ranked else 0, str(report).partition("\n")[2]
-    record = {"rank": rank, "line": line, "table": table, "has_run": has_run}
+    table = str(report).partition("\n")[2]
+    record = {"rank": rank(), "line": line, "table": table, "has_run": has_run}
     settings.ending().leave(str(id(model)), record)
 
 

@@ -74,6 +74,11 @@ class Job:
         return _AUTOCAST.get(self.precision)
 
     @property
+    def eager(self) -> str:
+        """The name of the patched variant that is not compiled."""
+        return "patched_eager" if self.compile else "patched"
+
+    @property
     def weights(self) -> torch.dtype:
         """Frozen weights need no copy in fp32."""
         if self.precision == "bf16-true":
@@ -220,16 +225,15 @@ def _measure(model: nn.Module, job: Job) -> dict[str, Any]:
         for name, variant in variants.items()
         if name in ("stock", "patched", "liger")
     }
-    eager = "patched_eager" if job.compile else "patched"
     times, peaks = _time(variants, training, job)
     advice = advise(times, peaks)
     if job.replay:
-        replay = replaying.measured(variants["replayed"].model, times["replayed"], times[eager])
+        replay = replaying.measured(variants["replayed"].model, times["replayed"], times[job.eager])
     else:
-        replay = replaying.taken(variants[eager].model)
+        replay = replaying.taken(variants[job.eager].model)
     trade = ""
     if job.checkpointing:
-        name = "replayed" if job.replay else eager
+        name = "replayed" if job.replay else job.eager
         trade = _try_without_checkpointing(variants[name], peaks.get(name), training, job)
     return {
         **{name: value for name, value in vars(job).items() if name != "rounds"},
@@ -255,8 +259,7 @@ def _time(
     """Each variant's milliseconds a step, and on a GPU its peak in GiB."""
     steps = {name: training.steps_of(variant) for name, variant in variants.items()}
     if job.min_length and job.unpad is not False:
-        eager = "patched_eager" if job.compile else "patched"
-        for name in sorted({eager, "replayed", _UNCHECKPOINTED} & steps.keys()):
+        for name in sorted({job.eager, "replayed", _UNCHECKPOINTED} & steps.keys()):
             steps[name]()
         training.nudge_weights()
     with tqdm(total=len(steps) * (1 + job.rounds), disable=None, leave=False) as bar:

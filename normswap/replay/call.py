@@ -50,6 +50,7 @@ class BlockCall:
         tensors: those among the arguments, each once.
         objects: the arguments that are neither tensors nor constants, which the block must not use.
         positional: the positions of the tensors that a checkpoint takes as its inputs.
+        attributes: its tensors' own Python attributes, as they were.
         form: what stays the same from batch to batch.
         key: equal for two calls of one block if the same graphs serve both.
     """
@@ -74,24 +75,23 @@ class BlockCall:
         autocast = self.autocast, self.caches_casts
         settings = getattr(code, "__func__", code), checkpointing, autocast, self.flags
         self.form = settings, self.collector, tuple([layout[2:] for layout in described])
-        self.key: Any = settings, self.collector, described, self.skeleton, self._attributes()
-
-    def _attributes(self) -> Skeleton:
-        others: list[Any] = []
-        constants = flatten([vars(t) or None for t in self.tensors], others, others)
+        self.attributes = self._attributes_now(others := list[Any]())
         if others:
             raise Unsupported(ArgumentReason.USES_OBJECT("tensor with attributes"))
-        return constants
+        self.key: Any = settings, self.collector, described, self.skeleton, self.attributes
+
+    def _attributes_now(self, others: list[Any]) -> Skeleton:
+        """`others` gets those that are not constants."""
+        return flatten([vars(t) or None for t in self.tensors], others, others)
 
     def keeps_attributes(self) -> bool:
-        """Whether its tensors' own Python attributes are as they were."""
-        return flatten([vars(t) or None for t in self.tensors], [], []) == self.key[-1]
+        return self._attributes_now([]) == self.attributes
 
     @contextlib.contextmanager
     def attributes_put_back(self, aliases: Sequence[Tensor]) -> Iterator[None]:
         """For a while, the aliases of its tensors have the attributes that those had."""
         present = list(map(vars, aliases))
-        for alias, attributes in zip(aliases, unflatten(self.key[-1], [], []), strict=False):
+        for alias, attributes in zip(aliases, unflatten(self.attributes, [], []), strict=False):
             alias.__dict__ = attributes or {}
         yield
         for alias, attributes in zip(aliases, present, strict=True):

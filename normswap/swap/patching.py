@@ -78,7 +78,7 @@ def patch(
     flags = {"fuse": fuse, "strict": strict, "recompute": recompute, "replay": replay}
     for complaint in apply(model, Options.parse(kernel, exclude, unpad=unpad, **flags)):
         warnings.warn(complaint, stacklevel=2)
-    if is_rank_zero() and logger.isEnabledFor(logging.INFO):
+    if rank() == 0 and logger.isEnabledFor(logging.INFO):
         logger.info(report(model).summary)
     return model
 
@@ -90,11 +90,10 @@ def unpatch(model: Target) -> Target:
     return model
 
 
-def is_rank_zero() -> bool:
-    distributed = torch.distributed
-    return not (
-        distributed.is_available() and distributed.is_initialized() and distributed.get_rank()
-    )
+def rank() -> int:
+    """This process's among the distributed ones, or else 0."""
+    is_ranked = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.get_rank() if is_ranked else 0
 
 
 def apply(target: object, options: Options, expects_norm: bool = True) -> list[str]:
