@@ -7,7 +7,7 @@ import sys
 import pytest
 from torch import nn
 
-from normswap.blocks import dictionaries
+from normswap import epoch
 from normswap.blocks.snapshot import Snapshot
 
 SCALE = 0
@@ -90,7 +90,7 @@ def snapshot_of(root):
 @pytest.mark.parametrize("write", WRITES)
 def test_a_write_is_seen_and_taken_back(write, has_versions, monkeypatch):
     if not has_versions:
-        monkeypatch.setattr(dictionaries, "HAVE_VERSIONS", False)
+        monkeypatch.setattr(epoch, "HAVE_VERSIONS", False)
     root = watched()
     for i in range(1, 41):
         snapshot = snapshot_of(root)
@@ -112,4 +112,4 @@ def test_an_equal_list_in_the_place_of_another_is_still_watched():
 
 @pytest.mark.skipif(sys.version_info[:2] == (3, 13), reason="its early releases miss a write")
 def test_this_python_needs_no_look_at_the_entries():
-    assert dictionaries.HAVE_VERSIONS
+    assert epoch.HAVE_VERSIONS

@@ -5,37 +5,19 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, compress, count, repeat
-from operator import is_, ne
+from operator import is_, is_not, ne
 from typing import Any
 
+from normswap import epoch
 from normswap.torch_internals import dict_version
 
 _MISSING = object()
 
 
-def _versions_follow_writes() -> bool:
-    """In early releases of Python 3.13, setting an object's attribute goes unnoticed."""
-
-    class Probe:
-        value = 0
-
-    probe = Probe()
-    attributes = vars(probe)
-    versions = set()
-    for value in range(100):
-        probe.value = value
-        versions.add(dict_version(attributes))
-    del probe.value
-    return len(versions | {dict_version(attributes)}) == 101
-
-
-HAVE_VERSIONS = _versions_follow_writes()
-
-
 class Dictionaries:
     """Only a dictionary whose version has moved is compared with its saved entries.
 
-    `equal` decides on an entry that is no longer the same object. No dictionary may be empty,
+    `equal` decides on an entry that is no longer the same object. No plain `dict` may be empty,
     since filling an empty one in bulk leaves its version.
     """
 
@@ -44,6 +26,9 @@ class Dictionaries:
         self._tables: list[dict[Any, Any]] = []
         self._saved: list[tuple[list[Any] | None, list[object]]] = []
         self._versions: list[object] = []
+        self._empty: list[OrderedDict[Any, Any]] = []
+        self._scan: tuple[object, list[int]] = None, []
+        """The epoch in which the versions were last read, and the tables that differed then."""
 
     def add(self, table: dict[Any, Any], names: Iterable[Any] | None = None) -> list[object]:
         """Watches these entries, or else all. Returns their keys and values."""
@@ -51,21 +36,35 @@ class Dictionaries:
         self._tables.append(table)
         self._saved.append((chosen, entries := _entries(table, chosen)))
         self._versions.append(None)
+        self._scan = None, []
         return entries
 
+    def add_empty(self, table: OrderedDict[Any, Any]) -> None:
+        epoch.watch(table)
+        self._empty.append(table)
+        self._scan = None, []
+
     def hold(self) -> bool:
-        versions = list(map(dict_version, self._tables))
-        if versions == self._versions:
-            return True
-        for i in compress(count(), map(ne, versions, self._versions)):
-            names, saved = self._saved[i]
-            if len(entries := _entries(self._tables[i], names)) != len(saved):
+        now, (then, differing) = epoch.current(), self._scan
+        if now != then:
+            if any(self._empty):
                 return False
-            if all(map(is_, entries, saved)):
-                self._versions[i] = versions[i]
-            elif not all(map(self._equal, entries, saved)):
-                return False
-        return True
+            versions = list(map(dict_version, self._tables))
+            differing = []
+            for i in compress(count(), map(ne, versions, self._versions)):
+                if self._matches(i, is_):
+                    self._versions[i] = versions[i]
+                else:
+                    differing.append(i)
+            self._scan = now, differing
+        return all(self._matches(i, self._equal) for i in differing)
+
+    def _matches(self, i: int, equal: Callable[[Any, Any], bool]) -> bool:
+        names, saved = self._saved[i]
+        if len(entries := _entries(self._tables[i], names)) != len(saved):
+            return False
+        replaced = list(map(is_not, entries, saved))
+        return all(map(equal, compress(entries, replaced), compress(saved, replaced)))
 
 
 def base_of(mapping: dict[Any, Any]) -> Any:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+from normswap.blocks import tracing
 from normswap.blocks.generators import HostGenerators
 from normswap.blocks.snapshot import Snapshot
 from normswap.integrations import output_capturing
@@ -25,20 +25,8 @@ def no_collections() -> Iterator[None]:
             gc.enable()
 
 
-@contextlib.contextmanager
-def _profiling(hook: Callable[..., None]) -> Iterator[None]:
-    if sys.getprofile() is not None:
-        yield
-        return
-    sys.setprofile(hook)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)
-
-
 class Follower:
-    """It needs the thread's profile hook, and sees nothing while a profiler has that.
+    """It sees nothing while a profiler or another follower has the thread.
 
     Attributes:
         snapshot: covers the globals of each function from just before it first ran.
@@ -56,7 +44,7 @@ class Follower:
         generators, known = HostGenerators(), len(self._codes)
         try:
             # A collection runs other libraries' finalisers, and could destroy a graph in a capture.
-            with no_collections(), _profiling(self._on_event):
+            with no_collections(), tracing.calls_to(self._on_event):
                 yield
         finally:
             if len(self._codes) > known:
@@ -66,9 +54,10 @@ class Follower:
                 if rewinds:
                     generators.restore()
 
-    def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
+    def _on_event(self, frame: FrameType, event: str, function: Any) -> bool:
         if event == "call" and id(frame.f_code) not in self._codes:
             self._meet(frame.f_code, frame.f_globals)
+        return False
 
     def _meet(self, code: CodeType, namespace: dict[str, Any]) -> None:
         self._codes[id(code)] = code

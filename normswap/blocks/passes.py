@@ -11,6 +11,7 @@ from typing import Any, ClassVar, TypeVar
 from torch import nn
 from torch.compiler import is_compiling
 
+from normswap import epoch
 from normswap.blocks.find import called_directly
 from normswap.patched.pickling import RESTORERS, restore
 from normswap.reasons import Outcome, Reason
@@ -135,7 +136,7 @@ class StandIn:
         self.table, self.name, self.handler = vars(block), name, handler
         self.thread: int | None = threading.get_ident()
         self.displaced, self.original = self.table.get(name), getattr(block, name)
-        self.table[name] = self
+        self._put(self)
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         if is_compiling() or self.thread != threading.get_ident():
@@ -145,7 +146,7 @@ class StandIn:
             return self.handler(self.original, *args, **kwargs)
         finally:
             if self.thread is not None:
-                self.table[self.name] = self
+                self._put(self)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -164,9 +165,15 @@ class StandIn:
         # Two threads may remove theirs in either order.
         while isinstance(self.displaced, StandIn) and self.displaced.thread is None:
             self.displaced = self.displaced.displaced
-        if self.table.get(self.name) is not self:
-            return
-        if self.displaced is None:
+        if self.table.get(self.name) is self:
+            self._put(self.displaced)
+
+    def _put(self, value: object) -> None:
+        """A snapshot takes a stand-in for what it has displaced, but must see anything else go."""
+        found = self.table.get(self.name)
+        if value is None:
             del self.table[self.name]
         else:
-            self.table[self.name] = self.displaced
+            self.table[self.name] = value
+        if found is not value and (found is self or found is self.displaced):
+            epoch.discount_write(self.table)

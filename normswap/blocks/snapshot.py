@@ -34,7 +34,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from normswap.blocks import dictionaries
+from normswap import epoch
 from normswap.blocks.contents import Slots, contents_of, put_back
 from normswap.blocks.dictionaries import Dictionaries, Named, base_of
 from normswap.blocks.passes import StandIn
@@ -154,6 +154,10 @@ class Snapshot:
         # Most of what a block holds: each module has a dozen tables for its hooks.
         if kind in _PLAIN_CONTAINERS and not value:
             self._empty[id(value)] = value
+            if kind is OrderedDict and epoch.HAVE_VERSIONS:
+                self._dictionaries.add_empty(value)
+            else:
+                self._views.append((value, []))
             return ()
         is_numpys = str(kind.__module__).startswith("numpy.random")
         if is_numpys or issubclass(kind, (random.Random, torch.Generator)):
@@ -250,7 +254,9 @@ class Snapshot:
         self._copies.setdefault(id(target), (target, contents_of(target)))
 
     def _watch(self, table: dict[Any, Any], names: list[str] | None = None) -> list[object]:
-        if not (dictionaries.HAVE_VERSIONS and dict.__len__(table)):
+        if type(table) is dict and not table and not names:
+            return self._view(table)
+        if not (epoch.HAVE_VERSIONS and dict.__len__(table)):
             base = base_of(table)
             views = [Named(table, names)] if names else [base.keys(table), base.values(table)]
             return [entry for view in views for entry in self._view(view)]
@@ -271,7 +277,7 @@ class Snapshot:
             for code in self._codes:
                 self._add_names(code, vars(module))
         self.unwatched = self._obstacle if self._size >= _LIMIT else ""
-        self._bare = [*self._empty.values(), *[view for view, items in self._views if not items]]
+        self._bare = [view for view, items in self._views if not items]
         self._full = [view for view, items in self._views if items]
         self._lengths = [len(items) for _, items in self._views if items]
         ran = set(map(id, self._codes))

@@ -15,8 +15,9 @@ from itertools import chain, repeat
 from operator import attrgetter, contains, itemgetter, methodcaller
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from normswap import epoch
 from normswap.torch_internals import CHILDREN, PARAMETERS
 
 _TRAINER = "transformers.trainer"
@@ -35,33 +36,52 @@ class _Tree:
         self.attributes = list(map(vars, self.modules))
         self.classes = set(map(type, self.modules))
         self.is_plain = set(map(_traversal_of, self.classes)) == {_traversal_of(nn.Module)}
-        self.structure = self.read_structure()
         self.subtrees: list[_Tree] | None = None
-        self.results: dict[str, tuple[object, Any]] = {}
+        self._results: dict[str, tuple[object, Any]] = {}
 
-    def read_structure(self) -> object:
-        shadowed = list(map(contains, self.attributes, repeat("train")))
-        methods = list(map(attrgetter(*_SETTERS), self.classes))
-        return list(map(type, self.modules)), self._flatten(CHILDREN), shadowed, methods
-
-    def _flatten(self, name: str) -> tuple[list[int], list[Any]]:
-        tables = list(map(itemgetter(name), self.attributes))
-        entries = chain.from_iterable(map(methodcaller("values"), filter(None, tables)))
-        return list(map(len, tables)), list(entries)
-
-    def cached(self, name: str, compute: Callable[[], Any]) -> Any:
-        lengths, slots = self._flatten(PARAMETERS)
-        sizes = [parameter.numel() for parameter in slots if parameter is not None]
-        key = lengths, list(map(id, slots)), list(map(type, slots)), sizes
-        if name not in self.results or self.results[name][0] != key:
-            self.results[name] = key, compute()
-        return self.results[name][1]
+    def cached(self, name: str, compute: Callable[[], Any], key: object = None) -> Any:
+        if name not in self._results or self._results[name][0] != key:
+            self._results[name] = key, compute()
+        return self._results[name][1]
 
     def train(self, mode: bool = True) -> nn.Module:
         """For a tree in which no module overrides `train`."""
         if mode is True and all(map(dict.get, self.attributes, repeat("training"))):
             return self.modules[0]
         return nn.Module.train(self.modules[0], mode)
+
+
+class _WatchedTree(_Tree):
+    """Its entries are read again only after a write to some watched dictionary."""
+
+    def __init__(self, root: nn.Module) -> None:
+        super().__init__(root)
+        self._types, (self._tables, self._members) = self._read_types(), self._read_members()
+        self._empty = [table for table in self._tables if not table]
+        self._entries, self._epoch = self._read_entries(), object()
+        self.parameters = [member for member in self._members if isinstance(member, Tensor)]
+        # A scripted module's tables are no dictionaries.
+        self._is_watched = all(isinstance(table, dict) for table in self._tables)
+        epoch.watch(*self.attributes, *(self._tables if self._is_watched else ()))
+
+    def _read_types(self) -> object:
+        return list(map(type, self.modules)), list(map(attrgetter(*_SETTERS), self.classes))
+
+    def _read_members(self) -> tuple[list[Any], list[Any]]:
+        tables = list(chain.from_iterable(map(itemgetter(CHILDREN, PARAMETERS), self.attributes)))
+        return tables, list(chain.from_iterable(map(methodcaller("values"), filter(None, tables))))
+
+    def _read_entries(self) -> object:
+        tables, members = self._read_members()
+        shadowed = list(map(contains, self.attributes, repeat("train")))
+        return list(map(len, tables)), list(map(id, tables + members)), shadowed
+
+    def holds(self) -> bool:
+        now = epoch.current() if self._is_watched else object()
+        if now is not self._epoch and self._read_entries() != self._entries:
+            return False
+        self._epoch = now
+        return not any(self._empty) and self._read_types() == self._types
 
 
 def _skippable_subtrees(root: nn.Module) -> list[_Tree]:
@@ -93,12 +113,19 @@ def _shadowing(name: str, methods: Iterable[tuple[nn.Module, object]]) -> Iterat
     shadows = [(vars(module), method) for module, method in methods]
     try:
         for attributes, method in shadows:
-            attributes.setdefault(name, method)
+            if name not in attributes:
+                attributes[name] = method
+                epoch.discount_write(attributes)
         yield
     finally:
         for attributes, method in shadows:
             if attributes.get(name) is method:
-                del attributes[name]
+                _unshadow(attributes, name)
+
+
+def _unshadow(attributes: dict[str, Any], name: str) -> None:
+    del attributes[name]
+    epoch.discount_write(attributes)
 
 
 class _Shortcuts:
@@ -106,21 +133,23 @@ class _Shortcuts:
 
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
-        self._trees: dict[str, _Tree] = {}
+        self._trees: dict[int, _WatchedTree] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Shortcuts, (self.trainer,)
 
-    def _tree(self, purpose: str, root: nn.Module) -> _Tree:
-        tree = self._trees.get(purpose)
-        if tree is None or tree.modules[0] is not root or tree.read_structure() != tree.structure:
-            tree = self._trees[purpose] = _Tree(root)
+    def _tree(self, root: nn.Module) -> _WatchedTree:
+        tree = self._trees.get(id(root))
+        if tree is None or not tree.holds():
+            tree = self._trees[id(root)] = _WatchedTree(root)
         return tree
 
     def _cached(self, root: nn.Module, name: str, compute: Callable[[], Any]) -> Any:
-        tree = self._tree(name, root)
-        is_plain = tree.is_plain and _home(root.named_parameters) == nn.Module.__module__
-        return tree.cached(name, compute) if is_plain else compute()
+        tree = self._tree(root)
+        if not (tree.is_plain and _home(root.named_parameters) == nn.Module.__module__):
+            return compute()
+        sizes = list(map(type, tree.parameters)), [weight.numel() for weight in tree.parameters]
+        return tree.cached(name, compute, sizes)
 
     def floating_point_ops(self, inputs: Any) -> Any:
         trainer = self.trainer
@@ -162,8 +191,8 @@ class _Shortcuts:
 
     def _train(self, model: nn.Module, mode: bool = True) -> nn.Module:
         """Runs every override of `train`, and skips the subtrees below them."""
-        del vars(model)["train"]
-        tree = self._tree("train", model)
+        _unshadow(vars(model), "train")
+        tree = self._tree(model)
         if tree.subtrees is None:
             tree.subtrees = _skippable_subtrees(model)
         with _shadowing("train", [(each.modules[0], each.train) for each in tree.subtrees]):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normswap.blocks import tracing
 from normswap.blocks.arguments import tensors_in
 from normswap.reasons import Outcome, Unsupported
 from normswap.replay.call import BlockCall, Checkpointing, Run
@@ -152,9 +152,7 @@ def audit(
 def _require_freed(seen: _Audit, storages: set[int]) -> None:
     """Autograd no longer holds these, so one that still lives has been stored somewhere."""
     if seen.alive() & storages:
-        follower = sys.getprofile()
-        sys.setprofile(None)
-        gc.collect()
-        sys.setprofile(follower)
+        with tracing.paused():
+            gc.collect()
     if seen.alive() & storages:
         raise Unsupported(ReplayReason.KEEPS_TENSOR)

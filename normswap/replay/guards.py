@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
-from types import CodeType, FrameType
+from types import BuiltinFunctionType, CodeType, FrameType, MethodDescriptorType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from normswap.blocks import tracing
 from normswap.blocks.find import hooked_part
 from normswap.blocks.following import Follower
 from normswap.blocks.snapshot import TRUSTED, package_of
@@ -38,6 +38,7 @@ _EFFECTS = {
     for name in ("print", "write", "retain_grad", "register_hook", "register_prehook")
 } | {name: ReplayReason.WAITS(f"`{name}`") for name in ("tolist", "numpy")}
 """Functions in C that a replay would not call, and that neither a snapshot nor the audit sees."""
+_IN_C = (BuiltinFunctionType, MethodDescriptorType)
 _COLLECTIVES = ("torch.distributed.distributed_c10d", "torch.distributed._functional_collectives")
 _metadata = attrgetter("requires_grad", "dtype", "shape")
 
@@ -51,8 +52,7 @@ _thread = _Thread()
 
 def is_inside_examined_block() -> bool:
     """Whether this thread is following a block, or running one on aliases."""
-    follower = getattr(sys.getprofile(), "__self__", None)
-    return _thread.substitutions > 0 or isinstance(follower, Follower)
+    return _thread.substitutions > 0 or tracing.is_active()
 
 
 class Guards(Follower):
@@ -110,7 +110,7 @@ class Guards(Follower):
 
     @contextlib.contextmanager
     def following(self, rewinds: bool = False) -> Iterator[None]:
-        if sys.getprofile() is not None:
+        if not tracing.is_available():
             raise Unsupported(ReplayReason.PROFILED)
         with super().following(rewinds):
             yield
@@ -132,16 +132,18 @@ class Guards(Follower):
             if self.effect:
                 raise Unsupported(self.effect)
 
-    def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
+    def _on_event(self, frame: FrameType, event: str, function: Any) -> bool:
         if event == "call":
             if (key := id(frame.f_code)) not in self._codes:
                 self._meet(frame.f_code, frame.f_globals)
             if key in _BACKWARDS and frame.f_back and _is_foreign(frame.f_back):
                 self.effect = ReplayReason.INNER_BACKWARD
-        elif event == "c_call" and (name := getattr(function, "__name__", "")) in _EFFECTS:
-            # Triton writes files when it compiles, and a capture hooks its own nodes.
-            if _is_foreign(frame) or frame.f_globals.get("__name__") == "logging":
-                self.effect = self.effect or _EFFECTS[name]
+            return key in _BACKWARDS
+        if event == "c_call" and _may_have_effects(frame.f_globals.get("__name__")):
+            if issubclass(type(function), _IN_C):
+                self.effect = self.effect or _EFFECTS.get(function.__name__)
+            return True
+        return False
 
     def _meet(self, code: CodeType, namespace: dict[str, Any]) -> None:
         super()._meet(code, namespace)
@@ -215,6 +217,12 @@ def _layouts(tensors: Sequence[Tensor]) -> list[object]:
                 strict=True,
             )
         ]
+
+
+@functools.cache
+def _may_have_effects(module_name: object) -> bool:
+    """Triton writes files when it compiles, and a capture hooks its own nodes."""
+    return module_name == "logging" or package_of(module_name) not in TRUSTED
 
 
 def _is_foreign(frame: FrameType) -> bool:

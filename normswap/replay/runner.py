@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from normswap.blocks import tracing
 from normswap.blocks.arguments import ArgumentReason, require_empty
 from normswap.reasons import Fallback, Outcome, Reason, Unsupported
 from normswap.replay import gain, interruptions
@@ -121,7 +122,7 @@ class Runner:
         self, stack: Stack, call: BlockCall, usual: Callable[[], Any], runs_own_hooks: bool
     ) -> Callable[[], Any]:
         """The usual run. If it turns out to have no effects, the block gets its guards."""
-        if sys.getprofile() is not None:
+        if not tracing.is_available():
             raise Unsupported(ReplayReason.PROFILED)
         on_free = functools.partial(_on_free, weakref.ref(stack.pooling), weakref.ref(self))
         try:

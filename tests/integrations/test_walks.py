@@ -98,6 +98,9 @@ CHANGES = {
     "removed parameter": lambda model: delattr(mlp(model), "spare"),
     "resized parameter": resize,
     "untied": untie,
+    "filled in bulk": lambda model: mlp(model).act_fn._modules.update({"new": nn.PReLU().eval()}),
+    "another table": lambda model: vars(mlp(model)).update(_parameters={}),
+    "scripted": lambda model: mlp(model).add_module("extra", torch.jit.script(nn.PReLU().eval())),
 }
 
 

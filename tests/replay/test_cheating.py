@@ -5,7 +5,6 @@ import dataclasses
 import gc
 import random
 import signal
-import sys
 import threading
 import types
 import weakref
@@ -18,6 +17,7 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 
 import normswap
+from normswap.blocks import tracing
 from normswap.blocks.arguments import ArgumentReason
 from normswap.blocks.following import no_collections
 from normswap.blocks.snapshot import Snapshot
@@ -554,10 +554,8 @@ def then(action, function):
     """Hidden from the observer, as what happens outside its thread is."""
 
     def both(*args):
-        follower = sys.getprofile()
-        sys.setprofile(None)
-        action()
-        sys.setprofile(follower)
+        with tracing.paused():
+            action()
         return function(*args)
 
     return both
