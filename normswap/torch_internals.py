@@ -102,7 +102,6 @@ set_grad_enabled = _find("_C._set_grad_enabled", torch.set_grad_enabled)
 saved_tensor_handles = attrgetter("_raw_saved_tensors")
 always_called_hooks_of = attrgetter("_forward_hooks_always_called")
 dict_version = _find("_C._dynamo.guards.dict_version", lambda table: 0)
-foreach_copy = _find("_foreach_copy_", lambda to, sources: list(map(Tensor.copy_, to, sources)))
 backward_keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
 is_plain_backward = _find("autograd._is_checkpoint_valid", lambda: True)
 """Whether the running backward is for all leaves, as a reentrant checkpoint demands."""

@@ -15,6 +15,7 @@ from normswap import epoch
 from normswap.blocks.find import called_directly
 from normswap.patched.pickling import RESTORERS, restore
 from normswap.reasons import Outcome, Reason
+from normswap.spec import Kernel
 from normswap.torch_internals import (
     always_called_hooks_of,
     compiler_allows_side_effects,
@@ -33,6 +34,7 @@ class PassHook:
     Attributes:
         key: in that module's tables of hooks.
         is_forced: the feature was asked for, so it works off a GPU too, and whether or not it pays.
+        kernel: what moves the blocks' inputs and results.
         outcome: why its latest pass in training left all blocks alone.
         stand_ins: those of the running pass.
         thread: the one whose pass is running. Meanwhile, other threads' passes are left alone.
@@ -42,8 +44,8 @@ class PassHook:
     outcome: Outcome = Reason.NOT_RUN
     thread: int | None = None
 
-    def __init__(self, is_forced: bool = False) -> None:
-        self.is_forced, self.stand_ins = is_forced, list[StandIn]()
+    def __init__(self, is_forced: bool = False, kernel: str = "auto") -> None:
+        self.is_forced, self.kernel, self.stand_ins = is_forced, Kernel(kernel), list[StandIn]()
 
     def is_on(self, owner: nn.Module) -> bool:
         return self.is_forced or getattr(next(owner.parameters(), None), "is_cuda", False)

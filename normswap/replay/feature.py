@@ -30,7 +30,7 @@ class Replay(Feature):
         owner = called_directly(module)
         if options and options.turns_on(options.replay) and blocks_of(owner):
             stack = Stack.of(owner) or Stack()
-            stack.is_forced = bool(options.replay)
+            stack.is_forced, stack.kernel = bool(options.replay), options.kernel
             stack.attach(module)
         elif found := Stack.of(module):
             found.detach(module)
@@ -64,5 +64,5 @@ class Replay(Feature):
 
 FEATURE = Replay()
 # Version 3 of the format has no argument: replay had been asked for.
-RESTORERS["replay"] = lambda is_forced=True: Stack(is_forced)
-copyreg.pickle(Stack, lambda stack: (restore, ("replay", stack.is_forced)))
+RESTORERS["replay"] = lambda is_forced=True, kernel="auto": Stack(is_forced, kernel)
+copyreg.pickle(Stack, lambda stack: (restore, ("replay", stack.is_forced, stack.kernel.value)))

@@ -17,6 +17,7 @@ from normswap.replay.call import BlockCall, Checkpointing, Gradients, Run
 from normswap.replay.guards import Guards
 from normswap.replay.reasons import ReplayReason
 from normswap.replay.tensors import Buffers
+from normswap.spec import Kernel
 
 _lock = threading.RLock()
 """Held from loading a graph's inputs until its results are copied out."""
@@ -104,7 +105,13 @@ class Graphs:
     """
 
     def __init__(
-        self, arena: Arena, tape: Tape, call: BlockCall, guards: Guards, expected: list[bool] | None
+        self,
+        arena: Arena,
+        tape: Tape,
+        call: BlockCall,
+        guards: Guards,
+        expected: list[bool] | None,
+        kernel: Kernel,
     ) -> None:
         self.arena, self.tape, self.position, pool = arena, tape, tape.length, arena.pool
         self.keeps = call.checkpointing is Checkpointing.NONE
@@ -141,8 +148,15 @@ class Graphs:
             [*map(pool.borrow, each)]
             for each in (inputs, run.outputs, upstream, [g for _, g in found])
         ]
-        self._inputs, self._outputs, self._gradients = map(Buffers, (inputs, outputs, gradients))
-        self._backward_inputs = Buffers(self.upstream if self.keeps else inputs + self.upstream)
+        self._inputs, self._outputs, self._backward_inputs, self._gradients = [
+            Buffers(each, kernel)
+            for each in (
+                inputs,
+                outputs,
+                self.upstream if self.keeps else inputs + self.upstream,
+                gradients,
+            )
+        ]
         moved = [*inputs, *outputs, *self._backward_inputs.tensors, *gradients]
         self.copied = sum(tensors.span(t).nbytes for t in moved)
         tape.length, arena.size = tape.length + 1, max(arena.size, call.tensors[0].nbytes)

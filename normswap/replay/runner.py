@@ -168,7 +168,7 @@ class Runner:
                 if is_audited_first:
                     verification = self._verification(call, guards, arena.pool)
                 host_state = torch.get_rng_state()
-                graphs = Graphs(arena, tape, call, guards, self._expected)
+                graphs = Graphs(arena, tape, call, guards, self._expected, stack.kernel)
                 if not (verification or graphs.nodes in self._branches):
                     # No audit has kept this branch from drawing on the CPU.
                     torch.set_rng_state(host_state)

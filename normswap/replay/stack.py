@@ -47,8 +47,8 @@ class Stack(PassHook):
 
     key = "normswap.replay"
 
-    def __init__(self, is_forced: bool = False) -> None:
-        super().__init__(is_forced)
+    def __init__(self, is_forced: bool = False, kernel: str = "auto") -> None:
+        super().__init__(is_forced, kernel)
         self.runners: dict[nn.Module, Runner] = {}
         self.copies, self.gains, self.pooling = Copies(), Gains(), Pooling()
         self._untrained = 0

@@ -12,14 +12,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from normswap.layout import PLAIN_TYPES, picker
+from normswap.layout import PLAIN_TYPES
 from normswap.reasons import Unsupported
 from normswap.replay.reasons import ReplayReason
-from normswap.torch_internals import empty_strided_cuda, foreach_copy, version_of
+from normswap.runtime import copying
+from normswap.spec import Kernel
+from normswap.torch_internals import empty_strided_cuda, version_of
 
 _ALIGNMENT = 16
-_LARGE = 2**21
-"""From this many elements on, a copy of its own is faster than a share in a joint one."""
 
 
 class Layout(NamedTuple):
@@ -75,26 +75,19 @@ def span(t: Tensor) -> Tensor:
 
 
 class Buffers:
-    """Tensors that stay where they are. How to fill and to copy them is worked out once.
+    """Tensors that stay where they are. How to fill and to copy them is worked out once."""
 
-    The small ones take one launch for each dtype.
-    """
-
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, tensors: Sequence[Tensor], kernel: Kernel = Kernel.PYTORCH) -> None:
         self.tensors = list(tensors)
         self._allocators = list(map(_allocator, tensors))
         self._spans = list(map(span, tensors))
         self._strided = [i for i, t in enumerate(tensors) if not t.is_contiguous()]
-        self._large = [i for i, t in enumerate(self._spans) if t.numel() >= _LARGE]
-        small: dict[torch.dtype, list[int]] = {}
-        for i, t in enumerate(self._spans):
-            if i not in self._large:
-                small.setdefault(t.dtype, []).append(i)
-        self._small = [picker(*group) for group in small.values()]
+        self._copy = copying.copier(self._spans, kernel)
 
     def load(self, sources: Sequence[Tensor]) -> None:
         """Each must lie like its buffer."""
-        self._copy(self._spans, self._spans_of(sources))
+        copy = self._copy if copying.are_plain(sources) else copying.one_by_one
+        copy(self._spans, self._spans_of(sources))
 
     def clone(self) -> list[Tensor]:
         clones = [allocate() for allocate in self._allocators]
@@ -106,12 +99,6 @@ class Buffers:
         for i in self._strided:
             spans[i] = span(spans[i])
         return spans
-
-    def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
-        for i in self._large:
-            targets[i].copy_(sources[i])
-        for pick in self._small:
-            foreach_copy(pick(targets), pick(sources))
 
 
 class Copies:

@@ -13,7 +13,6 @@ from normswap.blocks.passes import PassHook, StandIn
 from normswap.integrations import checkpointing
 from normswap.reasons import Outcome
 from normswap.runtime.modes import blocking_mode_now
-from normswap.spec import Kernel
 from normswap.torch_internals import (
     has_global_hooks,
     is_in_backward,
@@ -41,8 +40,7 @@ class Stack(PassHook):
     key = "normswap.unpad"
 
     def __init__(self, is_forced: bool = False, kernel: str = "auto") -> None:
-        super().__init__(is_forced)
-        self.kernel = Kernel(kernel)
+        super().__init__(is_forced, kernel)
         self.evidence, self.weights = Evidence(), 0
         self.leader: weakref.ref[nn.Module] | None = None
         self.blocks: dict[nn.Module, Block] = {}

@@ -14,6 +14,7 @@ from normswap.experts.gate import ExpertGate, GateNumbers
 from normswap.integrations.bitsandbytes import Format
 from normswap.launch import pointwise
 from normswap.launch.compile import DeviceProperties
+from normswap.launch.copy import copies
 from normswap.launch.plan import describe_backward, describe_forward
 from normswap.layout import TensorMeta
 from normswap.lora import launches as lora
@@ -245,9 +246,11 @@ def usual_experts(card):
             yield experts.gate(given(names, dtype), 99, width, gate)
 
 
-def usual_unpadding(card):
+def usual_moves(card):
     for width, dtype in ((4096, BF16), (24, FP16), (768, FP32)):
         yield unpad.take_rows(99, width, dtype)
+    for count in (2, 32):
+        yield copies((1001,) * count)
 
 
 def spilled_bytes(compiled):

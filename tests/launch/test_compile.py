@@ -20,7 +20,7 @@ from tests.support import check_norm, needs_gpu, python, randn
         *[("every_feature", card) for card in ("sm_80", "sm_90", "gfx942")],
         *[("usual_lora", card) for card in ("sm_86", "sm_90")],
         *[("usual_experts", card) for card in ("sm_86", "sm_90")],
-        *[("usual_unpadding", card) for card in ("sm_75", "sm_90")],
+        *[("usual_moves", card) for card in ("sm_75", "sm_90")],
         *[("usual_fusions", card) for card in ("sm_90", "sm_90, fast memory")],
         *[("usual_configurations", card) for card in ("sm_86", "sm_90", "sm_90, fast memory")],
         *[
