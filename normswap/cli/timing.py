@@ -76,11 +76,14 @@ def with_pools(allocated: int) -> int:
 
 
 def warm_up(step: Step) -> int:
-    """Replay captures a block in its third pass. Returns what its pool adds to the memory."""
+    """Returns what replay's pool adds to the memory.
+
+    A block is captured in its third pass, and again by its fifth if its gradients are strided.
+    """
     gc.collect()
     torch.cuda.empty_cache()
     before = with_pools(0)
-    seconds(step, repeats=3)
+    seconds(step, repeats=5)
     return with_pools(0) - before
 
 

@@ -107,9 +107,9 @@ class Pool:
         torch.cuda.empty_cache()
 
     @staticmethod
-    def slots(likes: Sequence[Tensor], are_contiguous: bool = False) -> list[Tensor]:
+    def slots(likes: Sequence[Tensor], strides: Sequence[tensors.Strides]) -> list[Tensor]:
         """In a capture, room for inputs, which are copied there before each replay."""
-        return [t.new_empty(t.shape) if are_contiguous else tensors.empty_like(t) for t in likes]
+        return tensors.with_strides(likes, strides)
 
     @staticmethod
     def borrow(tensor: Tensor) -> Tensor:

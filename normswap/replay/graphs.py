@@ -7,16 +7,19 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from normswap.layout import dense_strides
 from normswap.reasons import Unsupported
 from normswap.replay import capture, tensors
 from normswap.replay.call import BlockCall, Checkpointing, Gradients, Run
 from normswap.replay.guards import Guards
 from normswap.replay.reasons import ReplayReason
-from normswap.replay.tensors import Buffers
+from normswap.replay.tensors import Buffers, Strides
 from normswap.spec import Kernel
 
 _lock = threading.RLock()
@@ -93,6 +96,23 @@ class Arena:
         return last is not None and last.tape is tape and last.position < position
 
 
+class Upstream(NamedTuple):
+    """What earlier backwards have shown, if anything, of the gradients of a block's outputs."""
+
+    are_present: list[bool] | None = None
+    strides: list[Strides] | None = None
+
+    def expected_of(self, run: Run) -> tuple[list[bool], list[Strides]]:
+        """Which outputs get one, and its strides. Usually all but a cache's do, contiguous."""
+        seen = self.are_present
+        if seen is None or len(seen) != len(run.outputs):
+            seen = [not is_cached for is_cached in run.is_cached]
+        expected = [is_due and t.requires_grad for t, is_due in zip(run.outputs, seen, strict=True)]
+        dense = [dense_strides(t.shape) for t in compress(run.outputs, expected)]
+        is_known = self.strides and [*map(len, self.strides)] == [*map(len, dense)]
+        return expected, self.strides if self.strides and is_known else dense
+
+
 class Graphs:
     """The forward and the backward. With checkpointing, the backward's graph recomputes.
 
@@ -110,21 +130,20 @@ class Graphs:
         tape: Tape,
         call: BlockCall,
         guards: Guards,
-        expected: list[bool] | None,
+        seen: Upstream,
         kernel: Kernel,
     ) -> None:
         self.arena, self.tape, self.position, pool = arena, tape, tape.length, arena.pool
         self.keeps = call.checkpointing is Checkpointing.NONE
 
         def forward() -> Run:
-            run = Run(call, guards, pool.slots(call.tensors))
+            run = Run(call, guards, pool.slots(call.tensors, [t.stride() for t in call.tensors]))
             # The backward is replayed from the forward's generator state instead.
             run.forward(preserves_rng=False, is_captured=True)
             return run
 
         def backward() -> tuple[list[Tensor], Gradients]:
-            # Gradients usually come contiguous, also for an output that is not.
-            slots = pool.slots(due, are_contiguous=True)
+            slots = pool.slots(due, strides)
             given = iter(slots)
             upstream = [next(given) if is_due else None for is_due in self.expected]
             return slots, run.backward(upstream, retain_graph=self.keeps)
@@ -136,8 +155,8 @@ class Graphs:
             self.skeleton, self.edges, self.caches = run.skeleton, run.edges(), run.caches
             self.is_branched = run.is_branched()
             self.differentiable = [t.requires_grad for t in run.outputs]
-            self.expected = expected_outputs(run, expected)
-            due = [t for t, is_due in zip(run.outputs, self.expected, strict=True) if is_due]
+            self.expected, strides = seen.expected_of(run)
+            due = list(compress(run.outputs, self.expected))
             upstream, found = list[Tensor](), Gradients()
             if due:
                 # A second backward needs the later blocks' activations as they were.
@@ -198,13 +217,6 @@ class Graphs:
 
     def takes(self, inputs: Sequence[Tensor]) -> bool:
         return all(map(tensors.lie_alike, self._inputs.tensors, inputs))
-
-
-def expected_outputs(run: Run, seen: list[bool] | None) -> list[bool]:
-    """Which get a gradient: those that had one before, or else all but those for a cache."""
-    if seen is None or len(seen) != len(run.outputs):
-        seen = [not is_cached for is_cached in run.is_cached]
-    return [is_due and t.requires_grad for t, is_due in zip(run.outputs, seen, strict=True)]
 
 
 def _check_outputs(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:

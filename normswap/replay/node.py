@@ -24,6 +24,7 @@ from normswap.torch_internals import (
     version_of,
 )
 
+OTHER_LAYOUT = "a gradient has another layout"
 _WEIGHTS_CHANGED = (
     "normswap: this backward has to recompute a replayed block, whose weights were modified in "
     "place after its forward. Run it before the update, or pass `replay=False`."
@@ -38,7 +39,7 @@ class Replay:
         saved: the positions of the tensors that the block's own code would save for its backward.
         age: the number of its pass.
         copies: those of its pass.
-        on_fallback: is told why the backward's graph did not run, and which outputs had a gradient.
+        on_fallback: is told why the backward's graph did not run, and the outputs' gradients.
     """
 
     graphs: Graphs
@@ -47,7 +48,7 @@ class Replay:
     saved: Sequence[int]
     age: int
     copies: tensors.Copies
-    on_fallback: Callable[[str, list[bool]], None]
+    on_fallback: Callable[[str, Sequence[Tensor | None]], None]
     activations: Activations | None = None
 
     def __call__(self) -> Any:
@@ -80,7 +81,7 @@ class Replay:
         if not present:
             return []
         if reason := self._why_not_backward(upstream, present) or self._what_changed():
-            self.on_fallback(reason, [gradient is not None for gradient in upstream])
+            self.on_fallback(reason, upstream)
             return self._run_own_code(upstream)
         with torch.no_grad():
             gradients = self.graphs.backward(self.call.tensors, present, self.state)
@@ -98,8 +99,8 @@ class Replay:
         if [gradient is not None for gradient in upstream] != graphs.expected:
             return "other outputs had a gradient"
         if describe(present) is None or not all(map(tensors.lie_alike, graphs.upstream, present)):
-            return "a gradient has another layout"
-        return ""
+            return OTHER_LAYOUT
+        return "" if tensors.are_aligned(present) else "a gradient is not aligned to 16 bytes"
 
     def _what_changed(self) -> str:
         if self.activations is None:

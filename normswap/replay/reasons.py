@@ -7,7 +7,7 @@ class ReplayReason(Reasons):
     # The job.
     NO_BLOCKS = "the model has no repeated blocks"
     WARMING_UP = "a block runs as usual in its first two passes, and for one after a change"
-    NOT_CALLED = "its caller was compiled, or skipped it, in the latest pass"
+    NOT_CALLED = "its caller was replayed whole or compiled, or skipped it, in the latest pass"
     OTHER_CHECKPOINT = "its checkpoint offloads, is selective, or is not PyTorch's plain one"
     NESTED = "it runs in a wider or reentrant checkpoint, a backward or saved-tensor hooks"
     INSIDE = "the block around it is examined or replayed as a whole"

@@ -10,21 +10,23 @@ import functools
 import math
 import sys
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from normswap.blocks import tracing
 from normswap.blocks.arguments import ArgumentReason, require_empty
+from normswap.layout import describe
 from normswap.reasons import Fallback, Outcome, Reason, Unsupported
 from normswap.replay import gain, interruptions
 from normswap.replay.call import BlockCall
-from normswap.replay.graphs import Graphs, expected_outputs
+from normswap.replay.graphs import Graphs, Upstream
 from normswap.replay.guards import Guards
-from normswap.replay.node import Replay
+from normswap.replay.node import OTHER_LAYOUT, Replay
 from normswap.replay.reasons import ReplayReason
+from normswap.replay.tensors import Strides
 from normswap.replay.verification import Verification
 from normswap.runtime.cache import remember
 from normswap.torch_internals import has_gradient_hooks
@@ -60,6 +62,8 @@ class Runner:
         self._findings: dict[Hashable, tuple[Fallback, int]] = {}
         """For each form in which it was found unfit: why, and until which call that stands."""
         self._expected: list[bool] | None = None
+        self._strides: dict[Hashable, list[Strides]] = {}
+        """For each key whose gradients came otherwise than contiguous, as after `torch.cat`."""
         self._counts: dict[Hashable, int] = {}
         self._total, self._failures = 0, 0.0
         self._pause = 1
@@ -96,10 +100,9 @@ class Runner:
             require_empty(call.objects[position], layer)
         self.outcome, self._failures = None, max(self._failures - 1 / _REPLAYS_PER_FAILURE, 0)
         self._captures_left += 1 / _REPLAYS_PER_CAPTURE
-        saved = self._saved[call.form]
-        return Replay(
-            graphs, call, self.guards, saved, stack.pooling.passes, stack.copies, self._on_fallback
-        )
+        saved, age = self._saved[call.form], stack.pooling.passes
+        on_fallback = functools.partial(self._on_fallback, key)
+        return Replay(graphs, call, self.guards, saved, age, stack.copies, on_fallback)
 
     def refuse(self, reason: Fallback) -> Unsupported:
         """Examining a block takes longer than running it, so each refusal doubles the pause."""
@@ -161,18 +164,19 @@ class Runner:
             raise Unsupported(ReplayReason.NO_GAIN)
         arena, tape = stack.pooling.room_for(call)
         self._captures_left, handled = self._captures_left - 1, sys.exc_info()[1]
-        is_audited_first = call.form not in self._saved or pays is None
+        seen = Upstream(self._expected, self._strides.get(key))
+        is_audited_first = call.form not in self._saved or pays is None or bool(seen.strides)
         try:
             with interruptions.deferred_signals(), guards.without_effects():
                 verification = None
                 if is_audited_first:
-                    verification = self._verification(call, guards, arena.pool)
+                    verification = _verification(seen, call, guards, arena.pool)
                 host_state = torch.get_rng_state()
-                graphs = Graphs(arena, tape, call, guards, self._expected, stack.kernel)
+                graphs = Graphs(arena, tape, call, guards, seen, stack.kernel)
                 if not (verification or graphs.nodes in self._branches):
                     # No audit has kept this branch from drawing on the CPU.
                     torch.set_rng_state(host_state)
-                    verification = self._verification(call, guards, arena.pool, graphs)
+                    verification = _verification(seen, call, guards, arena.pool, graphs)
             if verification:
                 verification.check(graphs)
                 self._saved[call.form] = verification.saved
@@ -199,19 +203,27 @@ class Runner:
         self.graphs[key] = graphs
         return graphs
 
-    def _verification(self, *arguments: Any) -> Verification:
-        verification = Verification(*arguments)
-        verification.differentiate(expected_outputs(verification.run, self._expected))
-        return verification
-
-    def _on_fallback(self, reason: str, had_gradient: list[bool]) -> None:
+    def _on_fallback(self, key: Hashable, reason: str, upstream: Sequence[Tensor | None]) -> None:
         """A backward without its graph runs the forward once more, which is slower than usual."""
         self.outcome = ReplayReason.EAGER_BACKWARD(reason)
+        had_gradient = [gradient is not None for gradient in upstream]
         is_other = any(had_gradient != graphs.expected for graphs in self.graphs.values())
         if is_other and self._expected is None:
             self._expected, self.graphs = had_gradient, {}
-        else:
-            self._pause, self._pause_reason = self._next_pause(), self.outcome
+            return
+        if reason == OTHER_LAYOUT and (metas := describe(upstream)):
+            is_first = key not in self._strides
+            remember(self._strides, key, [meta.strides for meta in metas if meta])
+            self.graphs.pop(key, None)
+            if is_first:
+                return
+        self._pause, self._pause_reason = self._next_pause(), self.outcome
+
+
+def _verification(seen: Upstream, *arguments: Any) -> Verification:
+    verification = Verification(*arguments)
+    verification.differentiate(seen)
+    return verification
 
 
 def _on_free(pooling: weakref.ref[Pooling], runner: weakref.ref[Runner]) -> None:

@@ -19,12 +19,14 @@ from normswap.runtime import copying
 from normswap.spec import Kernel
 from normswap.torch_internals import empty_strided_cuda, version_of
 
+Strides = tuple[int, ...]
+
 _ALIGNMENT = 16
 
 
 class Layout(NamedTuple):
     shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    strides: Strides
     dtype: torch.dtype
     requires_grad: bool
 
@@ -59,6 +61,20 @@ def _allocator(like: Tensor) -> Callable[[], Tensor]:
 
 def empty_like(t: Tensor) -> Tensor:
     return _allocator(t)()
+
+
+def with_strides(likes: Sequence[Tensor], strides: Sequence[Strides]) -> list[Tensor]:
+    pairs = zip(likes, strides, strict=True)
+    return [t.new_empty_strided(t.shape, each) for t, each in pairs]
+
+
+def are_aligned(tensors: Sequence[Tensor]) -> bool:
+    return not any(t.data_ptr() % _ALIGNMENT for t in tensors)
+
+
+def clone(t: Tensor) -> Tensor:
+    """Unlike `Tensor.clone`, it keeps gaps and overlaps."""
+    return Buffers([t]).clone()[0]
 
 
 def lie_alike(a: Tensor, b: Tensor) -> bool:
@@ -116,7 +132,7 @@ class Copies:
         else:
             key = id(t), 0 if t.is_inference() else version_of(t)
             if key not in self._made:
-                self._made[key] = t, Buffers([t]).clone()[0]
+                self._made[key] = t, clone(t)
             copy = self._made[key][1]
         vars(copy).update(vars(t))
         return copy

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from normswap.replay import tensors
 from normswap.replay.audit import audit
 from normswap.replay.call import BlockCall, Run
 from normswap.replay.capture import Pool
-from normswap.replay.graphs import Graphs, rewound
+from normswap.replay.graphs import Graphs, Upstream, rewound
 from normswap.replay.guards import Guards
 from normswap.replay.reasons import ReplayReason
 from normswap.torch_internals import without_subclasses
@@ -52,17 +53,22 @@ class Verification:
             self.run.forward()
             self.after = generator.get_state()
 
-    def differentiate(self, expected: list[bool]) -> None:
-        """Runs the backward, with made-up gradients for these outputs."""
-        generator, pairs = self.pool.generator, zip(self.run.outputs, expected, strict=True)
+    def differentiate(self, seen: Upstream) -> None:
+        """Runs the backward, with made-up gradients."""
+        generator, (self._expected, strides) = self.pool.generator, seen.expected_of(self.run)
+        self.upstream = tensors.with_strides([*compress(self.run.outputs, self._expected)], strides)
         with rewound(generator), self.pool.forbidding_waits():
-            upstream = [t.new_empty(t.shape).normal_() if is_due else None for t, is_due in pairs]
-            self._given = upstream
-            self.upstream, state = [t for t in upstream if t is not None], generator.get_state()
-            # Some kernels write over the gradient that they are given.
-            self.gradients = self.run.backward([t if t is None else t.clone() for t in upstream])
+            for gradient in self.upstream:
+                tensors.span(gradient).normal_()
+            state = generator.get_state()
+            self.gradients = self.run.backward(self._fresh_upstream())
             if not generator.get_state().equal(state):
                 raise Unsupported(ReplayReason.RANDOM_BACKWARD)
+
+    def _fresh_upstream(self) -> list[Tensor | None]:
+        """Some kernels write over the gradient that they are given."""
+        clones = map(tensors.clone, self.upstream)
+        return [next(clones) if is_due else None for is_due in self._expected]
 
     @torch.no_grad()
     def check(self, graphs: Graphs) -> None:
@@ -90,7 +96,7 @@ class Verification:
         call, timings = self.call, []
         for _ in range(2):
             run = Run(call, self.run.guards, [t.detach() for t in call.tensors])
-            upstream = [t if t is None else t.clone() for t in self._given]
+            upstream = self._fresh_upstream()
             with rewound(self.pool.generator):
                 start = time.perf_counter()
                 run.forward()

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from normswap.replay.tensors import Buffers, span
+from normswap.replay.tensors import lie_alike, span, with_strides
 
 
 class Recorder(TorchDispatchMode):
@@ -73,10 +73,13 @@ class RecordingPool:
         pass
 
     @staticmethod
-    def slots(likes, are_contiguous=False):
+    def slots(likes, strides):
         """Unlike a real capture, this one computes, so indices must be valid."""
         with _disable_current_modes(), torch.no_grad():
-            return Buffers([t.contiguous() if are_contiguous else t for t in likes]).clone()
+            slots = with_strides(likes, strides)
+            for slot, like in zip(slots, likes, strict=True):
+                span(slot).copy_(span(like)) if lie_alike(slot, like) else span(slot).zero_()
+            return slots
 
     @staticmethod
     def seconds(replay):

@@ -200,18 +200,6 @@ def test_a_second_derivative(reentrant):
 
 
 @with_and_without_checkpoints
-def test_a_gradient_of_another_layout_is_recomputed(reentrant):
-    class Summing(Tower):
-        def forward(self, x):
-            x = self.stem(x)
-            for layer in self.layers:
-                x = layer(x)
-            return x.sum()
-
-    assert "another layout" in reasons(assert_same_bits(Summing(reentrant=reentrant)))[-1]
-
-
-@with_and_without_checkpoints
 def test_outputs_and_gradients_lie_outside_the_graphs(reentrant):
     kept = []
 
