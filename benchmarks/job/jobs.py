@@ -66,10 +66,10 @@ class Job(NamedTuple):
         return 5 if self.trainer == "Lightning" else self.accumulation
 
     def gib_of(self, peer: str) -> int:
-        """Without checkpointing, replay wants room for a second set of activations."""
+        """Replay wants room for a second set of activations, or it puts its captures off."""
         if peer != "normswap":
             return self.gib
-        return self.gib + (self.gib if self.trainer == "Lightning" else 2)
+        return self.gib + (self.gib if self.trainer == "Lightning" else 6)
 
     def admits(self, peer: str) -> bool:
         if self.trainer == "Lightning":
