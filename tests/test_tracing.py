@@ -1,7 +1,10 @@
 """A follower hears of the same calls through `sys.monitoring` as through a profile hook."""
 
+import multiprocessing
+import os
 import sys
 import threading
+import types
 
 import pytest
 
@@ -85,3 +88,20 @@ def test_an_error_leaves_nothing_behind():
         heard(lambda: 1 / 0)
     assert tracing.is_available() and sys.getprofile() is None
     assert sys.version_info < (3, 12) or sys.monitoring.get_tool(tracing._TOOL) is None
+
+
+def test_a_worker_that_is_forked_while_another_thread_traces_runs_at_full_speed():
+    def count_events():
+        calls, ident = [], threading.get_ident
+        tracing.threading = types.SimpleNamespace(get_ident=lambda: calls.append(1) or ident())
+        for _ in range(1000):
+            leaf()
+        os._exit(len(calls) > 100)
+
+    def fork():
+        worker.start()
+        worker.join()
+
+    worker = multiprocessing.get_context("fork").Process(target=count_events)
+    heard(lambda: on_a_thread(fork))
+    assert worker.exitcode == 0

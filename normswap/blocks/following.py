@@ -26,7 +26,7 @@ def no_collections() -> Iterator[None]:
 
 
 class Follower:
-    """It sees nothing while a profiler or another follower has the thread.
+    """It sees nothing unless tracing is available.
 
     Attributes:
         snapshot: covers the globals of each function from just before it first ran.

@@ -7,6 +7,7 @@ A profile hook doubles the time of a capture, and triples that of an audit. From
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -25,7 +26,7 @@ _monitoring: Any = getattr(sys, "monitoring", None)
 
 
 class _Thread(threading.local):
-    is_traced = is_paused = False
+    is_traced = is_paused = is_profiled = False
 
 
 _thread = _Thread()
@@ -36,28 +37,42 @@ def is_active() -> bool:
 
 
 def is_available() -> bool:
-    return not _thread.is_traced and sys.getprofile() is None
+    """Not inside other tracing, nor at a debugger's prompt, nor beside a profiler's own hook."""
+    heard = set()
+
+    def hook(frame: FrameType, *_: object) -> bool:
+        heard.add(frame.f_code)
+        return False
+
+    with calls_to(hook):
+        is_active()
+    return is_active.__code__ in heard
 
 
 @contextlib.contextmanager
 def calls_to(hook: Hook) -> Iterator[None]:
-    """It does nothing unless tracing `is_available`."""
-    if not is_available():
+    """The hook hears nothing unless tracing `is_available`."""
+    listening: contextlib.AbstractContextManager[None]
+    if not _thread.is_traced and _takes_tool():
+        listening, _thread.is_profiled = _monitored(hook), False
+    elif not _thread.is_traced and sys.getprofile() is None:
+        listening, _thread.is_profiled = _profiled(hook), True
+    else:
         yield
         return
     _thread.is_traced = True
     try:
-        with _monitored(hook) if _takes_tool() else _profiled(hook):
+        with listening:
             yield
     finally:
-        _thread.is_traced = False
+        _thread.is_traced = _thread.is_profiled = False
 
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
     _thread.is_paused = True
     try:
-        with _profiled(None):
+        with _profiled(None) if _thread.is_profiled else contextlib.nullcontext():
             yield
     finally:
         _thread.is_paused = False
@@ -87,12 +102,13 @@ def _takes_tool() -> bool:
 @contextlib.contextmanager
 def _monitored(hook: Hook) -> Iterator[None]:
     """Frees the tool afterwards. Its events come from all threads."""
-    thread, events = threading.get_ident(), _monitoring.events
+    thread, process, events = threading.get_ident(), os.getpid(), _monitoring.events
 
     def listener(event: str) -> Callable[..., object]:
         def listen(code: object, offset: int, function: object = None, *_: object) -> object:
             if threading.get_ident() != thread or _thread.is_paused:
-                return None
+                # A worker that was forked meanwhile has nobody to turn the events off.
+                return None if os.getpid() == process else _monitoring.DISABLE
             return None if hook(sys._getframe(1), event, function) else _monitoring.DISABLE
 
         return listen

@@ -78,12 +78,12 @@ def with_pools(allocated: int) -> int:
 def warm_up(step: Step) -> int:
     """Returns what replay's pool adds to the memory.
 
-    A block is captured in its third pass, and again by its fifth if its gradients are strided.
+    A block is captured in its third pass; by its sixth if it is nested and has strided gradients.
     """
     gc.collect()
     torch.cuda.empty_cache()
     before = with_pools(0)
-    seconds(step, repeats=5)
+    seconds(step, repeats=6)
     return with_pools(0) - before
 
 

@@ -136,23 +136,21 @@ def audit(
         with without_modes():
             after_forward()
         run.edges()
-        from_forward = seen.alive() - {id(_storage(t)) for t in outputs}
         if is_checkpointed:
-            _require_freed(seen, from_forward)
-        made = {key: seen.made[key] for key in from_forward}
+            _require_freed(seen, {id(_storage(t)) for t in outputs})
         run.backward([torch.ones_like(t) if t.requires_grad else None for t in outputs])
     run.require_unmarked()
+    del run, outputs
+    _require_freed(seen, set())
     if is_checkpointed:
         return call.positional
-    del run, outputs
-    _require_freed(seen, {key for key in made if seen.made[key] is made[key]})
     return [i for i, tensor in enumerate(known) if id(_storage(tensor)) in saved]
 
 
-def _require_freed(seen: _Audit, storages: set[int]) -> None:
-    """Autograd no longer holds these, so one that still lives has been stored somewhere."""
-    if seen.alive() & storages:
+def _require_freed(seen: _Audit, results: set[int]) -> None:
+    """Autograd holds no other storage now, so one that still lives has been stored somewhere."""
+    if seen.alive() - results:
         with tracing.paused():
             gc.collect()
-    if seen.alive() & storages:
+    if seen.alive() - results:
         raise Unsupported(ReplayReason.KEEPS_TENSOR)

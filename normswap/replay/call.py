@@ -219,7 +219,11 @@ class Run:
         return found
 
     def is_branched(self) -> bool:
-        """Whether each result leaves out some leaf. Raises `Unsupported` if two share no node."""
+        """Whether each result leaves out some leaf. Raises `Unsupported` unless one node can serve.
+
+        That node would hide from a result's hooks the gradient that comes through another result.
+        Only unpadding's own code gets to see those of a bucketed call.
+        """
         pairs = zip(self.outputs, self.is_cached, strict=True)
         results = [t for t, is_cached in pairs if t.requires_grad and not is_cached]
         if len(results) < 2:
@@ -227,6 +231,9 @@ class Run:
         found = [{node: ends for node, _, ends in self._nodes([t])} for t in results]
         if not any(all(own.keys() & other.keys() for other in found) for own in found):
             raise Unsupported(ReplayReason.INDEPENDENT)
+        inner = {edge for own in found for node in own for edge in node.next_functions}
+        if not self.call.bucket and any((t.grad_fn, t.output_nr) in inner for t in results):
+            raise Unsupported(ReplayReason.INNER_RESULT)
         leaves = [{position for ends in own.values() for _, position in ends} for own in found]
         return set().union(*leaves) not in leaves
 

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
-from types import BuiltinFunctionType, CodeType, FrameType, MethodDescriptorType
+from types import BuiltinFunctionType, CodeType, FrameType, MethodDescriptorType, MethodType
 from typing import Any
 
 import torch
@@ -82,7 +82,7 @@ class Guards(Follower):
         ]
         self.tensors: list[Tensor] = []
         self.effect: Outcome = None
-        self.has_own_backward = False
+        self.has_own_backward = self._stops_new_code = False
         # A new storage may come to lie at a freed one's address.
         self._freed, self._storages = list[object](), list[weakref.ref[Any]]()
         self._on_free = functools.partial(_note_freed, self._freed, on_free)
@@ -110,8 +110,6 @@ class Guards(Follower):
 
     @contextlib.contextmanager
     def following(self, rewinds: bool = False) -> Iterator[None]:
-        if not tracing.is_available():
-            raise Unsupported(ReplayReason.PROFILED)
         with super().following(rewinds):
             yield
         if self.snapshot.has_generator or self.has_drawn:
@@ -132,6 +130,17 @@ class Guards(Follower):
             if self.effect:
                 raise Unsupported(self.effect)
 
+    @contextlib.contextmanager
+    def only_known_code(self) -> Iterator[None]:
+        """For a capture with no audit before it. New code could cache an unwritten tensor."""
+        self._stops_new_code = True
+        try:
+            yield
+        finally:
+            has_stopped, self._stops_new_code = not self._stops_new_code, False
+        if has_stopped:
+            raise Unsupported(ReplayReason.NEW_BRANCH)
+
     def _on_event(self, frame: FrameType, event: str, function: Any) -> bool:
         if event == "call":
             if (key := id(frame.f_code)) not in self._codes:
@@ -140,6 +149,7 @@ class Guards(Follower):
                 self.effect = ReplayReason.INNER_BACKWARD
             return key in _BACKWARDS
         if event == "c_call" and _may_have_effects(frame.f_globals.get("__name__")):
+            function = function.__func__ if type(function) is MethodType else function
             if issubclass(type(function), _IN_C):
                 self.effect = self.effect or _EFFECTS.get(function.__name__)
             return True
@@ -151,6 +161,9 @@ class Guards(Follower):
         # A named tuple's constructor has a module name of its own.
         if package_of(home) not in TRUSTED and not home.startswith("namedtuple_"):
             self.has_own_backward |= is_in_backward()
+            if self._stops_new_code:
+                self._stops_new_code = False
+                raise Unsupported(ReplayReason.NEW_BRANCH)
         if code in _HOOKING or code.co_name == "manual_seed":
             self.effect = ReplayReason.CALLS(code.co_name)
         if home in _COLLECTIVES and "tensor" in " ".join(code.co_varnames):

@@ -15,7 +15,8 @@ class ReplayReason(Reasons):
     OTHER_STREAM = "it runs on a stream other than the default one"
     ALLOCATOR = "graphs need NVIDIA's driver and PyTorch's native allocator"
     OTHER_THREAD = "the thread {} may use the GPU, which it could not during a capture"
-    PROFILED = "a Python profiler is running, so the block cannot be observed"
+    NEW_BRANCH = "it runs other code at this shape, which is yet to be checked"
+    PROFILED = "a Python profiler or debugger is running, so the block cannot be observed"
     MEMORY = "too little GPU memory is free to keep graphs beside the job's own peak"
 
     # The batch.
@@ -43,6 +44,7 @@ class ReplayReason(Reasons):
     KEEPS_TENSOR = "it keeps a tensor that it has computed, or hides one from its checkpoint"
     OUTSIDE_TENSOR = "it uses a tensor that is neither an argument nor found among its attributes"
     INDEPENDENT = "it returns results that share no work, and may each get a backward of their own"
+    INNER_RESULT = "one of its results is computed from another, such as an attention map"
     RETURNS_ALIAS = "it returns a view of an argument or a weight, or two views of one tensor"
     CAPTURE_FAILED = "capturing it failed with {}: {}"
     REPLAY_DIFFERS = "its first replay did not give what its own code gives"

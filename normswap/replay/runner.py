@@ -6,6 +6,7 @@ call that recurs gets graphs, which are kept for as long as the block's guards h
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import sys
@@ -59,6 +60,7 @@ class Runner:
         """For each form of call that it was verified in, the tensors that it saves."""
         self._branches: set[int] = set()
         """The numbers of autograd nodes with which it was verified."""
+        self._branches_by_shape = False
         self._findings: dict[Hashable, tuple[Fallback, int]] = {}
         """For each form in which it was found unfit: why, and until which call that stands."""
         self._expected: list[bool] | None = None
@@ -163,16 +165,20 @@ class Runner:
         if pays is False:
             raise Unsupported(ReplayReason.NO_GAIN)
         arena, tape = stack.pooling.room_for(call)
+        if not tracing.is_available():
+            raise self.refuse(ReplayReason.PROFILED)
         self._captures_left, handled = self._captures_left - 1, sys.exc_info()[1]
         seen = Upstream(self._expected, self._strides.get(key))
         is_audited_first = call.form not in self._saved or pays is None or bool(seen.strides)
+        is_audited_first |= self._branches_by_shape
         try:
             with interruptions.deferred_signals(), guards.without_effects():
                 verification = None
                 if is_audited_first:
                     verification = _verification(seen, call, guards, arena.pool)
                 host_state = torch.get_rng_state()
-                graphs = Graphs(arena, tape, call, guards, seen, stack.kernel)
+                with contextlib.nullcontext() if verification else guards.only_known_code():
+                    graphs = Graphs(arena, tape, call, guards, seen, stack.kernel)
                 if not (verification or graphs.nodes in self._branches):
                     # No audit has kept this branch from drawing on the CPU.
                     torch.set_rng_state(host_state)
@@ -191,6 +197,9 @@ class Runner:
             if reason is ReplayReason.OUTSIDE_TENSOR and not is_audited_first:
                 # A capture may have cached it in the pool, where other graphs would overwrite it.
                 arena.pool.retire()
+            if reason is ReplayReason.NEW_BRANCH:
+                self._branches_by_shape = True
+                raise Unsupported(reason) from None
             may_pass = guards.effect or reason is ReplayReason.REPLAY_DIFFERS
             if may_pass or not isinstance(error, Unsupported):
                 raise self.refuse(reason) from None

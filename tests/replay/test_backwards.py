@@ -22,12 +22,15 @@ from tests.replay.support import (
     assert_replayed,
     assert_same_bits,
     autocast,
+    checkpointed,
     finish,
     in_every_mode,
     inputs,
+    llama,
     plain_step,
     reasons,
     replays,
+    tokens,
     trained,
     with_and_without_checkpoints,
 )
@@ -403,3 +406,25 @@ def test_an_update_between_a_forward_and_its_second_backward_under_autocast(repl
 
     assert_same_bits(Tower(Bare, reentrant=None), script)
     assert replayed
+
+
+@pytest.mark.parametrize(("reentrant", "is_in_loss"), [(None, False), (False, False), (None, True)])
+@pytest.mark.parametrize("way", ["retain_grad", "hook", "grad"])
+def test_the_gradient_of_an_attention_map(way, reentrant, is_in_loss):
+    """As in attention attribution. The block's other output is computed from the map."""
+
+    def script(model, step):
+        ids, seen = tokens(), []
+        output = model(ids, labels=ids, output_attentions=True, use_cache=False)
+        weights = output.attentions[0]
+        loss = output.loss + 0.1 * weights.square().mean() if is_in_loss else output.loss
+        if way == "retain_grad":
+            weights.retain_grad()
+        elif way == "hook":
+            weights.register_hook(lambda gradient: seen.append(gradient.clone()))
+        else:
+            seen += torch.autograd.grad(loss, weights, retain_graph=True)
+        return finish(model, loss), seen, weights.grad if way == "retain_grad" else None
+
+    model = assert_same_bits(checkpointed(llama(), reentrant), script)
+    assert_refused(model, ReplayReason.INNER_RESULT)

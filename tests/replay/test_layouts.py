@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from normswap.replay.graphs import Graphs
+from normswap.replay.reasons import ReplayReason
 from tests.replay.support import (
     Tower,
     assert_replayed,
@@ -70,7 +71,7 @@ def test_a_misaligned_gradient_is_recomputed(reentrant):
 
 
 @pytest.mark.exhaustive
-def test_a_unet_is_replayed_whole():
+def test_a_unet_keeps_its_backwards_graphs():
     diffusers = pytest.importorskip("diffusers")
     model = diffusers.UNet2DConditionModel(
         block_out_channels=(32, 32, 32, 32),
@@ -83,5 +84,6 @@ def test_a_unet_is_replayed_whole():
         image, text = [torch.randn(s, device=DEVICE) for s in ((2, 4, 16, 16), (2, 5, 16))]
         return finish(model, model(image, 3, text)[0].square().mean())
 
-    found = reasons(assert_same_bits(model.to(DEVICE).train(), script, steps=6))
-    assert "" in found and all("replayed whole" in reason for reason in found if reason)
+    found = reasons(assert_same_bits(model.to(DEVICE).train(), script, steps=7))
+    # A down block returns its layers' results too, so those layers are replayed one by one.
+    assert set(found) == {"", str(ReplayReason.NOT_CALLED), str(ReplayReason.INNER_RESULT)}

@@ -34,6 +34,7 @@ from tests.replay.support import (
     trained,
     with_and_without_checkpoints,
 )
+from tests.replay.test_buckets import padded_batch
 from tests.replay.test_models import build
 from tests.support import DEVICE, needs_gpu
 
@@ -109,12 +110,13 @@ def test_a_mixture_with_all_linear_adapters_or_its_routers_loss(has_lora, has_lo
         pytest.skip("on this card, PyTorch's grouped matmul waits for the GPU")
 
     def script(model, step):
-        output = model(**models.batch("qwen3"))
+        output = model(**(padded_batch(0) if has_loss else models.batch("qwen3")))
         routed = [t.detach() for t in (output.aux_loss, *output.router_logits)] if has_loss else []
         return routed, finish(model, output.loss)
 
     model = mixture(reentrant, torch.bfloat16, output_router_logits=has_loss)
-    assert_replayed(assert_same_bits(adapted(model) if has_lora else model, script, steps=6))
+    model = adapted(model) if has_lora else model
+    assert_replayed(assert_same_bits(model, script, steps=6, unpad=has_loss))
 
 
 @needs_gpu

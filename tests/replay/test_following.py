@@ -1,0 +1,188 @@
+"""Code that runs where it is hard to follow: at a prompt, in a new branch, or behind a cache."""
+
+import functools
+import io
+import pdb
+import types
+
+import pytest
+import torch
+
+from normswap.replay.tensors import span
+from tests.replay.stand_in import Recorder
+from tests.replay.support import (
+    Block,
+    Tower,
+    assert_same_bits,
+    finish,
+    inputs,
+    plain_step,
+    reasons,
+    with_and_without_checkpoints,
+)
+from tests.support import DEVICE, needs_gpu
+from tests.unpad import support as unpad
+
+SCALE = 1.0
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h):
+        return h.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * -SCALE
+
+
+class Reverses(Block):
+    def extra(self, h):
+        return Reversal.apply(h)
+
+
+def at_a_prompt(action):
+    results, commands = [], io.StringIO("results.append(action())\ncontinue\n")
+    pdb.Pdb(stdin=commands, stdout=(said := io.StringIO()), nosigint=True, readrc=False).set_trace()
+    assert results, said.getvalue()
+    return results[0]
+
+
+@pytest.mark.parametrize("typed", [1, 2], ids=["observation", "capture"])
+def test_a_step_that_is_typed_at_a_debuggers_prompt(typed):
+    def script(model, step):
+        global SCALE
+        SCALE = 1.0 + (step >= 4)
+        action = functools.partial(plain_step, model, step)
+        return at_a_prompt(action) if step == typed else action()
+
+    assert_same_bits(Tower(Reverses, 2), script, steps=6)
+
+
+def smoothed(h):
+    return h if SCALE == 1 else h + h.cumsum(1)
+
+
+class MixesTokensLater(unpad.Block):
+    def extra(self, h):
+        return smoothed(h)
+
+
+def with_stacks(action):
+    with torch.profiler.profile(with_stack=True):
+        return action()
+
+
+@pytest.mark.parametrize("around", [with_stacks, at_a_prompt])
+def test_a_block_that_is_verified_for_unpadding_while_it_cannot_be_followed(around):
+    global SCALE
+    SCALE, stock = 1.0, unpad.Tower(MixesTokensLater)
+    ours = around(lambda: unpad.started(stock, replay=False))
+    step = functools.partial(unpad.assert_same_step, ours, stock, unpad.text())
+    step()
+    unpad.assert_unpadded(ours)
+    SCALE = 2.0
+    step()
+
+
+@functools.lru_cache(maxsize=1)
+def positions(length):
+    return torch.arange(length, device=DEVICE).float().cos()[:, None]
+
+
+LONG = {
+    "is refused": lambda h, table: (h * table).tanh(),
+    "then waits": lambda h, table: h * table / h.abs().max().item(),
+    "then prints": lambda h, table: print(end="") or (h * table).tanh(),
+    "as many nodes": lambda h, table: h * table,
+}
+
+
+class Windowed(Block):
+    """As in a sliding window's layers, only long inputs need the table, and not the first block."""
+
+    def extra(self, h):
+        if self.index != 1 or h.shape[1] <= 8:
+            return h * 0.5
+        return LONG[self.name](h, positions(h.shape[1]))
+
+
+@pytest.fixture
+def unwritten_after_a_failure(monkeypatch):
+    """A real capture runs no kernel. The stand-in blanks its results only if it ends well."""
+
+    def exit(recorder, error, *rest):
+        leave(recorder, error, *rest)
+        for _, _, made in recorder.steps if error else ():
+            for _, tensor in made:
+                if tensor.is_floating_point():
+                    span(tensor.data).fill_(float("nan"))
+
+    leave = Recorder.__exit__
+    monkeypatch.setattr(Recorder, "__exit__", exit)
+
+
+@with_and_without_checkpoints
+@pytest.mark.usefixtures("unwritten_after_a_failure")
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "then waits" else needs_gpu) for name in LONG]
+)
+def test_a_table_that_is_cached_in_the_capture_of_a_new_shape(name, reentrant):
+    def script(model, step):
+        if not step:
+            positions.cache_clear()
+        x = inputs([8, 8, 8, 8, 16, 24, 16, 16, 24, 16, 8, 24, 12, 12, 24, 12][step])
+        result = finish(model, model(x))
+        with torch.no_grad():
+            return result, model(x)
+
+    model = Tower(Windowed, 3, reentrant)
+    model.layers[1].name = name
+    assert_same_bits(model, script, steps=16)
+
+
+class WeighsItsGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h):
+        return h.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * positions(gradient.shape[1])
+
+
+class CachesInItsBackward(Block):
+    def extra(self, h):
+        return WeighsItsGradient.apply(h) if self.index == 1 else h
+
+
+@with_and_without_checkpoints
+def test_a_table_that_a_backward_caches(reentrant):
+    """The stand-in keeps an evicted table alive, so only a GPU gets wrong numbers from it."""
+
+    def script(model, step):
+        positions.cache_clear()
+        litter = [torch.full((128,), 7.0, device=DEVICE) for _ in range(2000)]
+        result = plain_step(model, step)
+        del litter
+        return result
+
+    model = assert_same_bits(Tower(CachesInItsBackward, 2, reentrant), script, steps=6)
+    assert reasons(model)[1], "its graph reads a tensor that nothing keeps alive"
+
+
+class Announces(Block):
+    say = staticmethod(types.MethodType(print, "block"))
+
+    def extra(self, h):
+        self.say("seen")
+        return h
+
+
+def test_a_bound_method_around_a_c_function(capsys):
+    """Every method of a pybind11 class is one."""
+
+    def script(model, step):
+        return plain_step(model, step), capsys.readouterr().out.count("seen")
+
+    assert_same_bits(Tower(Announces, 2), script)
