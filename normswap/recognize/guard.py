@@ -51,6 +51,7 @@ class Guard:
             conditions=" and ".join([*self._conditions] or ["True"]),
             fetched="".join(f"{expression}, " for expression in fetch),
         )
-        namespace = dict(self._constants)
+        # Without our name, a block's snapshot would take all that it mentions for the user's state.
+        namespace = {**self._constants, "__name__": __name__}
         exec(compile(source, "<normswap guard>", "exec"), namespace)
         return namespace.pop("check")

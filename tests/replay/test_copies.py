@@ -133,7 +133,7 @@ class OddTensors(Block):
     def forward(self, x, mask, index, turned, wide, scalar, gaps):
         h = super().forward(x) * mask[..., None] + index.float().mean() + turned.float().sum(0)
         h = h * wide.float() + scalar.float() + gaps.sum()
-        return h, h.mT.half() * 2, h.double().sum(), h[..., :3] > 0, h.argmax(-1)
+        return h + 1, h.mT.half() * 2, h.double().sum(), h[..., :3] > 0, h.argmax(-1)
 
 
 class OddTower(Tower):
@@ -171,7 +171,7 @@ def test_odd_inputs_and_outputs_at_two_lengths(reentrant, joint):
 
 class TwoOutputs(Block):
     def forward(self, x):
-        return (h := super().forward(x)), h.tanh()
+        return (h := super().forward(x)) + 1, h.tanh()
 
 
 def shifted(gradient):

@@ -8,11 +8,15 @@ import types
 import pytest
 import torch
 
+import normswap
+from normswap.replay.guards import Guards
 from normswap.replay.tensors import span
 from tests.replay.stand_in import Recorder
 from tests.replay.support import (
+    WIDTH,
     Block,
     Tower,
+    assert_replayed,
     assert_same_bits,
     finish,
     inputs,
@@ -186,3 +190,44 @@ def test_a_bound_method_around_a_c_function(capsys):
         return plain_step(model, step), capsys.readouterr().out.count("seen")
 
     assert_same_bits(Tower(Announces, 2), script)
+
+
+STEP, EPSILON = 0, 1e-6
+
+
+class OwnNorm(torch.nn.Module):
+    """As one that is defined in a training script, among globals that keep changing."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.rand(WIDTH))
+
+    def forward(self, x):
+        return self.weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + EPSILON))
+
+
+class WithOwnNorm(Block):
+    def __init__(self, index):
+        super().__init__(index)
+        self.norm = OwnNorm()
+
+
+def test_a_fused_norms_guard_brings_no_other_global_under_watch(monkeypatch):
+    block = normswap.patch(WithOwnNorm(0).to(DEVICE), kernel="triton")
+    block(inputs())
+    with (guards := Guards(block, False, int)).following():
+        block(inputs())
+    assert "norms: 1 taken" in normswap.report(block).summary
+    monkeypatch.setitem(globals(), "STEP", 1)
+    assert guards.hold()
+
+
+@needs_gpu
+@with_and_without_checkpoints
+def test_a_fused_norm_is_replayed_until_a_global_of_its_own_changes(reentrant, monkeypatch):
+    def script(model, step):
+        monkeypatch.setitem(globals(), "STEP", step)
+        monkeypatch.setitem(globals(), "EPSILON", 1e-6 if step < 4 else 0.5)
+        return plain_step(model, step)
+
+    assert_replayed(assert_same_bits(Tower(WithOwnNorm, 2, reentrant), script, 8, kernel="triton"))
