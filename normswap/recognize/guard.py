@@ -1,8 +1,13 @@
-"""The conditions under which a formula holds, compiled into one cheap function."""
+"""The conditions under which a formula holds, compiled into one cheap function.
+
+That function belongs to no package, so a block's snapshot watches all that it mentions.
+"""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 ROOT = "m"
@@ -39,6 +44,16 @@ class Guard:
         self._constants[name := f"k{id(constant)}"] = constant
         return name
 
+    def in_globals(self, table: dict[str, Any], name: str | None = None) -> str:
+        """What conditions can call a function's globals, or one of them.
+
+        A block's snapshot watches all of a dictionary, but of a module only what is mentioned.
+        """
+        module = sys.modules.get(table.get("__name__", ""))
+        if type(module) is ModuleType and vars(module) is table:
+            return f"{self.name(module)}.{name or '__dict__'}"
+        return self.name(table) + (f"[{name!r}]" if name else "")
+
     def require(self, condition: str) -> None:
         self._conditions[condition] = None
 
@@ -51,7 +66,6 @@ class Guard:
             conditions=" and ".join([*self._conditions] or ["True"]),
             fetched="".join(f"{expression}, " for expression in fetch),
         )
-        # Without our name, a block's snapshot would take all that it mentions for the user's state.
-        namespace = {**self._constants, "__name__": __name__}
+        namespace = dict(self._constants)
         exec(compile(source, "<normswap guard>", "exec"), namespace)
         return namespace.pop("check")

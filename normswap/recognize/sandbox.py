@@ -70,7 +70,7 @@ class Sandbox:
             and not is_pure(value)
         ):
             # Its closure or its defaults may hold a model, which a constant would keep alive.
-            guard.require(f"{source}.__globals__ is {guard.name(value.__globals__)}")
+            guard.require(f"{source}.__globals__ is {guard.in_globals(value.__globals__)}")
         elif is_pure(value) or isinstance(value, (type, ModuleType, FunctionType)):
             guard.require(f"{source} is {guard.name(value)}")
             return value if is_pure(value) else self._proxy(value, guard.name(value))
@@ -233,7 +233,7 @@ class _Globals(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         if name in self.real:
-            source = f"{self.sandbox.guard.name(self.real)}[{name!r}]"
+            source = self.sandbox.guard.in_globals(self.real, name)
             return self.sandbox.admit(self.real[name], source)
         if not hasattr(builtins, name):
             raise KeyError(name)

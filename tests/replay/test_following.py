@@ -220,6 +220,8 @@ def test_a_fused_norms_guard_brings_no_other_global_under_watch(monkeypatch):
     assert "norms: 1 taken" in normswap.report(block).summary
     monkeypatch.setitem(globals(), "STEP", 1)
     assert guards.hold()
+    monkeypatch.setitem(globals(), "EPSILON", 0.5)
+    assert not guards.hold()
 
 
 @needs_gpu
