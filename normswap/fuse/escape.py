@@ -17,22 +17,17 @@ _METADATA = {"shape", "dtype", "device", "ndim", "size", "dim"}
 _MAY_RETURN_SELF = {"to", "float", "type_as", "contiguous"}
 
 
-def how_sum_escapes(flow: Flow, held: set[str], norm: ast.Call) -> tuple[Outcome, frozenset[str]]:
-    """Follows the variables `held` from the statement of `norm` on.
-
-    Also returns the flags of `self` that must be false, since it escapes where they are true.
-    """
-    follower = _Follower(flow, norm)
+def how_sum_escapes(flow: Flow, held: set[str], norm: ast.Call) -> Outcome:
+    """Follows the variables `held` from the statement of `norm` on."""
     try:
-        follower.follow(flow.from_on(flow.statement_of(norm)), held)
+        _Follower(flow, norm).follow(flow.from_on(flow.statement_of(norm)), held)
     except Unsupported as error:
-        return error.fallback, frozenset()
-    return None, frozenset(follower.flags)
+        return error.fallback
+    return None
 
 
 class _Follower:
     def __init__(self, flow: Flow, norm: ast.Call) -> None:
-        self.flow, self.flags = flow, set[str]()
         self.norm, self.captured = norm, flow.captured
         # Where control can jump, a later assignment may not have replaced the sum.
         self.jumps = any(isinstance(node, (ast.Break, ast.Continue)) for node in flow.positions)
@@ -50,7 +45,7 @@ class _Follower:
         match statement:
             case ast.If(test, body, orelse):
                 self.check(test, held)
-                return self.branch(test, body, held) | self.follow(orelse, held)
+                return self.follow(body, held) | self.follow(orelse, held)
             case ast.For(iter=head, body=body, orelse=orelse) | ast.While(head, body, orelse):
                 while not (found := self.follow(body, held)) <= held:
                     held = held | found
@@ -72,18 +67,6 @@ class _Follower:
                 raise Unsupported(Reason.SUM_CHANGED)
         self.check(statement, held)
         return set() if isinstance(statement, (ast.Return, ast.Raise)) else held
-
-    def branch(self, test: ast.expr, body: Sequence[ast.AST], held: set[str]) -> set[str]:
-        """Gemma 4 hands the sum to a router under `if self.flag:`, which is off in dense models."""
-        try:
-            return self.follow(body, held)
-        except Unsupported:
-            flag, nodes = self.flow.attribute(test), ast.walk(self.flow.function)
-            uses = [node for node in nodes if self.flow.attribute(node) == flag]
-            if not flag or any(type(vars(use)["ctx"]) is not ast.Load for use in uses):
-                raise
-            self.flags.add(flag)
-            return set()
 
     def is_sum(self, node: ast.AST, held: set[str]) -> bool:
         """Whether an expression may be the sum itself. If so, its other parts are checked."""

@@ -72,7 +72,6 @@ class Expression:
         leaves_small: whether a small input to that norm stays with ATen.
         readers: the calls that get its value, if no other code does.
         methods: those called between a rotation and attention; `None` if it is never deferred.
-        flags: it is deferred only while these attributes of its module are false.
         routes: shared by all instances, as are `chains`.
     """
 
@@ -87,7 +86,6 @@ class Expression:
     leaves_small: bool = True
     readers: tuple[Reader, ...] = ()
     methods: Sequence[str] | None = None
-    flags: frozenset[str] = frozenset()
     routes: dict[Kernel, dict[Any, Any]] = field(default_factory=dict)
     chains: dict[Chain | None, Chain] = field(default_factory=dict)
 

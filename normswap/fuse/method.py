@@ -71,7 +71,6 @@ class Place:
         refusal: why it is left as it is.
         crosses: the callees that its steps are deferred past.
         conditions: for each source of its input, the flags of `self` that select that source.
-        flags: those of `self` that must be false for any of its paths to be taken.
     """
 
     fusion: Fusion
@@ -81,7 +80,6 @@ class Place:
     refusal: Outcome = None
     crosses: set[Callee] = field(default_factory=set)
     conditions: list[dict[str, bool]] = field(default_factory=list)
-    flags: frozenset[str] = frozenset()
 
     @property
     def name(self) -> str:
@@ -96,7 +94,6 @@ class Mark:
         places: those that this step completes, each with the kind of op due before it.
         gap: the code between it and the next step, if it is deferred.
         starts: whether it is worth deferring even if it follows no other step.
-        flags: it is deferred only while these attributes of `self` are false.
     """
 
     op: Op
@@ -105,7 +102,6 @@ class Mark:
     places: dict[Place, type[Op] | None] = field(default_factory=dict)
     gap: Gap | None = None
     starts: bool = False
-    flags: frozenset[str] = frozenset()
 
 
 class Path(NamedTuple):
@@ -115,7 +111,6 @@ class Path(NamedTuple):
     gaps: tuple[Gap, ...]
     reads: tuple[tuple[Window, ast.Name], ...] = ()
     refusal: Outcome = None
-    flags: frozenset[str] = frozenset()
 
     def across(self, gap: Gap) -> Path:
         refusal = self.refusal or (Reason.CROSSES(gap.harm) if gap.harm else None)
@@ -284,7 +279,6 @@ class Method:
     def join(self, path: Path, first: Mark, starts: bool = True) -> None:
         """Defers the steps of a path. `first` is the mark of its first one."""
         first.starts |= starts
-        first.flags |= path.flags
         for step, gap in zip(path.steps, path.gaps, strict=True):
             mark = first if step is path.steps[0] else self.mark_method_call(step)
             mark.gap = gap.then(mark.gap or gap)
@@ -305,8 +299,6 @@ class Method:
             self.join(path, mark := first(path.steps[0]))
             last().places[place] = type(mark.op)
             place.crosses.update(*[gap.callees for gap in path.gaps])
-        if taken:
-            place.flags = frozenset.intersection(*[path.flags for path in taken])
         place.refusal = None if taken else paths[0].refusal
         return bool(taken)
 

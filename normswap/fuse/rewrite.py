@@ -170,7 +170,6 @@ class _Rewriter(ast.NodeTransformer):
         if not (last.gap or last.op.site):
             self.expressions[-1].readers = self.readers[root]
         expression, owner = self.expressions[-1], ast.Name(self.method.flow.owner, ast.Load())
-        expression.flags = expression.flags.union(*[mark.flags for mark in marks])
         arguments = [leaf if leaf in self.others else self.visit(leaf) for leaf in leaves]
         call = _call(root, f"{site}.{'defer' if last.gap else 'run'}", owner, *arguments)
         if handover := self.handovers.get(root):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, is_grad_enabled, nn
 
 from normswap.fuse.expression import Chain, Expression
-from normswap.fuse.harmless import Callee, is_linear, why_not_harmless
+from normswap.fuse.harmless import is_linear, why_not_harmless
 from normswap.fuse.lowering import Lowering
 from normswap.fuse.normalizer import Normalizer, NormCall, Producer, normalizer_of
 from normswap.fuse.ops import Keep
@@ -123,10 +123,8 @@ class Site(Producer):
         """The expression, deferred for the next step to absorb, or else already computed."""
         call = self._start(owner, leaves)
         if call.is_open:
-            crosses, flags = self.expression.crosses or (), self.expression.flags
-            if (crosses or flags) and (
-                reason := same_on_recompute(self, why_not_deferred(owner, crosses, flags))
-            ):
+            crosses = self.expression.crosses
+            if crosses and (reason := same_on_recompute(self, why_not_harmless(owner, crosses))):
                 call.close(self.finish(call))
                 call.reason = reason
             elif call.inner:
@@ -233,12 +231,6 @@ class Site(Producer):
         if call.casts and dtype and lowering.value.dtype is torch.float32:
             lowering.cast(dtype)
         return Route(self.build(lowering.spec(), operands[0], lowering.exposed))
-
-
-def why_not_deferred(owner: nn.Module, crosses: Sequence[Callee], flags: frozenset[str]) -> Outcome:
-    if flags and any(vars(owner).get(flag) is not False for flag in flags):
-        return Reason.SUM_ESCAPES
-    return why_not_harmless(owner, crosses)
 
 
 def _can_narrow(value: Any) -> bool:

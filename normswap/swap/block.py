@@ -17,9 +17,10 @@ from torch import Tensor, nn
 from normswap.fuse import callees
 from normswap.fuse.expression import Expression
 from normswap.fuse.fusions import FUSIONS, rotary
+from normswap.fuse.harmless import why_not_harmless
 from normswap.fuse.method import Fusion, Method, Place, Role, Roles
 from normswap.fuse.rewrite import replace_marked, rewrite
-from normswap.fuse.site import Sites, why_not_deferred
+from normswap.fuse.site import Sites
 from normswap.fuse.source import read_definition, with_code
 from normswap.patched import forwards
 from normswap.patched.method import generate_method
@@ -115,7 +116,7 @@ def foresee(module: nn.Module, place: Place) -> Outcome:
     ):
         return Reason.ADD_NOT_TAKEN
     crosses = sorted(place.crosses, key=str)
-    return why_not_deferred(module, crosses, place.flags) or place.fusion.foresee(
+    return why_not_harmless(module, crosses) or place.fusion.foresee(
         callees.callee_of(module, place), place
     )
 

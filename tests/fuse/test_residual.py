@@ -149,41 +149,6 @@ def test_an_unsafe_block_stays_as_it_is_and_says_why(block, body, reason):
     assert reason in str(report)
 
 
-ESCAPES = {
-    "hooked": "h.register_hook(lambda g: 2 * g)",
-    "changed": "h.mul_(2)",
-    "returned": "return h",
-    "passed on": "y = y + self.other(h.reshape(h.shape))",
-}
-
-
-@pytest.mark.parametrize("name", ESCAPES)
-def test_a_sum_that_escapes_under_a_flag_is_fused_while_that_is_off(block, name):
-    body = f"h = a + b; y = self.norm(h); if self.flag:;     {ESCAPES[name]}; return y * h"
-    patched, stock = block(body)
-    assert "passes on" in normswap.report(patched).unfused[0].reason
-    for flag in (False, True, False, 1):
-        patched.flag = stock.flag = flag
-        assert_same(patched, stock)
-        assert bool(normswap.report(patched).fused) == (not flag)
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        "self.flag = True; if self.flag:;     {escape}",
-        "if self.flag:;     pass; else:;     {escape}",
-        "if not self.flag:;     {escape}",
-    ],
-)
-def test_a_flag_that_is_off_does_not_excuse_another_escape(block, body):
-    middle = body.format(escape=ESCAPES["hooked"])
-    patched, stock = block(f"h = a + b; y = self.norm(h); {middle}; return y * h")
-    patched.flag = stock.flag = False
-    assert_same(patched, stock)
-    assert not normswap.report(patched).fused
-
-
 def opaque(function):
     holder = [function]
     return functools.wraps(function)(lambda *args: holder[0](*args))

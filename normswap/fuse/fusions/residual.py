@@ -134,14 +134,14 @@ def _is_sum(node: ast.expr) -> bool:
 
 def _checked(method: Method, path: Path, norm: ast.Call) -> Path:
     """Other code may read the sum under the name that the norm reads, but only in arithmetic."""
-    refusal, flags = path.refusal, path.flags
+    refusal = path.refusal
     for window, load in path.reads:
         if method.is_shared(window, load):
             is_last = load is path.reads[-1][1] and len(path.reads) == 1
             held = set(window.reads[load].held)
-            escape, flags = how_sum_escapes(method.flow, held, norm)
-            refusal = refusal or (escape if is_last else Reason.READ_TWICE)
-    return path._replace(refusal=refusal, flags=flags)
+            escape = how_sum_escapes(method.flow, held, norm) if is_last else Reason.READ_TWICE
+            refusal = refusal or escape
+    return path._replace(refusal=refusal)
 
 
 def _mark_sum(method: Method, node: ast.expr) -> Mark:
