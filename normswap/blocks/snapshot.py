@@ -51,6 +51,7 @@ _RANDOM = ("random", "numpy.random")
 _PLAIN_CONTAINERS = frozenset({dict, OrderedDict, list, set, deque})
 _UNWATCHABLE: Any = (*weakref.ProxyTypes, bytearray, memoryview, typed_array, mmap.mmap)
 """Like an iterator, these can change with no sign in any object that they refer to."""
+_CACHE = type(functools.cache(id))
 _IMPORT = dis.opmap["IMPORT_NAME"]
 _LIMIT = 50_000
 _UNSET = object()
@@ -77,6 +78,7 @@ class Snapshot:
         tensors: those that it reaches.
         unwatched: what has kept it from being complete, if anything.
         has_generator: it reaches a random generator of its own.
+        cached_codes: the ids of the foreign functions' code that an `lru_cache` stands before.
         may_draw: its code names Python's or NumPy's random module, or one of their functions.
     """
 
@@ -100,6 +102,7 @@ class Snapshot:
         self.tensors: list[Tensor] = []
         self._size, self._obstacle = 0, "too many Python objects"
         self.has_generator = self.may_draw = False
+        self.cached_codes: set[int] = set()
 
     def ignore(self, *values: object) -> None:
         """These may change, and are not followed."""
@@ -175,6 +178,8 @@ class Snapshot:
             return self._enter_class(value)
         if kind is FunctionType:
             return self._enter_function(value)
+        if kind is _CACHE and package_of(vars(value).get("__module__")) not in TRUSTED:
+            self.cached_codes.add(id(getattr(value.__wrapped__, "__code__", None)))
         if kind is ContextVar:
             self._variables.append((value, now := value.get(_UNSET)))
             return [now]

@@ -59,3 +59,25 @@ def set_to(flags: tuple[object, ...]) -> Iterator[None]:
                 assign(value)
                 undo.callback(assign, now)
         yield
+
+
+@contextlib.contextmanager
+def kept() -> Iterator[None]:
+    """A block that is stopped half way may have set a flag, and not yet set it back."""
+    before, precision = current(), _legacy_precision()
+    try:
+        yield
+    except BaseException:
+        if precision and _legacy_precision() != precision:
+            torch.set_float32_matmul_precision(precision)
+        for (get, assign), value in zip(_ALL, before, strict=True):
+            if get() != value:
+                assign(value)
+        raise
+
+
+def _legacy_precision() -> str | None:
+    """PyTorch keeps it beside `fp32_precision`, and refuses to tell it if the two disagree."""
+    with contextlib.suppress(RuntimeError):
+        return torch.get_float32_matmul_precision()
+    return None

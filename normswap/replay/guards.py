@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
@@ -19,6 +20,7 @@ from normswap.blocks.find import hooked_part
 from normswap.blocks.following import Follower
 from normswap.blocks.snapshot import TRUSTED, package_of
 from normswap.reasons import Outcome, Unsupported
+from normswap.replay import flags
 from normswap.replay.reasons import ReplayReason
 from normswap.replay.tensors import has_memory
 from normswap.torch_internals import (
@@ -41,6 +43,10 @@ _EFFECTS = {
 _IN_C = (BuiltinFunctionType, MethodDescriptorType)
 _COLLECTIVES = ("torch.distributed.distributed_c10d", "torch.distributed._functional_collectives")
 _metadata = attrgetter("requires_grad", "dtype", "shape")
+
+
+class _Stop(BaseException):
+    """A block's `except Exception` must not take it for a reason to try something else."""
 
 
 class _Thread(threading.local):
@@ -121,7 +127,7 @@ class Guards(Follower):
     def without_effects(self) -> Iterator[None]:
         """For a run that the user did not ask for. Raises `Unsupported` if it had any."""
         try:
-            with self.following(rewinds=True):
+            with flags.kept(), self.following(rewinds=True):
                 yield
         finally:
             if not self.snapshot.holds():
@@ -132,19 +138,32 @@ class Guards(Follower):
 
     @contextlib.contextmanager
     def only_known_code(self) -> Iterator[None]:
-        """For a capture with no audit before it. New code could cache an unwritten tensor."""
+        """For a capture with no audit before it, in which no cache may get an unwritten tensor.
+
+        Stops at code that is new, or that an `lru_cache` calls, and raises `Unsupported`.
+        """
         self._stops_new_code = True
         try:
             yield
+        except _Stop as stop:
+            # In torch 2.11 a checkpoint's saved-tensor hooks stay on while its frame lives.
+            traceback.clear_frames(stop.__traceback__)
         finally:
             has_stopped, self._stops_new_code = not self._stops_new_code, False
         if has_stopped:
             raise Unsupported(ReplayReason.NEW_BRANCH)
 
+    def _stop(self) -> None:
+        if self._stops_new_code:
+            self._stops_new_code = False
+            raise _Stop
+
     def _on_event(self, frame: FrameType, event: str, function: Any) -> bool:
         if event == "call":
             if (key := id(frame.f_code)) not in self._codes:
                 self._meet(frame.f_code, frame.f_globals)
+            if key in self.snapshot.cached_codes:
+                self._stop()
             if key in _BACKWARDS and frame.f_back and _is_foreign(frame.f_back):
                 self.effect = ReplayReason.INNER_BACKWARD
             return key in _BACKWARDS
@@ -161,9 +180,7 @@ class Guards(Follower):
         # A named tuple's constructor has a module name of its own.
         if package_of(home) not in TRUSTED and not home.startswith("namedtuple_"):
             self.has_own_backward |= is_in_backward()
-            if self._stops_new_code:
-                self._stops_new_code = False
-                raise Unsupported(ReplayReason.NEW_BRANCH)
+            self._stop()
         if code in _HOOKING or code.co_name == "manual_seed":
             self.effect = ReplayReason.CALLS(code.co_name)
         if home in _COLLECTIVES and "tensor" in " ".join(code.co_varnames):

@@ -15,7 +15,7 @@ class ReplayReason(Reasons):
     OTHER_STREAM = "it runs on a stream other than the default one"
     ALLOCATOR = "graphs need NVIDIA's driver and PyTorch's native allocator"
     OTHER_THREAD = "the thread {} may use the GPU, which it could not during a capture"
-    NEW_BRANCH = "it runs other code at this shape, which is yet to be checked"
+    NEW_BRANCH = "it runs other code or fills a cache at this shape, which is yet to be checked"
     PROFILED = "a Python profiler or debugger is running, so the block cannot be observed"
     MEMORY = "too little GPU memory is free to keep graphs beside the job's own peak"
 

@@ -8,6 +8,7 @@ class UnpadReason(Reasons):
     NO_BLOCKS = "the model has no block that takes a mask"
     EVAL_MODE = "the model is in eval mode; call `model.train()`"
     CAPTURING = "a CUDA graph is being captured"
+    UNFOLLOWED = "a Python profiler, a debugger or the block around it keeps it from being verified"
     OBSERVING = "it starts once an optimizer step on such batches has changed the weights"
     NOT_CALLED = "its caller was compiled, or skipped it, in the latest pass"
     NO_GRADIENT = "its output needs no gradient, so nothing shows whether the loss reads padding"

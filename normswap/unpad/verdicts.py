@@ -40,7 +40,6 @@ class _State(Follower):
 
     Attributes:
         styles: for each signature that passed, its style and the most tokens that it was shown for.
-        is_blind: some code was verified while it could not be followed, so globals are unwatched.
         refusals: by the mask's rank. They cover whatever has not passed before.
     """
 
@@ -57,7 +56,6 @@ class _State(Follower):
         self._tables = [table for table in tables for _ in table]
         self._names = [name for table in tables for name in table]
         self._members = self._members_now()
-        self.is_blind = False
         self.styles: dict[tuple[int, Hashable], tuple[Style, int]] = {}
         reason = why_hooked(block) or self.why_unwatchable()
         reason = reason or (UnpadReason.RANDOM if self.snapshot.may_draw else None)
@@ -98,7 +96,8 @@ class _State(Follower):
         if reason := self.refusals.get(call.mask_rank):
             raise Unsupported(reason)
         size = 1 << (max(tokens, rows * length) - 1).bit_length()
-        self.is_blind |= not tracing.is_available()
+        if not tracing.is_available():
+            raise Unsupported(UnpadReason.UNFOLLOWED)
         with unreported(block), self.following(rewinds=True):
             verdict = verify(forward, call, size)
         verdict = self.why_unwatchable() or verdict
@@ -162,9 +161,6 @@ class Verdicts:
         if self._credit < 0:
             raise Unsupported(UnpadReason.KEEPS_CHANGING)
         state = next((each for each in self._states if each.snapshot.holds()), None)
-        if state and state.is_blind and tracing.is_available():
-            self._states.remove(state)
-            state = None
         self._credit = min(self._credit + 1 / _CALLS_PER_CHANGE, _CHANGES) - (state is None)
         if self._credit < 0:
             self._states = []

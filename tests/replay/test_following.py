@@ -1,5 +1,6 @@
 """Code that runs where it is hard to follow: at a prompt, in a new branch, or behind a cache."""
 
+import cProfile
 import functools
 import io
 import pdb
@@ -233,3 +234,151 @@ def test_a_fused_norm_is_replayed_until_a_global_of_its_own_changes(reentrant, m
         return plain_step(model, step)
 
     assert_replayed(assert_same_bits(Tower(WithOwnNorm, 2, reentrant), script, 8, kernel="triton"))
+
+
+LENGTHS = [8, 8, 8, 8, 16, 24, 16, 16, 24, 16]
+
+
+def growing(model, step):
+    if not step:
+        positions.cache_clear()
+    return finish(model, model(inputs(LENGTHS[step])))
+
+
+def in_chunks(h):
+    return h.tanh()
+
+
+class IsPreciseWhenLong(Block):
+    def extra(self, h):
+        if self.index != 1 or h.shape[1] <= 8:
+            return h * 0.5
+        before = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("highest")
+        h = in_chunks(h)
+        torch.set_float32_matmul_precision(before)
+        return h
+
+
+def test_a_stopped_capture_leaves_no_switch_half_way():
+    def script(model, step):
+        if not step:
+            torch.set_float32_matmul_precision("high")
+        return torch.get_float32_matmul_precision() == "high", growing(model, step)
+
+    try:
+        assert_same_bits(Tower(IsPreciseWhenLong, 3), script, len(LENGTHS))
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def fast_path(h):
+    raise NotImplementedError
+
+
+def slow_path(h):
+    return h * positions(h.shape[1]) / h.abs().max().item()
+
+
+class FallsBack(Block):
+    def extra(self, h):
+        if self.index != 1 or h.shape[1] <= 8:
+            return h * 0.5
+        try:
+            return fast_path(h)
+        except Exception:
+            return slow_path(h)
+
+
+@with_and_without_checkpoints
+@pytest.mark.usefixtures("unwritten_after_a_failure")
+def test_a_block_that_catches_the_stop_caches_no_unwritten_table(reentrant):
+    assert_same_bits(Tower(FallsBack, 3, reentrant), growing, len(LENGTHS))
+
+
+@functools.lru_cache(maxsize=1)
+def window(length):
+    """Its code is known from a short batch, for which it makes no tensor."""
+    return None if length <= 8 else torch.arange(length, device=DEVICE).float().cos()[:, None]
+
+
+class HasWindow(Block):
+    def extra(self, h):
+        if self.index != 1 or (table := window(h.shape[1])) is None:
+            return h * 0.5
+        return h * table / h.abs().max().item() if self.waits else h * table
+
+
+@with_and_without_checkpoints
+@pytest.mark.usefixtures("unwritten_after_a_failure")
+@pytest.mark.parametrize("waits", [True, pytest.param(False, marks=needs_gpu)])
+def test_known_code_caches_no_unwritten_table(waits, reentrant):
+    def script(model, step):
+        if not step:
+            window.cache_clear()
+        return finish(model, model(inputs(LENGTHS[step] if step else 6)))
+
+    model = Tower(HasWindow, 3, reentrant)
+    model.layers[1].waits = waits
+    assert_same_bits(model, script, len(LENGTHS))
+
+
+def test_a_global_that_changes_while_the_whole_job_is_profiled(monkeypatch):
+    """As under `python -m cProfile`. From Python 3.12 on, tracing works beside it."""
+    monkeypatch.setitem(globals(), "SCALE", 1.0)
+    with cProfile.Profile():
+        stock = unpad.Tower(MixesTokensLater)
+        ours = unpad.started(stock, replay=False)
+        unpad.assert_same_step(ours, stock, unpad.text())
+        monkeypatch.setitem(globals(), "SCALE", 2.0)
+        unpad.assert_same_step(ours, stock, unpad.text())
+
+
+def halved(h):
+    return h.tanh() / 2
+
+
+class HalvesItsGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h):
+        return h.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return halved(gradient) if gradient.shape[1] > 8 else gradient
+
+
+class NewInItsForward(Block):
+    def extra(self, h):
+        h = self.drop(h)
+        return halved(h) if h.shape[1] > 8 else h
+
+
+class NewInItsBackward(Block):
+    def extra(self, h):
+        return HalvesItsGradient.apply(h)
+
+
+@needs_gpu
+@pytest.mark.parametrize("reentrant", [False, True, None])
+@pytest.mark.parametrize("kind", [NewInItsForward, NewInItsBackward])
+def test_a_real_capture_that_is_stopped_spoils_nothing(kind, reentrant):
+    """The generator, the stream and the pool must all go on, and the block is replayed later."""
+
+    def script(model, step):
+        return finish(model, model(inputs(8 if step < 4 else 16)))
+
+    assert_replayed(assert_same_bits(Tower(kind, 2, reentrant), script, 12))
+
+
+@needs_gpu
+def test_a_capture_inside_a_profilers_window():
+    """On Python 3.12, `with_stack` no longer keeps a block from being observed and captured."""
+
+    def script(model, step):
+        if step != 2:
+            return plain_step(model, step)
+        with torch.profiler.profile(with_stack=True, record_shapes=True, profile_memory=True):
+            return plain_step(model, step)
+
+    assert_replayed(assert_same_bits(Tower(Block, 2), script, 7))

@@ -2,20 +2,24 @@
 
 import pytest
 import torch
+from torch import nn
 
 from normswap.replay.graphs import Graphs
 from normswap.replay.reasons import ReplayReason
 from tests.replay.support import (
+    WIDTH,
+    Bare,
     Tower,
     assert_replayed,
     assert_same_bits,
+    autocast,
     finish,
     in_every_mode,
     inputs,
     reasons,
     with_and_without_checkpoints,
 )
-from tests.support import DEVICE
+from tests.support import DEVICE, needs_gpu
 
 
 def beside(x, columns):
@@ -87,3 +91,71 @@ def test_a_unet_keeps_its_backwards_graphs():
     found = reasons(assert_same_bits(model.to(DEVICE).train(), script, steps=7))
     # A down block returns its layers' results too, so those layers are replayed one by one.
     assert set(found) == {"", str(ReplayReason.NOT_CALLED), str(ReplayReason.INNER_RESULT)}
+
+
+def noise(*shape):
+    return torch.randn(shape, device=DEVICE)
+
+
+@needs_gpu
+@pytest.mark.parametrize("is_channels_last", [False, True])
+def test_a_unet_with_two_shapes(is_channels_last):
+    diffusers = pytest.importorskip("diffusers")
+    model = diffusers.UNet2DModel(
+        block_out_channels=(16, 16),
+        down_block_types=("DownBlock2D",) * 2,
+        up_block_types=("UpBlock2D",) * 2,
+        layers_per_block=1,
+        norm_num_groups=2,
+        add_attention=False,
+    ).to(DEVICE)
+    if is_channels_last:
+        model.to(memory_format=torch.channels_last).enable_gradient_checkpointing()
+
+    def script(model, step):
+        with autocast(is_channels_last):
+            loss = model(noise(2, 3, 8, 8 - 4 * (step % 2)), 3)[0].float().square().mean()
+        return finish(model, loss)
+
+    found = reasons(assert_same_bits(model.train(), script, 12))
+    assert "" in found and not any("backward" in text or "first replay" in text for text in found)
+
+
+@needs_gpu
+def test_fluxs_two_results_with_gaps_in_their_gradients():
+    diffusers = pytest.importorskip("diffusers")
+    model = diffusers.FluxTransformer2DModel(
+        in_channels=4,
+        num_layers=2,
+        num_single_layers=1,
+        attention_head_dim=16,
+        num_attention_heads=2,
+        joint_attention_dim=8,
+        pooled_projection_dim=8,
+        axes_dims_rope=(4, 4, 8),
+    )
+
+    def script(model, step):
+        given = noise(2, 8, 4), noise(2, 4, 8), noise(2, 8), noise(2), noise(8, 3), noise(4, 3)
+        return finish(model, model(*given)[0].square().mean())
+
+    assert reasons(assert_same_bits(model.to(DEVICE).train(), script, 7))[:2] == ["", ""]
+
+
+class EndsInANorm(Bare):
+    """So that our backward's kernel is the one to read the gradient."""
+
+    def __init__(self, index):
+        super().__init__(index)
+        self.norm = nn.RMSNorm(WIDTH)
+
+    def forward(self, x):
+        return self.norm(x + self.down(self.up(x).tanh()))
+
+
+@needs_gpu
+@with_and_without_checkpoints
+@pytest.mark.parametrize("name", LOSSES)
+def test_our_norm_is_captured_again_for_a_strided_gradient(name, reentrant):
+    model, script = Open(EndsInANorm, 2, reentrant), training(lambda step: LOSSES[name])
+    assert_replayed(assert_same_bits(model, script, 7, kernel="triton"))
