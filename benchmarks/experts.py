@@ -204,7 +204,8 @@ def table() -> str:
         if "launch" in row:
             shares.append(row["microseconds"]["floor"] / row["microseconds"]["ours"])
             continue
-        gpu, cells = row["gpu_milliseconds"], dict.fromkeys(VARIANTS, "did not run")
+        gpu, cells = row["gpu_milliseconds"], dict.fromkeys(VARIANTS, "")
+        cells |= dict.fromkeys(row["failures"], "did not run")
         cells |= {label: f"{gpu[label]:.1f} ({gib:.1f})" for label, gib in row["peak_gib"].items()}
         for label in row["failures"]:
             cells[label] += "†" * (label in gpu)
