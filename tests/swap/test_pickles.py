@@ -40,10 +40,11 @@ def test_a_released_pickle_loads_runs_and_unpatches(path):
 
 
 @pytest.mark.parametrize("path", STORED, ids=lambda path: f"{path.parent.name}/{path.stem}")
-def test_a_released_pickle_replays_only_if_it_did_and_never_unpads(path):
+def test_a_released_pickle_replays_and_unpads_only_if_it_did(path):
     stored = torch.load(path, map_location=DEVICE, weights_only=False)
     model, did = stored["model"].train(), path.stem == "replay"
-    assert not any(map(unpad.Stack.of, model.modules()))
+    could_unpad = path.parent.name not in ("8f8448e", "eed4871", "5a99d9c")
+    assert any(map(unpad.Stack.of, model.modules())) == (did and could_unpad)
     stacks = filter(None, map(replay.Stack.of, model.modules()))
     assert [stack.is_forced for stack in stacks] == [True] * did
     if did:
