@@ -151,7 +151,7 @@ def test_compile_covers_lora_with_dropout_at_every_length(compiled_matmuls):
     with torch.compiler.config.patch(recompile_limit=1):
         result = bench.measure(build("qwen3"), options(compile=True, **job))
     assert result["loss_difference"] < 1e-4
-    first_losses, steps = 2, 3 * (3 + 1 + (DEVICE != "cpu")) * VARIED_BATCHES
+    first_losses, steps = 2, 3 * (6 + 1 + (DEVICE != "cpu")) * VARIED_BATCHES
     assert compiled_matmuls == [3 * 7] * (2 * first_losses + 4 * steps)
 
 
