@@ -29,20 +29,13 @@ _traversal_of = attrgetter("named_modules", "named_children", "children")
 
 
 class _Tree:
-    """A model's modules, and results that hold for as long as the model is unchanged."""
+    """A model's modules."""
 
     def __init__(self, root: nn.Module) -> None:
         self.modules = list(root.modules())
         self.attributes = list(map(vars, self.modules))
         self.classes = set(map(type, self.modules))
         self.is_plain = set(map(_traversal_of, self.classes)) == {_traversal_of(nn.Module)}
-        self.subtrees: list[_Tree] | None = None
-        self._results: dict[str, tuple[object, Any]] = {}
-
-    def cached(self, name: str, compute: Callable[[], Any], key: object = None) -> Any:
-        if name not in self._results or self._results[name][0] != key:
-            self._results[name] = key, compute()
-        return self._results[name][1]
 
     def train(self, mode: bool = True) -> nn.Module:
         """For a tree in which no module overrides `train`."""
@@ -52,14 +45,19 @@ class _Tree:
 
 
 class _WatchedTree(_Tree):
-    """Its entries are read again only after a write to some watched dictionary."""
+    """With results that hold for as long as the model is unchanged.
+
+    Its entries are read again only after a write to some watched dictionary.
+    """
 
     def __init__(self, root: nn.Module) -> None:
         super().__init__(root)
+        self.subtrees: list[_Tree] | None = None
+        self._results: dict[str, tuple[object, Any]] = {}
         self._types, (self._tables, self._members) = self._read_types(), self._read_members()
         self._empty = [table for table in self._tables if not table]
         self._entries, self._epoch = self._read_entries(), object()
-        self.parameters = [member for member in self._members if isinstance(member, Tensor)]
+        self._weights = [member for member in self._members if isinstance(member, Tensor)]
         # A scripted module's tables are no dictionaries.
         self._is_watched = all(isinstance(table, dict) for table in self._tables)
         epoch.watch(*self.attributes, *(self._tables if self._is_watched else ()))
@@ -82,6 +80,12 @@ class _WatchedTree(_Tree):
             return False
         self._epoch = now
         return not any(self._empty) and self._read_types() == self._types
+
+    def cached(self, name: str, compute: Callable[[], Any]) -> Any:
+        key = list(map(type, self._weights)), [weight.numel() for weight in self._weights]
+        if name not in self._results or self._results[name][0] != key:
+            self._results[name] = key, compute()
+        return self._results[name][1]
 
 
 def _skippable_subtrees(root: nn.Module) -> list[_Tree]:
@@ -146,10 +150,8 @@ class _Shortcuts:
 
     def _cached(self, root: nn.Module, name: str, compute: Callable[[], Any]) -> Any:
         tree = self._tree(root)
-        if not (tree.is_plain and _home(root.named_parameters) == nn.Module.__module__):
-            return compute()
-        sizes = list(map(type, tree.parameters)), [weight.numel() for weight in tree.parameters]
-        return tree.cached(name, compute, sizes)
+        is_plain = tree.is_plain and _home(root.named_parameters) == nn.Module.__module__
+        return tree.cached(name, compute) if is_plain else compute()
 
     def floating_point_ops(self, inputs: Any) -> Any:
         trainer = self.trainer

@@ -99,8 +99,8 @@ class Arena:
 class Upstream(NamedTuple):
     """What earlier backwards have shown, if anything, of the gradients of a block's outputs."""
 
-    are_present: list[bool] | None = None
-    strides: list[Strides] | None = None
+    are_present: list[bool] | None
+    strides: list[Strides] | None
 
     def expected_of(self, run: Run) -> tuple[list[bool], list[Strides]]:
         """Which outputs get one, and its strides. Usually all but a cache's do, contiguous."""
@@ -109,8 +109,9 @@ class Upstream(NamedTuple):
             seen = [not is_cached for is_cached in run.is_cached]
         expected = [is_due and t.requires_grad for t, is_due in zip(run.outputs, seen, strict=True)]
         dense = [dense_strides(t.shape) for t in compress(run.outputs, expected)]
-        is_known = self.strides and [*map(len, self.strides)] == [*map(len, dense)]
-        return expected, self.strides if self.strides and is_known else dense
+        if self.strides and [*map(len, self.strides)] == [*map(len, dense)]:
+            return expected, self.strides
+        return expected, dense
 
 
 class Graphs:

@@ -59,10 +59,6 @@ def _allocator(like: Tensor) -> Callable[[], Tensor]:
     return functools.partial(torch.empty_strided, *layout, dtype=like.dtype, device=like.device)
 
 
-def empty_like(t: Tensor) -> Tensor:
-    return _allocator(t)()
-
-
 def with_strides(likes: Sequence[Tensor], strides: Sequence[Strides]) -> list[Tensor]:
     pairs = zip(likes, strides, strict=True)
     return [t.new_empty_strided(t.shape, each) for t, each in pairs]

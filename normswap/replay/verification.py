@@ -159,5 +159,5 @@ def _norms(values: Sequence[Tensor]) -> Tensor:
 
 
 def _blank(t: Tensor) -> Tensor:
-    tensors.span(blank := tensors.empty_like(t)).zero_()
+    tensors.span(blank := t.new_empty_strided(t.shape, t.stride())).zero_()
     return blank

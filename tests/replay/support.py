@@ -60,6 +60,14 @@ class Tower(nn.Module):
         return x.square().mean()
 
 
+class Headless(Tower):
+    def forward(self, x):
+        x = self.stem(x)
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
 def inputs(length=8):
     return torch.randn(2, length, WIDTH, device=DEVICE)
 

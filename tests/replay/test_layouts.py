@@ -9,7 +9,7 @@ from normswap.replay.reasons import ReplayReason
 from tests.replay.support import (
     WIDTH,
     Bare,
-    Tower,
+    Headless,
     assert_replayed,
     assert_same_bits,
     autocast,
@@ -35,14 +35,6 @@ LOSSES = {
 }
 
 
-class Open(Tower):
-    def forward(self, x):
-        x = self.stem(x)
-        for layer in self.layers:
-            x = layer(x)
-        return x
-
-
 def training(loss_at):
     return lambda model, step: finish(model, loss_at(step)(model(inputs())) / 64)
 
@@ -51,27 +43,27 @@ def training(loss_at):
 @pytest.mark.parametrize("name", LOSSES)
 def test_the_backward_is_captured_again_for_the_layout_that_comes(name, reentrant):
     script = training(lambda step: LOSSES[name])
-    assert_replayed(assert_same_bits(Open(reentrant=reentrant), script, steps=6))
+    assert_replayed(assert_same_bits(Headless(reentrant=reentrant), script, steps=6))
 
 
 @with_and_without_checkpoints
 def test_a_layout_that_changes_is_followed(reentrant):
     script = training(lambda step: LOSSES["with gaps" if step < 6 else "contiguous"])
-    assert_replayed(assert_same_bits(Open(reentrant=reentrant), script, steps=11))
+    assert_replayed(assert_same_bits(Headless(reentrant=reentrant), script, steps=11))
 
 
 def test_layouts_that_keep_changing_cost_few_captures(monkeypatch):
     captures, capture = [], Graphs.__init__
     monkeypatch.setattr(Graphs, "__init__", lambda *a: captures.append(1) or capture(*a))
     losses = list(LOSSES.values())
-    assert_same_bits(Open(depth=2), training(lambda step: losses[step % len(losses)]), steps=64)
+    assert_same_bits(Headless(depth=2), training(lambda step: losses[step % len(losses)]), steps=64)
     assert 2 <= len(captures) <= 20
 
 
 @with_and_without_checkpoints
 def test_a_misaligned_gradient_is_recomputed(reentrant):
     script = training(lambda step: lambda x: beside(x, 1))
-    assert "in the backward" in reasons(assert_same_bits(Open(reentrant=reentrant), script))[-1]
+    assert "in the backward" in reasons(assert_same_bits(Headless(reentrant=reentrant), script))[-1]
 
 
 @pytest.mark.exhaustive
@@ -157,5 +149,5 @@ class EndsInANorm(Bare):
 @with_and_without_checkpoints
 @pytest.mark.parametrize("name", LOSSES)
 def test_our_norm_is_captured_again_for_a_strided_gradient(name, reentrant):
-    model, script = Open(EndsInANorm, 2, reentrant), training(lambda step: LOSSES[name])
+    model, script = Headless(EndsInANorm, 2, reentrant), training(lambda step: LOSSES[name])
     assert_replayed(assert_same_bits(model, script, 7, kernel="triton"))

@@ -15,6 +15,7 @@ from normswap.replay.reasons import ReplayReason
 from tests.replay.support import (
     WIDTH,
     Block,
+    Headless,
     Tower,
     assert_refused,
     assert_replayed,
@@ -242,13 +243,6 @@ def test_cublas_workspaces_that_another_library_frees(reentrant):
 @needs_gpu
 @pytest.mark.exhaustive
 def test_a_loss_that_inductor_replays_from_graphs_of_its_own():
-    class Headless(Tower):
-        def forward(self, x):
-            x = self.stem(x)
-            for layer in self.layers:
-                x = layer(x)
-            return x
-
     def loss_of(x):
         return x.square().mean()
 
